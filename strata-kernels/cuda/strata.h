@@ -1,0 +1,363 @@
+// The operations of a forward pass and their arguments, stated once for CUDA and, through bindgen, for Rust.
+//
+// The CPU backend takes the same structures, with pointers into host memory. Arrays are dense and row-major.
+// A pointer may be null only where its comment says so. Every width is a multiple of 8.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/// Outputs in one strip of a pack.
+static const uint32_t STRIP_ROWS = 16;
+/// Inputs in one tile of a strip, which is also the length of a block of 8-bit activations.
+static const uint32_t TILE_WIDTH = 64;
+/// Generated rows are multiplied this many at a time. It is also the longest run of one sequence among them.
+static const uint32_t ROW_TILE = 8;
+/// The most rows in a window of generated rows.
+static const uint32_t MAX_GENERATED_ROWS = 128;
+/// Tokens in a page of keys and values.
+static const uint32_t PAGE_TOKENS = 256;
+/// Residual streams of a model with hyper-connections.
+static const uint32_t STREAMS = 4;
+/// The most matrices that one [`Project`] multiplies.
+static const uint32_t MAX_PARTS = 5;
+/// The most experts that a row may be routed to.
+static const uint32_t MAX_ACTIVE_EXPERTS = 16;
+/// The most routed experts in a layer.
+static const uint32_t MAX_EXPERTS = 1024;
+
+/// How weights are stored. The values are ggml's type ids.
+typedef enum Format {
+    FORMAT_F32 = 0,
+    FORMAT_F16 = 1,
+    FORMAT_Q4_0 = 2,
+    FORMAT_Q4_1 = 3,
+    FORMAT_Q5_0 = 6,
+    FORMAT_Q5_1 = 7,
+    FORMAT_Q8_0 = 8,
+    FORMAT_Q2_K = 10,
+    FORMAT_Q3_K = 11,
+    FORMAT_Q4_K = 12,
+    FORMAT_Q5_K = 13,
+    FORMAT_Q6_K = 14,
+    FORMAT_IQ2_XXS = 16,
+    FORMAT_IQ2_XS = 17,
+    FORMAT_IQ3_XXS = 18,
+    FORMAT_IQ1_S = 19,
+    FORMAT_IQ4_NL = 20,
+    FORMAT_IQ3_S = 21,
+    FORMAT_IQ2_S = 22,
+    FORMAT_IQ4_XS = 23,
+    FORMAT_IQ1_M = 29,
+    FORMAT_BF16 = 30,
+    FORMAT_MXFP4 = 39,
+    FORMAT_NVFP4 = 40,
+    FORMAT_Q2_0 = 42,
+} Format;
+
+/// Which of the two arithmetics a window uses. A row's result depends on its kind, and never on its companions.
+typedef enum RowKind {
+    /// Consecutive rows of one sequence, any number of them.
+    ROW_KIND_PROMPT,
+    /// Short runs from several sequences, `MAX_GENERATED_ROWS` at most.
+    ROW_KIND_GENERATED,
+} RowKind;
+
+/// A value passed between operations: f16 on CUDA, where it saturates, and f32 on the CPU.
+#ifdef __CUDACC__
+typedef struct __half Activation;
+#else
+typedef struct Activation Activation;
+#endif
+
+/// A matrix in pack layout: strips of `STRIP_ROWS` outputs, one after another.
+typedef struct Matrix {
+    /// Aligned to 16 bytes.
+    const uint8_t* data;
+    Format format;
+    uint32_t inputs;
+    /// Zero stands for no matrix.
+    uint32_t outputs;
+    uint32_t strip_bytes;
+} Matrix;
+
+/// `PAGE_TOKENS` tokens of every attention layer's cache.
+typedef struct Page {
+    uint8_t* keys_values;
+    /// The indexer's pooled keys, which stay on the GPU even if the rest does not.
+    uint8_t* pooled_keys;
+} Page;
+
+/// One token of a window. The rows of a sequence are adjacent and ascending, and form its *run*.
+///
+/// Histories are rings addressed by `index`, and a sequence's first row reads no earlier state. So state needs no
+/// clearing, and a rejected draft is undone by reading the same indices again.
+typedef struct Row {
+    /// The sequence's recurrent state. Null marks a padding row, which touches no state and whose results are unused.
+    uint8_t* state;
+    /// The sequence's page table.
+    const Page* pages;
+    /// Replaces the token's embedding, for a picture's row. Otherwise null.
+    const float* embedding;
+    uint32_t token;
+    /// The token's place in its sequence.
+    uint32_t index;
+    /// Time, row and column, for RoPE.
+    uint32_t position[3];
+    /// How many rows of the run come before this one.
+    uint32_t run_offset;
+    uint32_t run_length;
+    /// How many rows after the first were kept from the sequence's previous generated run. Zero for prompts,
+    /// which never follow generated rows.
+    uint32_t kept_drafts;
+} Row;
+
+/// The rows that an operation works on.
+typedef struct Window {
+    const Row* rows;
+    uint32_t count;
+    RowKind kind;
+    /// Exceeds every row's index. Exact for prompts; the context length in a recording that is replayed.
+    uint32_t depth;
+} Window;
+
+/// Where a block's output `y` is added: `streams[row][c] += gates[row][c] * y[row]`.
+typedef struct Residual {
+    float* streams;
+    /// Null for gates of one.
+    const float* gates;
+    uint32_t stream_count;
+} Residual;
+
+/// Copies each row's embedding to all of its streams.
+typedef struct Embed {
+    Window window;
+    Matrix table;
+    /// One token a row, used in place of the rows' own tokens and embeddings. May be null.
+    const uint32_t* tokens;
+    float* streams;
+    uint32_t stream_count;
+} Embed;
+
+/// RMS norm of each row.
+typedef struct Norm {
+    const float* input;
+    const float* weight;
+    Activation* output;
+    uint32_t rows;
+    uint32_t width;
+    float epsilon;
+} Norm;
+
+/// The hyper-connection read: normalises the streams, gates them and averages them into a block's input.
+typedef struct Mix {
+    RowKind kind;
+    uint32_t rows;
+    const float* streams;
+    const float* norm;
+    Matrix down;
+    /// Absent in a final mixer.
+    Matrix inject;
+    /// Packed with its outputs interleaved: output `4 i + c` gates value `i` of stream `c`.
+    Matrix up;
+    Activation* output;
+    /// Receives the write gates, if there is an `inject`.
+    float* gates;
+    float epsilon;
+} Mix;
+
+/// What becomes of a product.
+typedef enum Sink {
+    SINK_ACTIVATIONS,
+    SINK_FLOATS,
+    /// Added to the operation's residual.
+    SINK_RESIDUAL,
+} Sink;
+
+/// One matrix of a [`Project`].
+typedef struct Part {
+    Matrix weights;
+    Sink sink;
+    /// One row of `weights.outputs` values for each input row. Unused by a residual sink.
+    void* output;
+} Part;
+
+/// Multiplies the same rows by several matrices, whose formats may differ.
+typedef struct Project {
+    RowKind kind;
+    /// Any number, of either kind.
+    uint32_t rows;
+    const Activation* input;
+    Part parts[MAX_PARTS];
+    uint32_t part_count;
+    Residual residual;
+} Project;
+
+/// `output = silu(gate) * up`, value by value.
+typedef struct Swiglu {
+    const Activation* gate;
+    const Activation* up;
+    Activation* output;
+    size_t count;
+} Swiglu;
+
+/// One of the three matrices in every expert's blob.
+typedef struct ExpertMatrix {
+    /// Bytes from the start of the blob.
+    uint32_t offset;
+    Format format;
+    uint32_t strip_bytes;
+} ExpertMatrix;
+
+/// Routes each row, runs its experts, and adds them and the shared expert to the residual.
+///
+/// A routed expert of quantised formats gives the same bits for both kinds of row, on the CPU and on CUDA.
+typedef struct Experts {
+    RowKind kind;
+    uint32_t rows;
+    const Activation* input;
+    /// The router's logits, `count` a row.
+    const float* logits;
+    uint32_t count;
+    uint32_t active;
+    uint32_t width;
+    uint32_t hidden;
+    /// Where each expert's blob is.
+    const uint8_t* const* blobs;
+    ExpertMatrix gate;
+    ExpertMatrix up;
+    ExpertMatrix down;
+    /// The logit of the shared expert's weight, one a row.
+    const float* shared_logit;
+    /// The shared expert's first two products, which are made along with the logits.
+    const Activation* shared_gate;
+    const Activation* shared_up;
+    Matrix shared_down;
+    Residual residual;
+} Experts;
+
+/// A gated delta net, from its input projections to its gated and normalised heads.
+typedef struct Gdn {
+    Window window;
+    const Activation* qkv;
+    const Activation* gate;
+    const Activation* alpha;
+    const Activation* beta;
+    /// Four taps a channel, oldest first.
+    const float* conv;
+    /// The negative rate of each value head's decay.
+    const float* decay;
+    const float* decay_bias;
+    const float* norm;
+    uint32_t key_heads;
+    uint32_t value_heads;
+    /// Nonzero if the output gate is silu; otherwise it is a sigmoid.
+    uint32_t silu_gate;
+    float epsilon;
+    /// Bytes from `Row::state` to this layer's state.
+    size_t state_offset;
+    Activation* output;
+} Gdn;
+
+/// Adds the n-gram embedding to the streams, given its two projections.
+typedef struct Ple {
+    Window window;
+    const Activation* key;
+    const Activation* value;
+    const float* key_norm;
+    const float* query_norm;
+    const float* conv_norm;
+    /// Four taps a channel, oldest first.
+    const float* conv;
+    uint32_t width;
+    uint32_t dilation;
+    float epsilon;
+    /// Bytes from `Row::state` to this layer's history.
+    size_t state_offset;
+    float* streams;
+} Ple;
+
+/// Rotates values `j` and `j + pairs` of a head by `position[j % 3] * frequencies[j]`.
+typedef struct Rope {
+    const float* frequencies;
+    uint32_t pairs;
+    /// Multiplies the cosines and sines.
+    float gain;
+} Rope;
+
+/// Chooses the blocks of four tokens that a row attends to.
+typedef struct Indexer {
+    /// Zero for dense attention, which ignores the other fields.
+    uint32_t heads;
+    uint32_t budget_blocks;
+    const Activation* query;
+    const Activation* key;
+    const float* query_norm;
+    const float* key_norm;
+    /// Bytes from `Row::state` to this layer's recent raw keys.
+    size_t state_offset;
+    /// Bytes from `Page::pooled_keys` to this layer's.
+    size_t page_offset;
+} Indexer;
+
+/// Causal attention, dense or sparse, from its input projections to its gated heads. Appends to the cache.
+typedef struct Attention {
+    Window window;
+    /// If `gated`, each head's query is followed by as many gate values.
+    const Activation* query;
+    const Activation* key;
+    const Activation* value;
+    /// Both null if heads are not normalised.
+    const float* query_norm;
+    const float* key_norm;
+    uint32_t heads;
+    uint32_t kv_heads;
+    uint32_t head_width;
+    uint32_t gated;
+    float epsilon;
+    Rope rope;
+    Indexer indexer;
+    /// Bytes from `Page::keys_values` to this layer's.
+    size_t page_offset;
+    /// Null to fill the cache only.
+    Activation* output;
+} Attention;
+
+/// What a launcher is given, and what it reports.
+typedef struct Launch {
+    /// A `CUstream`.
+    void* stream;
+    /// Memory that an operation may use until it ends.
+    uint8_t* scratch;
+    /// 4,096 integers that are zero between launches, for blocks that count each other.
+    uint32_t* counters;
+    uint32_t multiprocessors;
+    /// The compute capability that the running code was compiled for, such as 90.
+    uint32_t architecture;
+    /// Nonzero to launch nothing, and only count launches and scratch bytes.
+    uint32_t dry_run;
+    uint32_t launches;
+    size_t scratch_bytes;
+    /// The first `cudaError_t` met.
+    int32_t error;
+} Launch;
+
+/// Sets `architecture`, or `error` if the build has no code for the current GPU.
+void strata_probe(Launch* launch);
+void strata_embed(const Embed* op, Launch* launch);
+void strata_norm(const Norm* op, Launch* launch);
+void strata_mix(const Mix* op, Launch* launch);
+void strata_project(const Project* op, Launch* launch);
+void strata_swiglu(const Swiglu* op, Launch* launch);
+void strata_experts(const Experts* op, Launch* launch);
+void strata_gdn(const Gdn* op, Launch* launch);
+void strata_ple(const Ple* op, Launch* launch);
+void strata_attention(const Attention* op, Launch* launch);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,1 @@
+//! GGUF and safetensors reading, model descriptions, tokenizer, chat template and reply parser.

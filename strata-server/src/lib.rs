@@ -1,0 +1,1 @@
+//! OpenAI and Anthropic HTTP APIs for the Strata engine.
