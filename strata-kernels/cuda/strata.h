@@ -29,6 +29,8 @@ static const uint32_t MAX_PARTS = 5;
 static const uint32_t MAX_ACTIVE_EXPERTS = 16;
 /// The most routed experts in a layer.
 static const uint32_t MAX_EXPERTS = 1024;
+/// The most likely tokens that [`Logprobs`] can list.
+static const uint32_t MAX_ALTERNATIVES = 20;
 
 /// How weights are stored. The values are ggml's type ids.
 typedef enum Format {
@@ -327,6 +329,110 @@ typedef struct Attention {
     Activation* output;
 } Attention;
 
+/// Added to one token's logit. Minus infinity forbids the token.
+typedef struct TokenBias {
+    uint32_t token;
+    float bias;
+} TokenBias;
+
+/// How one row's token is chosen: penalties, bias, mask, temperature, top-k, top-p and min-p, in that order.
+typedef struct Sampling {
+    /// The sequence's tokens by index, with room for `position` of them. Null turns the penalties off.
+    ///
+    /// [`Sample`] stores each row's `token` here, so only a prompt that is penalised needs writing, and a rejected
+    /// draft needs no undoing.
+    uint32_t* history;
+    /// `bias_count` distinct tokens.
+    const TokenBias* bias;
+    /// Bit `t % 32` of word `t / 32` allows token `t`. Null allows all.
+    const uint32_t* mask;
+    /// With `position` and a token's id, decides that token's noise.
+    uint64_t seed;
+    /// The index of the token to choose. Zero marks a padding row, whose token is 0.
+    uint32_t position;
+    /// The token at `position - 1`.
+    uint32_t token;
+    /// How many entries before this one belong to its run.
+    uint32_t run_offset;
+    /// The first index that the repetition penalty counts. At most `answer_start`.
+    uint32_t repetition_start;
+    /// The first index that the presence and frequency penalties count.
+    uint32_t answer_start;
+    uint32_t bias_count;
+    /// Zero is greedy.
+    float temperature;
+    /// Zero is off.
+    uint32_t top_k;
+    /// One is off.
+    float top_p;
+    /// Zero is off.
+    float min_p;
+    float presence_penalty;
+    float frequency_penalty;
+    /// Divides positive logits and multiplies negative ones. One is off.
+    float repetition_penalty;
+    /// Nonzero to fill in the row's [`Logprobs`].
+    uint32_t logprobs;
+} Sampling;
+
+/// Natural logarithms of probabilities, after penalties, bias and mask but before temperature.
+typedef struct Logprobs {
+    float chosen;
+    /// How many alternatives follow: `MAX_ALTERNATIVES`, unless fewer tokens are allowed.
+    uint32_t count;
+    /// The most likely first.
+    uint32_t tokens[MAX_ALTERNATIVES];
+    float values[MAX_ALTERNATIVES];
+} Logprobs;
+
+/// Chooses a token from each row of logits. Ties go to the lower id, and a row that allows nothing gets token 0.
+typedef struct Sample {
+    /// Penalties, bias and mask are applied in place.
+    float* logits;
+    /// One entry a row.
+    const Sampling* sampling;
+    uint32_t rows;
+    /// Logits in a row.
+    uint32_t width;
+    /// Ids from here up are never chosen. At most `width`.
+    uint32_t vocabulary;
+    uint32_t* tokens;
+    /// A second copy, for mapped host memory. A row's is stored after its `logprobs`. May be null.
+    uint32_t* host_tokens;
+    /// One a row. May be null, and then no row's request is heeded.
+    Logprobs* logprobs;
+} Sample;
+
+/// Starts a draft chain: turns each run's last kept row into a run of one row for the draft layer.
+///
+/// A row is kept if it is its run's first, or if the row before it is kept and sampled this row's token.
+typedef struct Pick {
+    Window window;
+    /// One entry, one sampled token and `width` floats for each row of `window`.
+    const Sampling* sampling;
+    const uint32_t* samples;
+    const float* streams;
+    uint32_t width;
+    /// Entries in each output: one a run, in order, and then padding. Runs beyond these are left out.
+    uint32_t count;
+    /// The kept row, with its sample as its token.
+    Row* chain_rows;
+    /// The kept row's entry at the next position, with no mask or logprobs.
+    Sampling* chain_sampling;
+    /// The kept row's streams, or zeros for padding.
+    float* chain_streams;
+} Pick;
+
+/// Moves the rows and entries of a draft chain on to the next index, whose token is the draft just sampled.
+typedef struct Advance {
+    Row* rows;
+    Sampling* sampling;
+    const uint32_t* samples;
+    uint32_t count;
+    /// Receives the draft for index `i` of a row's sequence at `row * ROW_TILE + i % ROW_TILE`.
+    uint32_t* drafts;
+} Advance;
+
 /// What a launcher is given, and what it reports.
 typedef struct Launch {
     /// A `CUstream`.
@@ -357,6 +463,9 @@ void strata_experts(const Experts* op, Launch* launch);
 void strata_gdn(const Gdn* op, Launch* launch);
 void strata_ple(const Ple* op, Launch* launch);
 void strata_attention(const Attention* op, Launch* launch);
+void strata_sample(const Sample* op, Launch* launch);
+void strata_pick(const Pick* op, Launch* launch);
+void strata_advance(const Advance* op, Launch* launch);
 
 #ifdef __cplusplus
 }
