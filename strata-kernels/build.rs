@@ -1,1 +1,101 @@
-fn main(){}
+//! Compiles the CUDA kernels if nvcc can be found. Without it the crate is CPU-only.
+//!
+//! `NVCC` names the compiler. `STRATA_CUDA_ARCHS` lists targets, such as `86,90a,75-ptx`, or is `all` or `none`;
+//! by default the target is the local GPU.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const ALL_ARCHITECTURES: &str = "75,80,86,89,90a,120,75-ptx";
+
+/// Runs on every supported GPU, after the driver has compiled it.
+const PORTABLE: &str = "75-ptx";
+
+fn main() {
+    println!("cargo::rustc-check-cfg=cfg(has_cuda)");
+    println!("cargo::rerun-if-changed=cuda");
+    let asked = setting("STRATA_CUDA_ARCHS");
+    if asked.as_deref() == Some("none") {
+        return;
+    }
+    let Some(nvcc) = find_nvcc() else {
+        assert!(asked.is_none(), "STRATA_CUDA_ARCHS is set but nvcc was not found. Run `cargo xtask setup`");
+        return;
+    };
+    let architectures = match asked.as_deref() {
+        Some("all") => ALL_ARCHITECTURES.to_owned(),
+        Some(list) => list.to_owned(),
+        None => local_architectures().unwrap_or_else(|| PORTABLE.to_owned()),
+    };
+    compile(&nvcc, &architectures);
+    println!("cargo::rustc-cfg=has_cuda");
+    // Tells dependent crates' build scripts, as DEP_STRATA_CUDA_ARCHS.
+    println!("cargo::metadata=archs={architectures}");
+}
+
+fn setting(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var(name).ok()
+}
+
+fn find_nvcc() -> Option<PathBuf> {
+    if let Some(named) = setting("NVCC") {
+        return Some(named.into());
+    }
+    // `cargo xtask setup` installs into `cuda` here. Watching the folder makes the next build notice.
+    let tools = env::home_dir().unwrap_or_default().join(".cache/strata/tools");
+    if std::fs::create_dir_all(&tools).is_ok() {
+        println!("cargo::rerun-if-changed={}", tools.display());
+    }
+    let toolkits = [Some(tools.join("cuda")), setting("CUDA_PATH").map(PathBuf::from), Some("/usr/local/cuda".into())];
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = toolkits.into_iter().flatten().map(|toolkit| toolkit.join("bin")).chain(env::split_paths(&path));
+    folders.map(|folder| folder.join("nvcc").with_extension(env::consts::EXE_EXTENSION)).find(|nvcc| is_cuda_13(nvcc))
+}
+
+/// Distributions ship older toolkits, which cannot build the kernels and must not break a CPU build.
+fn is_cuda_13(nvcc: &Path) -> bool {
+    output_of(Command::new(nvcc).arg("--version")).is_some_and(|version| version.contains("release 13."))
+}
+
+fn local_architectures() -> Option<String> {
+    let listed = output_of(Command::new("nvidia-smi").args(["--query-gpu=compute_cap", "--format=csv,noheader"]))?;
+    let mut found: Vec<u32> = listed.lines().filter_map(|line| line.trim().replace('.', "").parse().ok()).collect();
+    found.retain(|&architecture| architecture >= 75);
+    found.sort_unstable();
+    found.dedup();
+    let names: Vec<_> =
+        found.iter().map(|&number| if number == 90 { "90a".into() } else { number.to_string() }).collect();
+    (!names.is_empty()).then(|| names.join(","))
+}
+
+fn output_of(command: &mut Command) -> Option<String> {
+    let output = command.output().ok().filter(|output| output.status.success())?;
+    String::from_utf8(output.stdout).ok()
+}
+
+fn compile(nvcc: &Path, architectures: &str) {
+    let toolkit = nvcc.ancestors().nth(2).unwrap_or(Path::new("."));
+    // SAFETY: the script has one thread. `cc` takes the CUDA compiler from this variable alone.
+    unsafe { env::set_var("NVCC", nvcc) };
+    let mut build = cc::Build::new();
+    build.cuda(true).cudart("none").debug(false).opt_level(3).warnings(false);
+    // Contraction would let the compiler round one formula differently in two kernels.
+    build.flag("-std=c++20").flag("--fmad=false").flag("--compress-mode=size");
+    for target in architectures.split(',').map(str::trim) {
+        build.flag(match target.strip_suffix("-ptx") {
+            Some(number) => format!("-gencode=arch=compute_{number},code=compute_{number}"),
+            None => format!("-gencode=arch=compute_{target},code=sm_{target}"),
+        });
+    }
+    let files = std::fs::read_dir("cuda").expect("the crate has a cuda folder").flatten().map(|entry| entry.path());
+    let mut sources: Vec<_> = files.filter(|path| path.extension().is_some_and(|ending| ending == "cu")).collect();
+    sources.sort();
+    build.files(sources).compile("strata_cuda");
+
+    for folder in ["lib", "lib64", "lib/x64", "targets/x86_64-linux/lib"] {
+        println!("cargo::rustc-link-search=native={}", toolkit.join(folder).display());
+    }
+    println!("cargo::rustc-link-lib=static=cudart_static");
+}

@@ -1,1 +1,21 @@
 //! Quantised block formats and language-model operations, on the CPU and in hand-written CUDA.
+//!
+//! A [`Device`] owns memory and runs lists of [`Op`]s, at once or from a [`Recording`]. Weights are stored in one of
+//! ggml's [`Format`]s and packed into the layout that the kernels read. This crate knows no layers and no files.
+
+mod cpu;
+mod device;
+mod driver;
+mod error;
+mod gpu;
+mod memory;
+pub mod ops;
+
+pub use device::{Device, Fence, Recording};
+pub use driver::{GpuInfo, gpus};
+pub use error::{Error, Result};
+pub use memory::Buffer;
+pub use ops::{Format, Op};
+
+/// Whether this build holds CUDA code, which it does if nvcc was found.
+pub const HAS_CUDA: bool = cfg!(has_cuda);

@@ -1,0 +1,3 @@
+#include "launch.cuh"
+
+void strata_attention(const Attention*, Launch* launch) { launch->error = cudaErrorNotSupported; }

@@ -1,0 +1,3 @@
+#include "launch.cuh"
+
+void strata_embed(const Embed*, Launch* launch) { launch->error = cudaErrorNotSupported; }

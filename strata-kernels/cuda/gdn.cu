@@ -1,0 +1,3 @@
+#include "launch.cuh"
+
+void strata_gdn(const Gdn*, Launch* launch) { launch->error = cudaErrorNotSupported; }

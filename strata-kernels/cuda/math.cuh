@@ -1,0 +1,57 @@
+// Small arithmetic that many kernels share. The build turns contraction off, so every FMA is written as `fmaf`.
+#pragma once
+
+#include <math.h>
+
+#include "ptx.cuh"
+
+constexpr int WARP = 32;
+
+template <typename T, typename U>
+__host__ __device__ constexpr T divide_up(T value, U unit) {
+    return (value + T(unit) - 1) / T(unit);
+}
+
+/// Adding this rounds a float of magnitude under 2^22 to an integer, which the low bits of the sum then hold.
+constexpr float ROUNDER = 12582912.f;
+constexpr int ROUNDER_BITS = 0x4B400000;
+
+/// e to the `x`, with the same bits as the CPU's `exp`. So have `sigmoid` and `silu`.
+DEVICE float exact_exp(float x) {
+    constexpr float LOG2_E = 1.44269504f, LN_2_HIGH = 355.f / 512.f, LN_2_LOW = -2.1219444e-4f;
+    x = fminf(fmaxf(x, -86.f), 88.f);
+    const float rounded = fmaf(x, LOG2_E, ROUNDER), power = rounded - ROUNDER;
+    const float rest = fmaf(power, -LN_2_LOW, fmaf(power, -LN_2_HIGH, x));
+    const float taylor[] = {1.f / 720.f, 1.f / 120.f, 1.f / 24.f, 1.f / 6.f, 0.5f, 1.f, 1.f};
+    float sum = 1.f / 5040.f;
+#pragma unroll
+    for (const float coefficient : taylor) sum = fmaf(sum, rest, coefficient);
+    return sum * __uint_as_float((__float_as_uint(rounded) << 23) + __float_as_uint(1.f));
+}
+
+DEVICE float sigmoid(float x) { return 1.f / (1.f + exact_exp(-x)); }
+
+DEVICE float silu(float x) { return x / (1.f + exact_exp(-x)); }
+
+/// A quarter of the instructions, for where the CPU need not give the same bits.
+DEVICE float fast_sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }
+
+/// The sum over each aligned group of `LANES` lanes, in all of them. The whole warp calls it.
+template <int LANES = WARP>
+DEVICE float warp_sum(float value) {
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+    return value;
+}
+
+/// Integers that sort as the floats do.
+DEVICE uint32_t ordered_bits(float value) {
+    const uint32_t bits = __float_as_uint(value);
+    return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000u);
+}
+
+DEVICE float2 unpack_halves(uint32_t pair) { return __half22float2(reinterpret_cast<const __half2&>(pair)); }
+
+DEVICE __half to_activation(float value) { return __ushort_as_half(uint16_t(pack_halves(value, 0.f))); }

@@ -1,0 +1,3 @@
+#include "launch.cuh"
+
+void strata_mix(const Mix*, Launch* launch) { launch->error = cudaErrorNotSupported; }

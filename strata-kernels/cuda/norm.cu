@@ -1,0 +1,3 @@
+#include "launch.cuh"
+
+void strata_norm(const Norm*, Launch* launch) { launch->error = cudaErrorNotSupported; }

@@ -1,0 +1,3 @@
+#include "launch.cuh"
+
+void strata_swiglu(const Swiglu*, Launch* launch) { launch->error = cudaErrorNotSupported; }

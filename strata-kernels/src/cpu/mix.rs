@@ -1,0 +1,3 @@
+pub(crate) unsafe fn run(_: &crate::ops::Mix) {
+    unimplemented!()
+}

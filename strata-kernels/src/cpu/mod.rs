@@ -1,0 +1,12 @@
+//! The operations on the CPU: the fallback for machines without a GPU, and the kernels' reference.
+
+pub(crate) mod attention;
+pub(crate) mod embed;
+pub(crate) mod experts;
+pub(crate) mod gdn;
+pub(crate) mod math;
+pub(crate) mod mix;
+pub(crate) mod norm;
+pub(crate) mod ple;
+pub(crate) mod project;
+pub(crate) mod swiglu;

@@ -1,0 +1,201 @@
+//! A processor and a queue of work for it.
+//!
+//! On a GPU, work is queued and runs in order. On the CPU it has run by the time a call returns.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use cudarc::driver::{CudaEvent, result, sys};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::gpu::{Gpu, Graph};
+use crate::{Buffer, Error, GpuInfo, Op, Result};
+
+/// The CPU or one GPU. Clones share the queue.
+#[derive(Clone)]
+pub struct Device(pub(crate) Backend);
+
+#[derive(Clone)]
+pub(crate) enum Backend {
+    Cpu(Arc<ThreadPool>),
+    Gpu(Arc<Gpu>),
+}
+
+impl Device {
+    /// The CPU, with that many threads. Zero asks for as many as the process may use.
+    pub fn cpu(threads: usize) -> Result<Self> {
+        let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("strata-cpu-{index}"));
+        Ok(Self(Backend::Cpu(Arc::new(pool.build().map_err(|error| Error::Threads(error.to_string()))?))))
+    }
+
+    /// One of [`gpus`](crate::gpus). Each call makes a queue of its own; the queues of a GPU share its memory.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Ok(Self(Backend::Gpu(Arc::new(Gpu::open(ordinal)?))))
+    }
+
+    /// Another queue on the same processor, for copies that overlap this one's work.
+    pub fn second_queue(&self) -> Result<Self> {
+        self.gpu().map_or_else(|| Ok(self.clone()), |info| Self::cuda(info.ordinal))
+    }
+
+    /// The GPU's description, or `None` on the CPU.
+    pub fn gpu(&self) -> Option<&GpuInfo> {
+        self.queue().map(|gpu| &gpu.info)
+    }
+
+    pub(crate) fn queue(&self) -> Option<&Gpu> {
+        match &self.0 {
+            Backend::Cpu(_) => None,
+            Backend::Gpu(gpu) => Some(gpu),
+        }
+    }
+
+    /// Bytes of GPU memory that are free now, or `None` on the CPU.
+    pub fn free_memory(&self) -> Result<Option<usize>> {
+        let Some(gpu) = self.queue() else { return Ok(None) };
+        gpu.bind()?;
+        Ok(Some(result::mem_get_info()?.0))
+    }
+
+    /// The size of an [`Activation`](crate::ops::Activation).
+    pub fn activation_bytes(&self) -> usize {
+        if self.gpu().is_some() { size_of::<f16>() } else { size_of::<f32>() }
+    }
+
+    /// Writes `values` as this device's activations. `output` must be aligned for them.
+    pub fn encode_activations(&self, values: &[f32], output: &mut [u8]) {
+        match self.0 {
+            Backend::Cpu(_) => output.copy_from_slice(bytemuck::cast_slice(values)),
+            Backend::Gpu(_) => bytemuck::cast_slice_mut::<_, f16>(output).convert_from_f32_slice(values),
+        }
+    }
+
+    /// The scratch memory that running `ops` needs.
+    pub fn scratch_bytes(&self, ops: &[Op]) -> usize {
+        self.queue().and_then(|gpu| ops.iter().map(|op| gpu.dry_run(op).scratch_bytes).max()).unwrap_or(0)
+    }
+
+    /// Queues `ops`. Panics if `scratch` is smaller than [`Self::scratch_bytes`].
+    ///
+    /// # Safety
+    /// Every pointer in the operations, and in the tables that they name, must be valid on this device for the sizes
+    /// stated. That memory and `scratch` must stay allocated, and unused by anything else, until the work has ended.
+    pub unsafe fn run(&self, ops: &[Op], scratch: &Buffer) -> Result<()> {
+        match &self.0 {
+            // SAFETY: passed on from the caller.
+            Backend::Cpu(pool) => pool.install(|| ops.iter().for_each(|op| unsafe { op.run_on_cpu() })),
+            // SAFETY: passed on from the caller.
+            Backend::Gpu(gpu) => unsafe { gpu.run(ops, scratch) }?,
+        }
+        Ok(())
+    }
+
+    /// Records `ops` without running them. No other thread may use this queue meanwhile.
+    pub fn record(&self, ops: &[Op], scratch: &Buffer) -> Result<Recording> {
+        Ok(Recording(match &self.0 {
+            Backend::Cpu(pool) => Recorded::List(pool.clone(), ops.to_vec()),
+            // SAFETY: capturing touches no memory that the operations name.
+            Backend::Gpu(gpu) => Recorded::Graph(gpu.capture(|| unsafe { gpu.run(ops, scratch) })?),
+        }))
+    }
+
+    /// Runs `ops` and gives the seconds that each took. On a GPU, timing an operation keeps it from overlapping its
+    /// neighbours, which adds a few microseconds to it.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    pub unsafe fn profile(&self, ops: &[Op], scratch: &Buffer) -> Result<Vec<f64>> {
+        let time_on_cpu = |op: &Op| {
+            let start = Instant::now();
+            // SAFETY: passed on from the caller.
+            unsafe { op.run_on_cpu() };
+            start.elapsed().as_secs_f64()
+        };
+        match &self.0 {
+            Backend::Cpu(pool) => Ok(pool.install(|| ops.iter().map(time_on_cpu).collect())),
+            // SAFETY: passed on from the caller.
+            Backend::Gpu(gpu) => unsafe { gpu.profile(ops, scratch) },
+        }
+    }
+
+    /// Queues a copy between any two of device, pinned and ordinary memory.
+    ///
+    /// # Safety
+    /// The ranges must not overlap, and must stay valid and unused by anything else until the copy has ended.
+    pub unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+        // SAFETY: passed on from the caller. With unified addressing the driver tells the kinds of memory apart.
+        unsafe {
+            match self.queue() {
+                None => to.copy_from_nonoverlapping(from, bytes),
+                Some(gpu) => sys::cuMemcpyAsync(to as u64, from as u64, bytes, gpu.bind()?).result()?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues the zeroing of device memory.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`].
+    pub unsafe fn clear(&self, to: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self.queue() {
+                None => to.write_bytes(0, bytes),
+                Some(gpu) => result::memset_d8_async(to as u64, 0, bytes, gpu.bind()?)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for all queued work, and reports any fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.queue().map_or(Ok(()), Gpu::synchronize)
+    }
+
+    /// Marks the work queued so far.
+    pub fn fence(&self) -> Result<Fence> {
+        Ok(Fence(self.queue().map(Gpu::fence).transpose()?))
+    }
+
+    /// Holds this queue's later work until another queue reaches `fence`.
+    pub fn wait_for(&self, fence: &Fence) -> Result<()> {
+        self.queue().zip(fence.0.as_ref()).map_or(Ok(()), |(gpu, event)| gpu.wait_for(event))
+    }
+}
+
+/// A point in a device's queue.
+pub struct Fence(Option<CudaEvent>);
+
+impl Fence {
+    /// Waits until the work before this point has ended.
+    pub fn wait(&self) -> Result<()> {
+        Ok(self.0.as_ref().map_or(Ok(()), CudaEvent::synchronize)?)
+    }
+}
+
+/// A list of operations that can be replayed: on a GPU, a CUDA graph.
+pub struct Recording(Recorded);
+
+enum Recorded {
+    List(Arc<ThreadPool>, Vec<Op>),
+    Graph(Graph),
+}
+
+impl Recording {
+    /// Queues the operations on the device that recorded them.
+    ///
+    /// # Safety
+    /// As for [`Device::run`], with the operations and scratch that were recorded.
+    pub unsafe fn launch(&self) -> Result<()> {
+        match &self.0 {
+            // SAFETY: passed on from the caller.
+            Recorded::List(pool, ops) => pool.install(|| ops.iter().for_each(|op| unsafe { op.run_on_cpu() })),
+            // SAFETY: passed on from the caller.
+            Recorded::Graph(graph) => unsafe { graph.launch() }?,
+        }
+        Ok(())
+    }
+}

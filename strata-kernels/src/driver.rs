@@ -1,0 +1,81 @@
+//! Finds the NVIDIA driver and its GPUs. This works in a build without CUDA code too, which can then say so.
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::{DriverError, result};
+
+use crate::{Error, Result};
+
+/// The CUDA version that the kernels are built with, as the driver numbers it.
+const CUDA_VERSION: i32 = 13_000;
+
+/// What the driver says of a GPU.
+#[derive(Clone, Debug)]
+pub struct GpuInfo {
+    /// The number to give [`Device::cuda`](crate::Device::cuda).
+    pub ordinal: usize,
+    /// The card's name.
+    pub name: String,
+    /// Compute capability, such as 90.
+    pub architecture: u32,
+    /// Streaming multiprocessors.
+    pub multiprocessors: u32,
+    /// Their peak clock.
+    pub clock_hertz: f64,
+    /// Bytes of memory.
+    pub memory: usize,
+    /// The memory's peak rate, in bytes a second.
+    pub bandwidth: f64,
+}
+
+impl GpuInfo {
+    /// The tensor cores' peak rate for f16 products with f32 sums, which GeForce cards run at half speed.
+    pub fn tensor_flops(&self) -> f64 {
+        let each_clock = match self.architecture {
+            80 => 2048.0,
+            90 => 4096.0,
+            100..120 => 8192.0,
+            _ if self.name.contains("GeForce") => 512.0,
+            _ => 1024.0,
+        };
+        each_clock * f64::from(self.multiprocessors) * self.clock_hertz
+    }
+}
+
+/// The machine's GPUs. It is an error if the driver is missing or too old.
+pub fn gpus() -> Result<Vec<GpuInfo>> {
+    // SAFETY: this loads the driver's library, whose initialisers have no preconditions.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::NoDriver);
+    }
+    let mut version = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    if version < CUDA_VERSION {
+        return Err(Error::OldDriver(version));
+    }
+    match result::init() {
+        Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(Vec::new()),
+        other => other?,
+    }
+    (0..result::device::get_count()?).map(describe).collect()
+}
+
+fn describe(ordinal: i32) -> Result<GpuInfo> {
+    let device = result::device::get(ordinal)?;
+    // SAFETY: the driver has just returned this device.
+    let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) }.map(|value| value as u32);
+    let memory_hertz = 1e3 * f64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?);
+    let bus_bytes = f64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
+    Ok(GpuInfo {
+        ordinal: ordinal as usize,
+        name: result::device::get_name(device)?,
+        architecture: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        clock_hertz: 1e3 * f64::from(attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?),
+        // SAFETY: as above.
+        memory: unsafe { result::device::total_mem(device) }?,
+        // Data moves on both edges of the clock.
+        bandwidth: 2.0 * memory_hertz * bus_bytes,
+    })
+}

@@ -1,0 +1,46 @@
+//! What can go wrong with a device, and the way out.
+
+use cudarc::driver::DriverError;
+
+/// The result of a device call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A device's failure.
+#[derive(Clone, Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("no NVIDIA driver was found. Install version 580 or later, or pass `--device cpu`")]
+    NoDriver,
+    #[error(
+        "the NVIDIA driver supports CUDA {}.{}, and 13.0 is needed. Install driver 580 or later, or pass `--device cpu`",
+        .0 / 1000, .0 % 1000 / 10
+    )]
+    OldDriver(i32),
+    #[error("there is no GPU number {ordinal}: the driver lists {count}. Choose a listed one, or pass `--device cpu`")]
+    NoSuchGpu { ordinal: usize, count: usize },
+    #[error("this binary was built without nvcc, so it cannot use a GPU. Run `cargo xtask setup` and build it again")]
+    BuiltWithoutCuda,
+    #[error(
+        "this binary has no code for the {name} (sm_{architecture}). Cards from sm_75 on are supported: \
+         build again on this machine, or with STRATA_CUDA_ARCHS=all"
+    )]
+    UnsupportedGpu { name: String, architecture: u32 },
+    #[error(
+        "could not allocate {} MiB of {memory}. Close other programs, or choose a smaller model or context",
+        .bytes.div_ceil(1 << 20)
+    )]
+    OutOfMemory { memory: &'static str, bytes: usize },
+    #[error("could not start the CPU threads: {0}. Ask for fewer with `--threads`")]
+    Threads(String),
+    #[error("CUDA could not launch `{op}` (runtime error {code})")]
+    Launch { op: &'static str, code: i32 },
+    #[error("the NVIDIA driver reported {0}")]
+    Driver(String),
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+        Self::Driver(format!("{:?}: {text}", error.0))
+    }
+}

@@ -1,0 +1,128 @@
+//! Memory that a device's operations can name.
+
+use bytemuck::Pod;
+use cudarc::driver::{DriverError, result, sys};
+use memmap2::MmapMut;
+
+use crate::{Device, Error, Result};
+
+/// An allocation, zeroed at first and aligned to 256 bytes or more.
+pub struct Buffer {
+    device: Device,
+    pointer: *mut u8,
+    bytes: usize,
+    place: Place,
+}
+
+enum Place {
+    Ram(#[expect(dead_code, reason = "held to keep the mapping")] MmapMut),
+    Pinned,
+    Gpu,
+}
+
+// SAFETY: a buffer owns its memory, and its safe methods that write need `&mut self`.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Device {
+    /// Allocates in the device's own memory.
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let Some(gpu) = self.queue() else { return self.allocate_ram(bytes) };
+        gpu.bind()?;
+        // SAFETY: the memory is cleared before anything can read it.
+        let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(shortage("GPU memory", bytes))?;
+        let buffer = Buffer { device: self.clone(), pointer: address as *mut u8, bytes, place: Place::Gpu };
+        // SAFETY: the range is the new buffer, and the wait keeps other queues from racing with the clearing.
+        unsafe { self.clear(buffer.pointer, bytes) }?;
+        self.synchronize()?;
+        Ok(buffer)
+    }
+
+    /// Allocates host memory that the device can use too, at the same address. Copies from it overlap other work.
+    pub fn allocate_host(&self, bytes: usize) -> Result<Buffer> {
+        let Some(gpu) = self.queue() else { return self.allocate_ram(bytes) };
+        gpu.bind()?;
+        // SAFETY: the memory is cleared before anything can read it.
+        let pointer = unsafe { result::malloc_host(bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP) }
+            .map_err(shortage("pinned RAM", bytes))?
+            .cast::<u8>();
+        // SAFETY: the range has just been allocated.
+        unsafe { pointer.write_bytes(0, bytes) };
+        Ok(Buffer { device: self.clone(), pointer, bytes, place: Place::Pinned })
+    }
+
+    fn allocate_ram(&self, bytes: usize) -> Result<Buffer> {
+        let mut map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { memory: "RAM", bytes })?;
+        // Streaming weights misses the TLB far less with huge pages. It is only advice.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Buffer { device: self.clone(), pointer: map.as_mut_ptr(), bytes, place: Place::Ram(map) })
+    }
+
+    /// Allocates a copy of `values`.
+    pub fn upload<T: Copy>(&self, values: &[T]) -> Result<Buffer> {
+        let mut buffer = self.allocate(size_of_val(values))?;
+        buffer.write(0, values)?;
+        Ok(buffer)
+    }
+}
+
+fn shortage(memory: &'static str, bytes: usize) -> impl Fn(DriverError) -> Error {
+    move |error| match error.0 {
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::OutOfMemory { memory, bytes },
+        _ => error.into(),
+    }
+}
+
+impl Buffer {
+    /// The buffer's size.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The address of its start, for operations. The host may follow it only if the buffer is not in GPU memory.
+    pub fn pointer<T>(&self) -> *mut T {
+        self.pointer.cast()
+    }
+
+    /// The address `offset` bytes in. Panics if `bytes` more do not fit.
+    pub fn range<T>(&self, offset: usize, bytes: usize) -> *mut T {
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "{offset} + {bytes} is beyond {}", self.bytes);
+        self.pointer.wrapping_add(offset).cast()
+    }
+
+    /// Writes `values` at a byte offset, after the device's queued work, and waits.
+    pub fn write<T: Copy>(&mut self, offset: usize, values: &[T]) -> Result<()> {
+        let bytes = size_of_val(values);
+        // SAFETY: both ranges are checked or borrowed, and the copy ends before the borrows do.
+        unsafe { self.device.copy(self.range(offset, bytes), values.as_ptr().cast(), bytes) }?;
+        self.device.synchronize()
+    }
+
+    /// Reads `count` values from a byte offset, after the device's queued work.
+    pub fn read<T: Pod>(&self, offset: usize, count: usize) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); count];
+        let bytes = size_of_val(values.as_slice());
+        // SAFETY: both ranges are checked or owned, any bytes make a `Pod`, and the copy ends before returning.
+        unsafe { self.device.copy(values.as_mut_ptr().cast(), self.range(offset, bytes), bytes) }?;
+        self.device.synchronize()?;
+        Ok(values)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // A GPU that has faulted refuses these calls, and its memory goes with the process.
+        if self.device.queue().is_some_and(|gpu| gpu.bind().is_ok()) && self.device.synchronize().is_ok() {
+            // SAFETY: the pointer came from the matching allocator, and the queue's work on it has ended.
+            let _ = unsafe {
+                match self.place {
+                    Place::Ram(_) => Ok(()),
+                    Place::Pinned => result::free_host(self.pointer.cast()),
+                    Place::Gpu => result::free_sync(self.pointer as u64),
+                }
+            };
+        }
+    }
+}

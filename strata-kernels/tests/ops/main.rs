@@ -1,0 +1,3 @@
+//! Each operation against a plain reference, on both devices.
+
+mod kit;
