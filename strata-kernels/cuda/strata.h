@@ -29,6 +29,13 @@ static const uint32_t MAX_PARTS = 5;
 static const uint32_t MAX_ACTIVE_EXPERTS = 16;
 /// The most routed experts in a layer.
 static const uint32_t MAX_EXPERTS = 1024;
+/// The width of every head of a [`Gdn`].
+static const uint32_t GDN_HEAD_WIDTH = 128;
+/// Taps of the convolutions in a [`Gdn`] and a [`Ple`].
+static const uint32_t CONV_TAPS = 4;
+/// Rows of f16 inputs that a [`Gdn`] keeps in its state: 15 of an open chunk, 3 before it, two runs' drafts and one
+/// row more make 33. The CPU keeps half as many, in f32.
+static const uint32_t GDN_RING_ROWS = 34;
 /// The most likely tokens that [`Logprobs`] can list.
 static const uint32_t MAX_ALTERNATIVES = 20;
 
@@ -150,6 +157,8 @@ typedef struct Norm {
     const float* input;
     const float* weight;
     Activation* output;
+    /// Also receives the result. May be null, or the same as `input`.
+    float* floats;
     uint32_t rows;
     uint32_t width;
     float epsilon;
@@ -243,6 +252,8 @@ typedef struct Experts {
 } Experts;
 
 /// A gated delta net, from its input projections to its gated and normalised heads.
+///
+/// Generated rows read their table and state early, so the operation just before must write neither.
 typedef struct Gdn {
     Window window;
     const Activation* qkv;

@@ -10,3 +10,4 @@ pub(crate) mod norm;
 pub(crate) mod ple;
 pub(crate) mod project;
 pub(crate) mod swiglu;
+pub(crate) mod vector;

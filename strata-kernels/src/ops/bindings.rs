@@ -22,6 +22,13 @@ pub const MAX_PARTS: u32 = 5;
 pub const MAX_ACTIVE_EXPERTS: u32 = 16;
 #[doc = " The most routed experts in a layer."]
 pub const MAX_EXPERTS: u32 = 1024;
+#[doc = " The width of every head of a [`Gdn`]."]
+pub const GDN_HEAD_WIDTH: u32 = 128;
+#[doc = " Taps of the convolutions in a [`Gdn`] and a [`Ple`]."]
+pub const CONV_TAPS: u32 = 4;
+#[doc = " Rows of f16 inputs that a [`Gdn`] keeps in its state: 15 of an open chunk, 3 before it, two runs' drafts and one"]
+#[doc = " row more make 33. The CPU keeps half as many, in f32."]
+pub const GDN_RING_ROWS: u32 = 34;
 #[doc = " The most likely tokens that [`Logprobs`] can list."]
 pub const MAX_ALTERNATIVES: u32 = 20;
 #[repr(u32)]
@@ -204,6 +211,8 @@ pub struct Norm {
     pub input: *const f32,
     pub weight: *const f32,
     pub output: *mut Activation,
+    #[doc = " Also receives the result. May be null, or the same as `input`."]
+    pub floats: *mut f32,
     pub rows: u32,
     pub width: u32,
     pub epsilon: f32,
@@ -366,6 +375,8 @@ impl Default for Experts {
     }
 }
 #[doc = " A gated delta net, from its input projections to its gated and normalised heads."]
+#[doc = ""]
+#[doc = " Generated rows read their table and state early, so the operation just before must write neither."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Gdn {
