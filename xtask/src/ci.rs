@@ -1,0 +1,54 @@
+//! Every check that needs no GPU, quickest first.
+
+use std::path::Path;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{cargo, codegen, setup};
+
+/// Formatters change their minds between releases, so these are pinned.
+const FORMATTERS: [&str; 2] = ["clang-format==19.1.7", "ruff==0.17.8"];
+const PYTHON_TOOLS: &str = "target/venv";
+
+pub fn run(sh: &Shell) -> Result<()> {
+    check_formats(sh)?;
+    codegen::run(sh, true)?;
+    setup::run(sh)?;
+
+    // Clippy runs the build script apart from other builds, so it gets the target that compiles soonest.
+    let clippy = cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings");
+    clippy.env("STRATA_CUDA_ARCHS", "75-ptx").run()?;
+
+    // From here on, one compilation of the kernels for every architecture serves all steps.
+    sh.set_var("STRATA_CUDA_ARCHS", "all");
+    let strata = cargo::find_strata(&cargo::build(sh, &["test", "--workspace", "--no-run"])?)?;
+    cmd!(sh, "cargo test --workspace --no-fail-fast").run()?;
+    let reference = sh.var_os("STRATA_REFERENCE_DIR").map(|_| "reference");
+    cmd!(sh, "cargo test --workspace --no-fail-fast -- --ignored --skip cuda smollm2 {reference...}").run()?;
+    test_clients(sh, &strata, &[])?;
+    cmd!(sh, "cargo doc --workspace --no-deps").env("RUSTDOCFLAGS", "--deny warnings").run()?;
+    Ok(())
+}
+
+fn check_formats(sh: &Shell) -> Result<()> {
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    pip_install(sh, &FORMATTERS)?;
+    let listed = cmd!(sh, "git ls-files *.cu *.cuh *.h").read()?;
+    let sources = listed.lines();
+    cmd!(sh, "{PYTHON_TOOLS}/bin/clang-format --dry-run --Werror {sources...}").run()?;
+    cmd!(sh, "{PYTHON_TOOLS}/bin/ruff format --no-cache --check").run()?;
+    Ok(cmd!(sh, "{PYTHON_TOOLS}/bin/ruff check --no-cache").run()?)
+}
+
+/// Runs the Python tests, which drive `strata serve` through the official SDKs and a browser.
+pub fn test_clients(sh: &Shell, strata: &Path, arguments: &[String]) -> Result<()> {
+    pip_install(sh, &["--requirement", "tests/clients/requirements.txt"])?;
+    let pytest = cmd!(sh, "{PYTHON_TOOLS}/bin/python -B -m pytest -p no:cacheprovider tests/clients {arguments...}");
+    Ok(pytest.env("STRATA_BIN", strata).run()?)
+}
+
+fn pip_install(sh: &Shell, packages: &[&str]) -> Result<()> {
+    cmd!(sh, "python3 -m venv {PYTHON_TOOLS}").run()?;
+    Ok(cmd!(sh, "{PYTHON_TOOLS}/bin/python -m pip install --quiet {packages...}").run()?)
+}
