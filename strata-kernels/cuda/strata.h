@@ -302,6 +302,23 @@ typedef struct Rope {
     float gain;
 } Rope;
 
+/// Tokens in a block, the unit that an indexer pools and chooses.
+static const uint32_t BLOCK_TOKENS = 4;
+/// Values in an indexer's head.
+static const uint32_t INDEXER_WIDTH = 128;
+/// The most query heads in an indexer.
+static const uint32_t MAX_INDEXER_HEADS = 8;
+/// Entries in an indexer's ring: enough for a run of drafts that is then undone, and the open block before it.
+static const uint32_t RECENT_KEYS = 16;
+
+/// What an indexer keeps of a token until its block is pooled.
+typedef struct RecentKey {
+    /// In f16.
+    uint16_t key[INDEXER_WIDTH];
+    uint32_t position[3];
+    uint32_t unused;
+} RecentKey;
+
 /// Chooses the blocks of four tokens that a row attends to.
 typedef struct Indexer {
     /// Zero for dense attention, which ignores the other fields.
@@ -318,6 +335,8 @@ typedef struct Indexer {
 } Indexer;
 
 /// Causal attention, dense or sparse, from its input projections to its gated heads. Appends to the cache.
+///
+/// The launch just before it must write neither rows nor page tables. A prompt window has no padding rows.
 typedef struct Attention {
     Window window;
     /// If `gated`, each head's query is followed by as many gate values.
@@ -336,7 +355,7 @@ typedef struct Attention {
     Indexer indexer;
     /// Bytes from `Page::keys_values` to this layer's.
     size_t page_offset;
-    /// Null to fill the cache only.
+    /// Null to fill the cache only, which reads no queries.
     Activation* output;
 } Attention;
 

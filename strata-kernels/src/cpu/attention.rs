@@ -1,3 +1,0 @@
-pub(crate) unsafe fn run(_: &crate::ops::Attention) {
-    unimplemented!()
-}

@@ -1,0 +1,39 @@
+//! Arithmetic on one head's values, which attention and its indexer share.
+
+use half::f16;
+
+use crate::cpu::vector::{inverse_rms, vectorised};
+
+/// RoPE's sines and cosines at one position.
+pub(super) struct Rotation(Vec<(f32, f32)>);
+
+impl Rotation {
+    pub(super) fn new(frequencies: &[f32], gain: f32, position: [u32; 3]) -> Self {
+        let angles = frequencies.iter().zip(position.iter().cycle()).map(|(frequency, &at)| at as f32 * frequency);
+        Self(angles.map(f32::sin_cos).map(|(sin, cos)| (gain * sin, gain * cos)).collect())
+    }
+
+    pub(super) fn apply(&self, values: &mut [f32]) {
+        let (low, high) = values.split_at_mut(self.0.len());
+        for ((low, high), (sin, cos)) in low.iter_mut().zip(high).zip(&self.0) {
+            (*low, *high) = (*low * cos - *high * sin, *low * sin + *high * cos);
+        }
+    }
+}
+
+pub(super) fn normalise(values: &mut [f32], weights: &[f32], epsilon: f32) {
+    let scale = vectorised(
+        #[inline(always)]
+        || inverse_rms(values, epsilon),
+    );
+    for (value, weight) in values.iter_mut().zip(weights) {
+        *value *= scale * weight;
+    }
+}
+
+/// Rounds to f16, saturating as the GPU does, since one infinity in the cache would spoil every later row.
+pub(super) fn store(to: &mut [f16], values: &[f32]) {
+    for (to, value) in to.iter_mut().zip(values) {
+        *to = f16::from_f32(value.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
+    }
+}

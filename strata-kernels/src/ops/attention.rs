@@ -1,0 +1,33 @@
+//! The sizes of attention's cache and state. They are the same on both devices, though each orders the bytes its own way.
+
+use super::{Attention, BLOCK_TOKENS, INDEXER_WIDTH, Indexer, MAX_INDEXER_HEADS, PAGE_TOKENS, RECENT_KEYS, RecentKey};
+
+const F16_BYTES: usize = 2;
+
+impl Attention {
+    /// One layer's share of [`Page::keys_values`](super::Page). Layers start on multiples of 256 bytes.
+    pub fn page_bytes(kv_heads: u32, head_width: u32) -> usize {
+        PAGE_TOKENS as usize * kv_heads as usize * 2 * head_width as usize * F16_BYTES
+    }
+
+    /// Whether the kernels take these sizes, or else what they need. `indexer_heads` is zero for dense attention.
+    pub fn check_sizes(head_width: u32, rope_pairs: u32, indexer_heads: u32) -> Result<(), String> {
+        let narrowest = if indexer_heads > 0 { head_width.min(INDEXER_WIDTH) } else { head_width };
+        if ![64, 128, 256].contains(&head_width) {
+            Err(format!("attention heads are {head_width} wide, and only 64, 128 and 256 are supported"))
+        } else if !rope_pairs.is_multiple_of(8) || rope_pairs > narrowest / 2 {
+            Err(format!("RoPE turns {rope_pairs} pairs, which must be a multiple of 8 up to {}", narrowest / 2))
+        } else if indexer_heads > MAX_INDEXER_HEADS {
+            Err(format!("the indexer has {indexer_heads} heads, and at most {MAX_INDEXER_HEADS} are supported"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Indexer {
+    /// One layer's share of [`Page::pooled_keys`](super::Page). Layers start on multiples of 256 bytes.
+    pub const PAGE_BYTES: usize = (PAGE_TOKENS / BLOCK_TOKENS * INDEXER_WIDTH) as usize * F16_BYTES;
+    /// One layer's share of [`Row::state`](super::Row). It starts on a multiple of 16 bytes.
+    pub const STATE_BYTES: usize = RECENT_KEYS as usize * size_of::<RecentKey>();
+}
