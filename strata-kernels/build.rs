@@ -7,6 +7,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rayon::prelude::*;
+
 const ALL_ARCHITECTURES: &str = "75,80,86,89,90a,120,75-ptx";
 
 /// Runs on every supported GPU, after the driver has compiled it.
@@ -92,7 +94,10 @@ fn compile(nvcc: &Path, architectures: &str) {
     let files = std::fs::read_dir("cuda").expect("the crate has a cuda folder").flatten().map(|entry| entry.path());
     let mut sources: Vec<_> = files.filter(|path| path.extension().is_some_and(|ending| ending == "cu")).collect();
     sources.sort();
-    build.files(sources).compile("strata_cuda");
+    // One build a file: given several, `cc` makes relocatable device code, which is slower and needs linking.
+    let objects: Vec<_> =
+        sources.par_iter().with_max_len(1).flat_map(|file| build.clone().file(file).compile_intermediates()).collect();
+    cc::Build::new().cpp(true).objects(objects).compile("strata_cuda");
 
     for folder in ["lib", "lib64", "lib/x64", "targets/x86_64-linux/lib"] {
         println!("cargo::rustc-link-search=native={}", toolkit.join(folder).display());
