@@ -55,3 +55,23 @@ DEVICE uint32_t ordered_bits(float value) {
 DEVICE float2 unpack_halves(uint32_t pair) { return __half22float2(reinterpret_cast<const __half2&>(pair)); }
 
 DEVICE __half to_activation(float value) { return __ushort_as_half(uint16_t(pack_halves(value, 0.f))); }
+
+/// Four activations, at a multiple of 8 bytes.
+DEVICE float4 load_activations(const __half* from) {
+    const uint2 packed = *reinterpret_cast<const uint2*>(from);
+    const float2 low = unpack_halves(packed.x), high = unpack_halves(packed.y);
+    return {low.x, low.y, high.x, high.y};
+}
+
+DEVICE void store_activations(__half* to, float4 values) {
+    *reinterpret_cast<uint2*>(to) = {pack_halves(values.x, values.y), pack_halves(values.z, values.w)};
+}
+
+DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+
+DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+
+/// `sum` plus the inner product.
+DEVICE float add_dot(float sum, float4 a, float4 b) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}

@@ -3,6 +3,17 @@
 mod harness;
 #[path = "../../tests/ops/kit.rs"]
 mod kit;
+#[path = "../../tests/ops/gdn_layer.rs"]
+mod gdn_layer;
+#[path = "../../tests/ops/ple_layer.rs"]
+mod ple_layer;
+#[path = "../../tests/ops/sample_reference.rs"]
+mod sample_reference;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/ops/sequences.rs"]
+mod sequences;
+mod recurrent;
+mod sample;
 
 use std::time::Duration;
 
@@ -12,6 +23,9 @@ use strata_kernels::Device;
 /// Each module's name and entry point. Setting one up is slow, so a filter that starts with a name skips the others.
 const MODULES: &[(&str, fn(&mut Criterion, &kit::Rig))] = &[
     // modules
+    ("gdn", recurrent::gdn),
+    ("ple", recurrent::ple),
+    ("sample", sample::run),
 ];
 
 fn main() {

@@ -11,3 +11,6 @@ pub(crate) mod ple;
 pub(crate) mod project;
 pub(crate) mod swiglu;
 pub(crate) mod vector;
+pub(crate) mod advance;
+pub(crate) mod pick;
+pub(crate) mod sample;

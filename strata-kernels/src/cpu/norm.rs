@@ -1,3 +1,37 @@
-pub(crate) unsafe fn run(_: &crate::ops::Norm) {
-    unimplemented!()
+//! RMS norm of each row.
+
+use std::slice;
+
+use rayon::prelude::*;
+
+use super::vector::{inverse_rms, vectorised};
+use crate::ops::Norm;
+
+/// Fewer values than this are not worth handing to another thread.
+pub(super) const TASK_VALUES: usize = 1 << 15;
+
+pub(crate) unsafe fn run(op: &Norm) {
+    let (width, count) = (op.width as usize, op.rows as usize * op.width as usize);
+    // SAFETY: the caller vouches for the operation's pointers, and the CPU's activations are f32.
+    let (input, weight, output) = unsafe {
+        let output = slice::from_raw_parts_mut(op.output.cast::<f32>(), count);
+        (slice::from_raw_parts(op.input, count), slice::from_raw_parts(op.weight, width), output)
+    };
+    let epsilon = op.epsilon;
+    let rows = output.par_chunks_mut(width).zip(input.par_chunks(width));
+    rows.with_min_len(TASK_VALUES.div_ceil(width)).for_each(|(output, input)| {
+        vectorised(
+            #[inline(always)]
+            || {
+                let scale = inverse_rms(input, epsilon);
+                for ((output, input), weight) in output.iter_mut().zip(input).zip(weight) {
+                    *output = input * scale * weight;
+                }
+            },
+        );
+    });
+    if !op.floats.is_null() {
+        // SAFETY: as above. The input, which this may overwrite, is not used again.
+        unsafe { slice::from_raw_parts_mut(op.floats, count) }.copy_from_slice(output);
+    }
 }

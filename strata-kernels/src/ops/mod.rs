@@ -3,6 +3,7 @@
 #[allow(missing_docs, non_camel_case_types, dead_code, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 mod attention;
+mod state;
 
 pub use bindings::*;
 
@@ -55,14 +56,17 @@ macro_rules! operations {
 }
 
 operations! {
+    Advance: advance, strata_advance;
     Attention: attention, strata_attention;
     Embed: embed, strata_embed;
     Experts: experts, strata_experts;
     Gdn: gdn, strata_gdn;
     Mix: mix, strata_mix;
     Norm: norm, strata_norm;
+    Pick: pick, strata_pick;
     Ple: ple, strata_ple;
     Project: project, strata_project;
+    Sample: sample, strata_sample;
     Swiglu: swiglu, strata_swiglu;
 }
 

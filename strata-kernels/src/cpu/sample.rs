@@ -1,0 +1,185 @@
+//! Chooses each row's token as the highest score plus Gumbel noise, among those that the filters keep.
+//!
+//! That is an exact draw from the filtered distribution, and one in which a draft that shares the noise tends to agree.
+
+use std::collections::HashMap;
+use std::slice;
+
+use rayon::prelude::*;
+
+use super::math::exp;
+use super::vector::vectorised;
+use crate::ops::{Logprobs, MAX_ALTERNATIVES, Sample, Sampling};
+
+/// A token and its logit.
+type Candidate = (u32, f32);
+
+struct Rows<'a>(&'a Sample);
+
+// SAFETY: each task writes only its own row's logits, results and place in a history, which no other task reads.
+unsafe impl Sync for Rows<'_> {}
+
+pub(crate) unsafe fn run(op: &Sample) {
+    let rows = Rows(op);
+    // SAFETY: the caller vouches for the operation's pointers.
+    (0..op.rows as usize).into_par_iter().for_each(|row| unsafe { rows.sample(row) });
+}
+
+impl Rows<'_> {
+    unsafe fn sample(&self, row: usize) {
+        let op = self.0;
+        // SAFETY: the row is one of the operation's, and its entry's pointers are vouched for with the rest.
+        unsafe {
+            let entry = &*op.sampling.add(row);
+            let mut token = 0;
+            if entry.position != 0 {
+                let logits = slice::from_raw_parts_mut(op.logits.add(row * op.width as usize), op.vocabulary as usize);
+                let run = slice::from_raw_parts(
+                    op.sampling.add(row - entry.run_offset as usize),
+                    entry.run_offset as usize + 1,
+                );
+                penalise(logits, entry, run);
+                bias_and_mask(logits, entry);
+                token = choose(logits, entry);
+                if entry.logprobs != 0 && !op.logprobs.is_null() {
+                    *op.logprobs.add(row) = logprobs(logits, token);
+                }
+            }
+            *op.tokens.add(row) = token;
+            if !op.host_tokens.is_null() {
+                *op.host_tokens.add(row) = token;
+            }
+        }
+    }
+}
+
+/// `run` holds the entries of the row's run, up to its own.
+unsafe fn penalise(logits: &mut [f32], entry: &Sampling, run: &[Sampling]) {
+    if entry.history.is_null() {
+        return;
+    }
+    // SAFETY: the history has room for `position` tokens. Other rows of the run write only beyond the slice.
+    let earlier = unsafe {
+        *entry.history.add(entry.position as usize - 1) = entry.token;
+        slice::from_raw_parts(entry.history, entry.position as usize - run.len())
+    };
+    let tokens = earlier.iter().copied().chain(run.iter().map(|entry| entry.token));
+    let mut counts = HashMap::<u32, u32>::new();
+    for (index, token) in tokens.enumerate().skip(entry.repetition_start as usize) {
+        *counts.entry(token).or_default() += u32::from(index >= entry.answer_start as usize);
+    }
+    for (token, count) in counts {
+        let Some(logit) = logits.get_mut(token as usize) else { continue };
+        *logit = if *logit > 0.0 { *logit / entry.repetition_penalty } else { *logit * entry.repetition_penalty };
+        if count > 0 {
+            *logit -= entry.presence_penalty + count as f32 * entry.frequency_penalty;
+        }
+    }
+}
+
+unsafe fn bias_and_mask(logits: &mut [f32], entry: &Sampling) {
+    for at in 0..entry.bias_count as usize {
+        // SAFETY: the list has `bias_count` entries.
+        let bias = unsafe { *entry.bias.add(at) };
+        if let Some(logit) = logits.get_mut(bias.token as usize) {
+            *logit += bias.bias;
+        }
+    }
+    if !entry.mask.is_null() {
+        // SAFETY: the mask has a bit for each token.
+        let mask = unsafe { slice::from_raw_parts(entry.mask, logits.len().div_ceil(32)) };
+        for (logits, word) in logits.chunks_mut(32).zip(mask) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+    }
+}
+
+/// The `count` highest logits above `floor`, highest first.
+fn highest(logits: &[f32], count: usize, mut floor: f32) -> Vec<Candidate> {
+    let order = |a: &Candidate, b: &Candidate| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
+    let mut found = Vec::new();
+    for (token, &logit) in (0..).zip(logits) {
+        if logit > floor {
+            found.push((token, logit));
+            if found.len() / 2 == count {
+                floor = found.select_nth_unstable_by(count - 1, order).1.1;
+                found.truncate(count);
+            }
+        }
+    }
+    found.sort_unstable_by(order);
+    found.truncate(count);
+    found
+}
+
+fn choose(logits: &[f32], entry: &Sampling) -> u32 {
+    /// Further below the best than this, a token has no mass, and no noise can lift it to the top.
+    const REACH: f32 = 27.0;
+    let greedy = entry.temperature == 0.0;
+    let top = highest(logits, if greedy { 1 } else { entry.top_k.max(1) as usize }, f32::NEG_INFINITY);
+    let Some(&(first, best)) = top.first() else { return 0 };
+    if greedy || best == f32::INFINITY {
+        return first;
+    }
+    let top = match entry.top_k {
+        0 => highest(logits, logits.len(), (best - REACH * entry.temperature).next_down()),
+        _ => top,
+    };
+    let score = |logit: f32| (logit - best) / entry.temperature;
+    let total: u64 = top.iter().map(|&(_, logit)| mass(score(logit))).sum();
+    let (mut above, mut winner) = (0, (first, f32::NEG_INFINITY));
+    for &(token, logit) in &top {
+        let outside = entry.top_p < 1.0 && above as f32 >= entry.top_p * total as f32;
+        if outside || exp(score(logit)) < entry.min_p {
+            break;
+        }
+        above += mass(score(logit));
+        let noisy = entry.temperature.mul_add(noise(entry, token), logit);
+        if noisy > winner.1 || noisy == winner.1 && token < winner.0 {
+            winner = (token, noisy);
+        }
+    }
+    winner.0
+}
+
+/// e to the `score` in fixed point, so that sums are the same in any order and on either device.
+#[inline(always)]
+fn mass(score: f32) -> u64 {
+    (exp(score) * MASS_UNIT) as u64
+}
+
+const MASS_UNIT: f32 = (1_u64 << 38) as f32;
+
+/// SplitMix64's finaliser.
+fn scramble(mut bits: u64) -> u64 {
+    bits = (bits ^ bits >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+    bits ^ bits >> 31
+}
+
+/// Gumbel noise, between -2.9 and 22.9. Small fractions are the precise ones, so they give the large values.
+fn noise(entry: &Sampling, token: u32) -> f32 {
+    const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
+    let counter = u64::from(entry.position) << 32 | u64::from(token);
+    let bits = scramble(scramble(entry.seed).wrapping_add(counter.wrapping_mul(GOLDEN))) >> 32;
+    let fraction = ((bits as f32 + 0.5) / (1_u64 << 32) as f32).min(1_f32.next_down());
+    -(-(-fraction).ln_1p()).ln()
+}
+
+fn logprobs(logits: &[f32], token: u32) -> Logprobs {
+    let top = highest(logits, MAX_ALTERNATIVES as usize, f32::NEG_INFINITY);
+    let Some(&(_, best)) = top.first() else { return Logprobs::default() };
+    let total: u64 = vectorised(
+        #[inline(always)]
+        || logits.iter().map(|logit| mass(logit - best)).sum(),
+    );
+    let logprob = |logit: f32| logit - best - (total as f32 / MASS_UNIT).ln();
+    let mut result =
+        Logprobs { chosen: logprob(logits[token as usize]), count: top.len() as u32, ..Logprobs::default() };
+    for (rank, &(token, logit)) in top.iter().enumerate() {
+        (result.tokens[rank], result.values[rank]) = (token, logprob(logit));
+    }
+    result
+}
