@@ -1,4 +1,6 @@
 // The gated delta net's kernels: one for generated rows, and two for prompts.
+#include <algorithm>
+
 #include "gdn.cuh"
 
 namespace gdn {
@@ -70,8 +72,7 @@ __global__ __launch_bounds__(SCAN_THREADS, 2) void generate(const __grid_constan
         if (is_certain) columns.store(run, head);
     }
     __syncthreads();
-    if (2 * warp < run.end - run.start)
-        finisher.store(run, run.start + own_row, head, outputs[min(run.start + own_row, run.end - 1) - first]);
+    if (2 * warp < run.end - run.start) finisher.store(op, outputs[min(run.start + own_row, run.end - 1) - first]);
 }
 
 /// A chunk's share of one key head, and of one value head, as they lie in scratch and in shared memory.
@@ -83,9 +84,11 @@ struct alignas(16) Values {
     Mixing mixing;
 };
 
-/// Some rows of a prompt, with the scratch that `prepare` fills for them by chunk and head.
+/// Some chunks of a prompt, with the scratch that `prepare` fills for them by chunk and head.
 struct Span {
-    uint32_t place, count;
+    /// The index at which the first chunk starts.
+    int first;
+    int chunks;
     Keys* keys;
     Values* values;
 };
@@ -93,15 +96,17 @@ struct Span {
 constexpr int PREPARE_WARPS = 5;
 
 /// All of a prompt's work that does not depend on the matrix. One block for each key head of each chunk.
-__global__ __launch_bounds__(PREPARE_WARPS* WARP) void prepare(const __grid_constant__ Gdn op, Span span) {
+__global__ __launch_bounds__(PREPARE_WARPS* WARP, 4) void prepare(const __grid_constant__ Gdn op, Span span,
+                                                                  bool opens) {
     constexpr int GROUP = CHUNK / 2;
     __shared__ Keys keys;
     alignas(16) __shared__ Triangle lower[PREPARE_WARPS];
-    wait_for_inputs();
-    const Run run(op, span.place, op.window.rows[span.place], span.count);
+    // A scan leaves most of a large GPU idle, so a later span is prepared during the scan before it, into the other
+    // half of the scratch. Only the last block waits for that scan, to keep the launches in order.
+    if (opens) wait_for_inputs();
+    const Run run(op, 0, op.window.rows[0], op.window.count);
     const int key_head = blockIdx.x, chunk = blockIdx.y, warp = threadIdx.x / WARP;
-    const int first = (run.start / CHUNK + chunk) * CHUNK, sharers = op.value_heads / op.key_heads;
-    if (first >= run.end) return;
+    const int first = span.first + chunk * CHUNK, sharers = op.value_heads / op.key_heads;
 
     for (int task = warp; task < 2 + sharers; task += PREPARE_WARPS) {
         const int part = min(task, 2), head = key_head + (task - part) * op.key_heads,
@@ -120,6 +125,7 @@ __global__ __launch_bounds__(PREPARE_WARPS* WARP) void prepare(const __grid_cons
         const Gates gates = load_gates(run, first, head, __ldg(op.decay + head), __ldg(op.decay_bias + head));
         relate(keys.parts[0], keys.parts[1], gates, lower[warp], span.values[chunk * op.value_heads + head].mixing);
     }
+    if (!opens && blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_inputs();
 }
 
 constexpr int STAGES = 3;
@@ -141,50 +147,54 @@ DEVICE void stage(T& to, const T& from) {
 
 /// Carries one value head's matrix through the prepared chunks. The norm follows a chunk behind, so that one barrier
 /// a chunk serves both.
-__global__ __launch_bounds__(SCAN_THREADS) void scan(const __grid_constant__ Gdn op, Span span) {
+__global__ __launch_bounds__(SCAN_THREADS, 1) void scan(const __grid_constant__ Gdn op, Span span) {
     ScanMemory& shared = *reinterpret_cast<ScanMemory*>(dynamic_shared());
-    wait_for_inputs();
-    const Run run(op, span.place, op.window.rows[span.place], span.count);
-    const int head = blockIdx.x, key_head = head % op.key_heads, own_row = threadIdx.x / PIECES;
-    const int first = run.start / CHUNK * CHUNK, chunks = divide_up(run.end - first, CHUNK);
-    const auto fetch = [&](int chunk) {
-        if (chunk < chunks) {
-            stage(shared.keys[chunk % STAGES], span.keys[chunk * op.key_heads + key_head]);
-            stage(shared.values[chunk % STAGES], span.values[chunk * op.value_heads + head]);
-        }
+    const Run run(op, 0, op.window.rows[0], op.window.count);
+    const int head = blockIdx.x, own_row = threadIdx.x / PIECES;
+    const Keys* next_keys = span.keys + head % op.key_heads;
+    const Values* next_values = span.values + head;
+    const auto fetch = [&](int chunk, int slot) {
+        if (chunk < span.chunks) stage(shared.keys[slot], *next_keys), stage(shared.values[slot], *next_values);
+        next_keys += op.key_heads, next_values += op.value_heads;
         commit_copies();
     };
-    for (int chunk = 0; chunk < STAGES - 1; ++chunk) fetch(chunk);
-    Columns columns(run, head, first);
     Finisher finisher(op);
-    remember(run, head, SCAN_THREADS);
+    wait_for_inputs();
+    for (int chunk = 0; chunk < STAGES - 1; ++chunk) fetch(chunk, chunk);
+    Columns columns(run, head, span.first);
+    if (span.first + span.chunks * CHUNK >= run.end) remember(run, head, SCAN_THREADS);
 
-    for (int chunk = 0, at = first;; ++chunk, at += CHUNK) {
+    for (int chunk = 0, slot = 0, spent = STAGES - 1; chunk < span.chunks; ++chunk) {
+        const int first = span.first + chunk * CHUNK;
         wait_for_copies<STAGES - 2>();
         __syncthreads();
-        fetch(chunk + STAGES - 1);
-        if (chunk) finisher.store(run, at - CHUNK + own_row, head, shared.outputs[(chunk - 1) % 2][own_row]);
-        if (chunk == chunks) break;
-        finisher.load(run, at + own_row, head);
-        const Keys& keys = shared.keys[chunk % STAGES];
-        const Values& values = shared.values[chunk % STAGES];
-        columns.step(keys.parts[0], keys.parts[1], values.rows, values.mixing, at + CHUNK <= run.end,
+        fetch(chunk + STAGES - 1, spent);
+        if (chunk) finisher.store(op, shared.outputs[(chunk + 1) % 2][own_row]);
+        finisher.load(run, first + own_row, head);
+        const Keys& keys = shared.keys[slot];
+        const Values& values = shared.values[slot];
+        columns.step(keys.parts[0], keys.parts[1], values.rows, values.mixing, first + CHUNK <= run.end,
                      shared.outputs[chunk % 2]);
+        spent = slot, slot = slot + 1 == STAGES ? 0 : slot + 1;
     }
-    if (first + CHUNK <= run.end) columns.store(run, head);
+    if (span.first + CHUNK <= run.end) columns.store(run, head);
+    __syncthreads();
+    finisher.store(op, shared.outputs[(span.chunks - 1) % 2][own_row]);
 }
 
-/// A prompt is taken this many rows at a time, to bound the scratch.
-constexpr uint32_t SPAN_ROWS = 2048;
+/// Longer spans need more scratch and leave the first `prepare` longer alone; shorter ones start more scans.
+constexpr int SPAN_CHUNKS = 64;
 
 void launch_prompt(const Gdn& op, Launch& launch) {
-    const auto chunks = [](uint32_t rows) { return divide_up(rows + CHUNK - 1, CHUNK); };
-    const uint32_t longest = op.window.count < SPAN_ROWS ? op.window.count : SPAN_ROWS;
-    Span span{0, 0, take_scratch<Keys>(launch, chunks(longest) * op.key_heads),
-              take_scratch<Values>(launch, chunks(longest) * op.value_heads)};
-    for (; span.place < op.window.count; span.place += span.count) {
-        span.count = op.window.count - span.place < longest ? op.window.count - span.place : longest;
-        start(launch, prepare, {dim3(op.key_heads, chunks(span.count)), PREPARE_WARPS * WARP}, op, span);
+    const int begin = (op.window.depth - op.window.count) / CHUNK, end = divide_up(op.window.depth, CHUNK);
+    // The most that this many rows can touch, so that the scratch does not depend on the depth.
+    const int most = std::min(int(divide_up(op.window.count + CHUNK - 1, CHUNK)), 2 * SPAN_CHUNKS);
+    Keys* keys = take_scratch<Keys>(launch, most * op.key_heads);
+    Values* values = take_scratch<Values>(launch, most * op.value_heads);
+    for (int chunk = begin; chunk < end; chunk += SPAN_CHUNKS) {
+        const int slot = (chunk - begin) % (2 * SPAN_CHUNKS), chunks = std::min(SPAN_CHUNKS, end - chunk);
+        const Span span{chunk * CHUNK, chunks, keys + slot * op.key_heads, values + slot * op.value_heads};
+        start(launch, prepare, {dim3(op.key_heads, chunks), PREPARE_WARPS * WARP}, op, span, chunk == begin);
         start(launch, scan, {op.value_heads, SCAN_THREADS, sizeof(ScanMemory)}, op, span);
     }
 }

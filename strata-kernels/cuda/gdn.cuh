@@ -38,13 +38,13 @@ struct alignas(16) Mixing {
 struct Run {
     const Gdn& op;
     uint8_t* state;
-    size_t place;
+    uint32_t place;
     int start, end;
 
     DEVICE Run(const Gdn& op, uint32_t place, const Row& first, uint32_t count)
         : op(op), state(first.state + op.state_offset), place(place), start(first.index), end(first.index + count) {}
 
-    DEVICE int channels() const { return (2 * op.key_heads + op.value_heads) * WIDTH; }
+    DEVICE uint32_t channels() const { return (2 * op.key_heads + op.value_heads) * WIDTH; }
 
     /// The first channel of a value head's query, key or value: parts 0, 1 and 2.
     DEVICE int channel(int head, int part) const {
@@ -59,15 +59,10 @@ struct Run {
         return reinterpret_cast<__half*>(matrix(op.value_heads)) + index % GDN_RING_ROWS * ring_width;
     }
 
-    DEVICE size_t row(int index) const { return place + (index - start); }
+    DEVICE size_t row(int index) const { return uint32_t(place + index - start); }
 
     DEVICE const __half* qkv(int index) const {
         return index < start ? remembered(index) : op.qkv + row(index) * channels();
-    }
-
-    /// Where the gates and outputs of a row's head have this thread's piece.
-    DEVICE size_t output_piece(int index, int head) const {
-        return (row(index) * op.value_heads + head) * WIDTH + threadIdx.x % PIECES * PIECE;
     }
 };
 
@@ -87,12 +82,14 @@ struct Taps {
 template <int ROWS, typename Store>
 DEVICE void convolve(const Run& run, int first, int limit, int channel, const Taps& taps, Store store) {
     constexpr float L2_EPSILON = 1e-6f;
+    // A lane works out the address of one row, which costs less than each working out all.
+    const int own = first - (TAPS - 1) + threadIdx.x % WARP;
+    const uint64_t address = uint32_t(own) < uint32_t(limit) ? reinterpret_cast<uint64_t>(run.qkv(own) + channel) : 0;
     uint2 packed[ROWS + TAPS - 1];
 #pragma unroll
     for (int i = 0; i < ROWS + TAPS - 1; ++i) {
-        const int index = first + i - (TAPS - 1);
-        const uint2* from = reinterpret_cast<const uint2*>(run.qkv(index) + channel) + threadIdx.x % WARP;
-        packed[i] = uint32_t(index) < uint32_t(limit) ? __ldcg(from) : uint2{};
+        const uint2* from = reinterpret_cast<const uint2*>(__shfl_sync(~0u, address, i));
+        packed[i] = from ? __ldcg(from + threadIdx.x % WARP) : uint2{};
     }
     float inputs[ROWS + TAPS - 1][4], values[ROWS][4];
 #pragma unroll
@@ -138,7 +135,7 @@ DEVICE Gates load_gates(const Run& run, int first, int head, float rate, float b
         const __half* old = run.remembered(index) + run.channels();
         const float alpha = __half2float((is_old ? old : run.op.alpha + run.row(index) * heads)[head]) + bias;
         const float beta = __half2float((is_old ? old + heads : run.op.beta + run.row(index) * heads)[head]);
-        gates = {rate * (fmaxf(alpha, 0.f) + log1pf(__expf(-fabsf(alpha)))), fast_sigmoid(beta)};
+        gates = {rate * (fmaxf(alpha, 0.f) + log1pf(fast_exp(-fabsf(alpha)))), fast_sigmoid(beta)};
     }
 #pragma unroll
     for (int distance = 1; distance < CHUNK; distance *= 2) {
@@ -194,7 +191,7 @@ DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Tri
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
             const int i = sum_row(e), j = sum_column(half, e);
-            const float decay = __expf(__shfl_sync(~0u, gates.log_decay, i) - __shfl_sync(~0u, gates.log_decay, j));
+            const float decay = fast_exp(__shfl_sync(~0u, gates.log_decay, i) - __shfl_sync(~0u, gates.log_decay, j));
             lower[i][j] = __shfl_sync(~0u, gates.beta, i) * decay * key_key[half][e];
             mixing.attend[i][j] = __float2half_rn(j <= i ? decay * query_key[half][e] : 0.f);
         }
@@ -213,8 +210,8 @@ DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Tri
         }
 #pragma unroll
         for (int i = 0; i < CHUNK; ++i) mixing.solve[i][j] = __float2half_rn(solved[i]);
-        mixing.decay_to[j] = __expf(gates.log_decay);
-        mixing.decay_from[j] = __expf(last - gates.log_decay);
+        mixing.decay_to[j] = fast_exp(gates.log_decay);
+        mixing.decay_from[j] = fast_exp(last - gates.log_decay);
     }
     __syncwarp();
 }
@@ -302,18 +299,22 @@ struct Columns {
 struct Finisher {
     float4 norm[2];
     uint4 gates;
+    /// Where the loaded row's piece is among gates and outputs, if the row belongs to the run.
+    size_t piece;
+    bool is_wanted;
 
     DEVICE explicit Finisher(const Gdn& op) {
         const float4* weights = reinterpret_cast<const float4*>(op.norm) + threadIdx.x % PIECES * 2;
         norm[0] = __ldg(weights), norm[1] = __ldg(weights + 1);
     }
 
-    DEVICE void load(const Run& run, int index, int head) {
-        const uint4* from = reinterpret_cast<const uint4*>(run.op.gate + run.output_piece(index, head));
-        gates = index >= run.start && index < run.end ? __ldcg(from) : uint4{};
+    DEVICE void load(const Run& run, int index, uint32_t head) {
+        piece = run.row(index) * (run.op.value_heads * PIECES) + (head * PIECES + threadIdx.x % PIECES);
+        is_wanted = index >= run.start && index < run.end;
+        gates = is_wanted ? __ldcg(reinterpret_cast<const uint4*>(run.op.gate) + piece) : uint4{};
     }
 
-    DEVICE void store(const Run& run, int index, int head, const OutputRow& row) const {
+    DEVICE void store(const Gdn& op, const OutputRow& row) const {
         const float4* from = reinterpret_cast<const float4*>(row) + threadIdx.x % PIECES * 2;
         const float4 low = from[0], high = from[1];
         const float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -323,17 +324,16 @@ struct Finisher {
 #pragma unroll
         for (const float value : values) squares = fmaf(value, value, squares);
         // Queries were left sqrt(WIDTH) times too long, which suits f16 and changes only the weight of epsilon.
-        const float scale = rsqrtf(fmaf(warp_sum<PIECES>(squares), 1.f / WIDTH, run.op.epsilon * WIDTH));
+        const float scale = rsqrtf(fmaf(warp_sum<PIECES>(squares), 1.f / WIDTH, op.epsilon * WIDTH));
         const auto gated = [&](int at, float gate) {
-            return values[at] * scale * weights[at] * fast_sigmoid(gate) * (run.op.silu_gate ? gate : 1.f);
+            return values[at] * scale * weights[at] * fast_sigmoid(gate) * (op.silu_gate ? gate : 1.f);
         };
         const auto pair = [&](int at, uint32_t packed) {
             const float2 gate = unpack_halves(packed);
             return pack_halves(gated(at, gate.x), gated(at + 1, gate.y));
         };
         const uint4 result{pair(0, gates.x), pair(2, gates.y), pair(4, gates.z), pair(6, gates.w)};
-        if (index >= run.start && index < run.end)
-            *reinterpret_cast<uint4*>(run.op.output + run.output_piece(index, head)) = result;
+        if (is_wanted) reinterpret_cast<uint4*>(op.output)[piece] = result;
     }
 };
 

@@ -34,7 +34,9 @@ DEVICE float sigmoid(float x) { return 1.f / (1.f + exact_exp(-x)); }
 DEVICE float silu(float x) { return x / (1.f + exact_exp(-x)); }
 
 /// A quarter of the instructions, for where the CPU need not give the same bits.
-DEVICE float fast_sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+DEVICE float fast_exp(float x) { return approximate_exp2(x * 1.44269504f); }
+
+DEVICE float fast_sigmoid(float x) { return approximate_inverse(1.f + fast_exp(-x)); }
 
 DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }
 

@@ -141,6 +141,17 @@ DEVICE uint32_t warp_max(uint32_t value) {
 #endif
 }
 
+/// One instruction each. `__expf` and `__fdividef` add three more for subnormal numbers, which these flush to zero.
+DEVICE float approximate_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float approximate_inverse(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 /// Two activations in a word, `low` first. They saturate, since one infinity would spoil every later sum.
 DEVICE uint32_t pack_halves(float low, float high) {
 #if __CUDA_ARCH__ >= 800

@@ -2,7 +2,9 @@
 //!
 //! That is an exact draw from the filtered distribution, and one in which a draft that shares the noise tends to agree.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
+use std::f32::consts::LN_2;
 use std::slice;
 
 use rayon::prelude::*;
@@ -96,52 +98,78 @@ unsafe fn bias_and_mask(logits: &mut [f32], entry: &Sampling) {
     }
 }
 
-/// The `count` highest logits above `floor`, highest first.
-fn highest(logits: &[f32], count: usize, mut floor: f32) -> Vec<Candidate> {
-    let order = |a: &Candidate, b: &Candidate| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
-    let mut found = Vec::new();
+/// The likelier first, and the lower token among equals.
+fn order(a: &Candidate, b: &Candidate) -> Ordering {
+    (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0))
+}
+
+/// The `count` highest of the allowed logits, in no order.
+fn highest(logits: &[f32], count: usize) -> Vec<Candidate> {
+    let cut = |found: &mut Vec<Candidate>| {
+        let lowest = found.select_nth_unstable_by(count - 1, order).1.1;
+        found.truncate(count);
+        lowest
+    };
+    let (mut found, mut floor) = (Vec::new(), f32::NEG_INFINITY);
     for (token, &logit) in (0..).zip(logits) {
         if logit > floor {
             found.push((token, logit));
             if found.len() / 2 == count {
-                floor = found.select_nth_unstable_by(count - 1, order).1.1;
-                found.truncate(count);
+                floor = cut(&mut found);
             }
         }
     }
-    found.sort_unstable_by(order);
-    found.truncate(count);
+    if found.len() > count {
+        cut(&mut found);
+    }
     found
 }
 
+/// The filters keep a prefix of the order, so the winner of a wider draw is the answer if they keep it. If not, the
+/// answer is the winner among the tokens above it.
 fn choose(logits: &[f32], entry: &Sampling) -> u32 {
-    /// Further below the best than this, a token has no mass, and no noise can lift it to the top.
-    const REACH: f32 = 27.0;
-    let greedy = entry.temperature == 0.0;
-    let top = highest(logits, if greedy { 1 } else { entry.top_k.max(1) as usize }, f32::NEG_INFINITY);
-    let Some(&(first, best)) = top.first() else { return 0 };
-    if greedy || best == f32::INFINITY {
-        return first;
-    }
-    let top = match entry.top_k {
-        0 => highest(logits, logits.len(), (best - REACH * entry.temperature).next_down()),
-        _ => top,
+    let count = match entry.top_k {
+        _ if entry.temperature == 0.0 => 1,
+        0 => usize::MAX,
+        top_k => top_k as usize,
     };
-    let score = |logit: f32| (logit - best) / entry.temperature;
-    let total: u64 = top.iter().map(|&(_, logit)| mass(score(logit))).sum();
-    let (mut above, mut winner) = (0, (first, f32::NEG_INFINITY));
-    for &(token, logit) in &top {
-        let outside = entry.top_p < 1.0 && above as f32 >= entry.top_p * total as f32;
-        if outside || exp(score(logit)) < entry.min_p {
-            break;
-        }
-        above += mass(score(logit));
-        let noisy = entry.temperature.mul_add(noise(entry, token), logit);
-        if noisy > winner.1 || noisy == winner.1 && token < winner.0 {
-            winner = (token, noisy);
+    let mut kept = highest(logits, count);
+    let Some(best) = kept.iter().copied().min_by(order) else { return 0 };
+    let score = |logit: f32| (logit - best.1) / entry.temperature;
+    let mass_of = |tokens: &[Candidate]| {
+        vectorised(
+            #[inline(always)]
+            || tokens.iter().map(|token| mass(score(token.1))).sum::<u64>() as f32,
+        )
+    };
+    let limit = (entry.top_p < 1.0).then(|| entry.top_p * mass_of(&kept));
+    while kept.len() > 1 && best.1.is_finite() {
+        let winner = draw(&kept, entry);
+        kept.retain(|token| order(token, &winner).is_lt());
+        if exp(score(winner.1)) >= entry.min_p && limit.is_none_or(|limit| mass_of(&kept) < limit) {
+            return winner.0;
         }
     }
-    winner.0
+    best.0
+}
+
+/// The token whose logit is highest with Gumbel noise added.
+fn draw(tokens: &[Candidate], entry: &Sampling) -> Candidate {
+    let (mut winner, mut highest) = (tokens[0], f32::NEG_INFINITY);
+    for &(token, logit) in tokens {
+        let bits = random_bits(entry, token);
+        // The noise is under -ln(fraction), and that rules out nearly every token without taking a logarithm.
+        if entry.temperature * (bits.leading_zeros() + 2) as f32 * LN_2 + logit < highest {
+            continue;
+        }
+        // Small fractions are the precise ones, so they give the large values.
+        let fraction = ((bits as f32 + 0.5) / (1_u64 << 32) as f32).min(1_f32.next_down());
+        let noisy = entry.temperature.mul_add(-(-(-fraction).ln_1p()).ln(), logit);
+        if noisy > highest || noisy == highest && token < winner.0 {
+            (winner, highest) = ((token, logit), noisy);
+        }
+    }
+    winner
 }
 
 /// e to the `score` in fixed point, so that sums are the same in any order and on either device.
@@ -159,17 +187,15 @@ fn scramble(mut bits: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-/// Gumbel noise, between -2.9 and 22.9. Small fractions are the precise ones, so they give the large values.
-fn noise(entry: &Sampling, token: u32) -> f32 {
+fn random_bits(entry: &Sampling, token: u32) -> u32 {
     const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
     let counter = u64::from(entry.position) << 32 | u64::from(token);
-    let bits = scramble(scramble(entry.seed).wrapping_add(counter.wrapping_mul(GOLDEN))) >> 32;
-    let fraction = ((bits as f32 + 0.5) / (1_u64 << 32) as f32).min(1_f32.next_down());
-    -(-(-fraction).ln_1p()).ln()
+    (scramble(scramble(entry.seed).wrapping_add(counter.wrapping_mul(GOLDEN))) >> 32) as u32
 }
 
 fn logprobs(logits: &[f32], token: u32) -> Logprobs {
-    let top = highest(logits, MAX_ALTERNATIVES as usize, f32::NEG_INFINITY);
+    let mut top = highest(logits, MAX_ALTERNATIVES as usize);
+    top.sort_by(order);
     let Some(&(_, best)) = top.first() else { return Logprobs::default() };
     let total: u64 = vectorised(
         #[inline(always)]
