@@ -7,13 +7,17 @@ mod cpu;
 mod device;
 mod driver;
 mod error;
+mod format;
 mod gpu;
 mod memory;
 pub mod ops;
+pub mod pack;
 
+pub use cpu::matmul;
 pub use device::{Device, Fence, Recording};
 pub use driver::{GpuInfo, gpus};
 pub use error::{Error, Result};
+pub use format::UnknownFormat;
 pub use memory::Buffer;
 pub use ops::{Format, Op};
 

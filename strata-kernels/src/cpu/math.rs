@@ -4,7 +4,7 @@
 //! enable it.
 
 /// Adding this rounds a float of magnitude under 2^22 to an integer, which the low bits of the sum then hold.
-const ROUNDER: f32 = 12_582_912.0;
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 /// e to the `x`, within two units in the last place. `x` is clamped to where the result is a normal number.
 #[inline(always)]

@@ -5,6 +5,7 @@ pub(crate) mod embed;
 pub(crate) mod experts;
 pub(crate) mod gdn;
 pub(crate) mod math;
+pub mod matmul;
 pub(crate) mod mix;
 pub(crate) mod norm;
 pub(crate) mod ple;

@@ -19,19 +19,22 @@ pub(crate) unsafe fn run(op: &Norm) {
     };
     let epsilon = op.epsilon;
     let rows = output.par_chunks_mut(width).zip(input.par_chunks(width));
-    rows.with_min_len(TASK_VALUES.div_ceil(width)).for_each(|(output, input)| {
-        vectorised(
-            #[inline(always)]
-            || {
-                let scale = inverse_rms(input, epsilon);
-                for ((output, input), weight) in output.iter_mut().zip(input).zip(weight) {
-                    *output = input * scale * weight;
-                }
-            },
-        );
-    });
+    rows.with_min_len(TASK_VALUES.div_ceil(width))
+        .for_each(|(output, input)| normalise_row(input, weight, epsilon, output));
     if !op.floats.is_null() {
         // SAFETY: as above. The input, which this may overwrite, is not used again.
         unsafe { slice::from_raw_parts_mut(op.floats, count) }.copy_from_slice(output);
     }
+}
+
+pub(super) fn normalise_row(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]) {
+    vectorised(
+        #[inline(always)]
+        || {
+            let scale = inverse_rms(input, epsilon);
+            for ((output, input), weight) in output.iter_mut().zip(input).zip(weight) {
+                *output = input * scale * weight;
+            }
+        },
+    );
 }

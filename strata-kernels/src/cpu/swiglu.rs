@@ -14,14 +14,16 @@ pub(crate) unsafe fn run(op: &Swiglu) {
         (input(op.gate), input(op.up), std::slice::from_raw_parts_mut(op.output.cast::<f32>(), op.count))
     };
     let tasks = (output.par_chunks_mut(TASK_VALUES), gate.par_chunks(TASK_VALUES), up.par_chunks(TASK_VALUES));
-    tasks.into_par_iter().for_each(|(output, gate, up)| {
-        vectorised(
-            #[inline(always)]
-            || {
-                for ((output, &gate), up) in output.iter_mut().zip(gate).zip(up) {
-                    *output = silu(gate) * up;
-                }
-            },
-        );
-    });
+    tasks.into_par_iter().for_each(|(output, gate, up)| gate_values(gate, up, output));
+}
+
+pub(super) fn gate_values(gate: &[f32], up: &[f32], output: &mut [f32]) {
+    vectorised(
+        #[inline(always)]
+        || {
+            for ((output, &gate), up) in output.iter_mut().zip(gate).zip(up) {
+                *output = silu(gate) * up;
+            }
+        },
+    );
 }

@@ -12,3 +12,4 @@ mod swiglu;
 mod gdn_layer;
 mod ple_layer;
 mod sample_reference;
+mod packs;

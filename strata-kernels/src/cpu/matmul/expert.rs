@@ -1,0 +1,87 @@
+//! One routed expert on the CPU, with the bits that the GPU gives it.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::{Block, Input, InstructionSet, Weights, multiply_each};
+use crate::cpu::swiglu::gate_values;
+use crate::ops::{ExpertMatrix, Experts};
+use crate::pack::{ROWS, WIDTH};
+
+/// The sizes and formats that all routed experts of a layer share.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertShape {
+    /// Values in an input or output row.
+    pub width: usize,
+    /// Outputs of `gate` and `up`.
+    pub hidden: usize,
+    /// The product that goes through silu.
+    pub gate: ExpertMatrix,
+    /// The product that it multiplies.
+    pub up: ExpertMatrix,
+    /// The product back to `width`.
+    pub down: ExpertMatrix,
+}
+
+impl From<&Experts> for ExpertShape {
+    fn from(op: &Experts) -> Self {
+        Self { width: op.width as usize, hidden: op.hidden as usize, gate: op.gate, up: op.up, down: op.down }
+    }
+}
+
+impl ExpertShape {
+    /// The bytes from a blob's start to the end of its last matrix.
+    pub fn blob_bytes(&self) -> usize {
+        let end = |(matrix, outputs): (ExpertMatrix, usize)| {
+            matrix.offset as usize + outputs.div_ceil(ROWS) * matrix.strip_bytes as usize
+        };
+        self.matrices().map(end).into_iter().fold(0, usize::max)
+    }
+
+    fn matrices(&self) -> [(ExpertMatrix, usize); 3] {
+        [(self.gate, self.hidden), (self.up, self.hidden), (self.down, self.width)]
+    }
+
+    /// Runs the expert in `blob` on quantised rows, reading each weight once for up to 48 of them. Gives `width`
+    /// values a row, with the bits that the GPU's kernels would.
+    ///
+    /// # Panics
+    /// If a matrix has a float format, or the blob or a row is too short.
+    pub fn run(&self, set: InstructionSet, blob: &[u8], rows: &[&[Block]]) -> Vec<f16> {
+        assert!(self.matrices().iter().all(|(matrix, _)| !matrix.format.is_float()), "the expert must be quantised");
+        to_halves(&self.output(set, blob, &Input::from_blocks(rows, self.width.div_ceil(WIDTH))))
+    }
+
+    /// The same from floats, for any formats. Only a quantised `down` is rounded to f16.
+    pub(crate) fn run_on_floats(&self, set: InstructionSet, blob: &[u8], rows: &[&[f32]]) -> Vec<f32> {
+        let input = Input::gather([self.gate.format, self.up.format], rows.len(), self.width, |row| rows[row]);
+        let mut output = self.output(set, blob, &input);
+        if !self.down.format.is_float() {
+            to_halves(&output).convert_to_f32_slice(&mut output);
+        }
+        output
+    }
+
+    fn output(&self, set: InstructionSet, blob: &[u8], input: &Input) -> Vec<f32> {
+        let [gate, up, down] = self.matrices().map(|(matrix, outputs)| Weights {
+            format: matrix.format,
+            outputs,
+            strip_bytes: matrix.strip_bytes as usize,
+            bytes: &blob[matrix.offset as usize..],
+        });
+        let [gate, up] = multiply_each(set, [gate, up], input);
+        let mut hidden = vec![0.0; gate.len()];
+        gate_values(&gate, &up, &mut hidden);
+        let mut output = down.multiply(set, &Input::new([down.format], &hidden, self.hidden));
+        if !down.format.is_float() {
+            output.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
+        }
+        output
+    }
+}
+
+fn to_halves(values: &[f32]) -> Vec<f16> {
+    let mut halves = vec![f16::ZERO; values.len()];
+    halves.convert_from_f32_slice(values);
+    halves
+}

@@ -1,0 +1,214 @@
+//! Sixteen 32-bit lanes, one for each output of a strip, and the choice of instructions for them.
+//!
+//! The kernels are written once against [`Lanes`]. They are inlined whole into a function that enables one
+//! instruction set, which a closure would escape: so they use none.
+
+use std::array::from_fn;
+use std::fmt;
+
+use half::f16;
+
+/// Repeats a block for the constants 0 to 3, where the compiler might keep a loop.
+macro_rules! four {
+    ($index:ident => $body:expr) => {
+        four!($index => $body; 0 1 2 3)
+    };
+    ($index:ident => $body:expr; $($value:literal)*) => {
+        [$({
+            let $index: usize = $value;
+            $body
+        }),*]
+    };
+}
+pub(super) use four;
+
+/// A lane holds an integer, four bytes or a float, as each operation says.
+pub(super) trait Lanes: Copy {
+    /// How many rows' float sums fit in registers.
+    const FLOAT_ROWS: usize;
+    /// Whether [`Lanes::dot`] takes 128 from codes whose `largest` is over 127.
+    const CENTRES_BYTES: bool = false;
+
+    fn splat(value: u32) -> Self;
+    fn from_words(bytes: &[u8; 64]) -> Self;
+    fn from_halves(bytes: &[u8; 32]) -> Self;
+    fn from_bytes(bytes: &[u8; 16]) -> Self;
+    /// The two words that each output has at place `t` of a float tile's piece.
+    fn from_float_piece(piece: &[u8; 512], t: usize) -> [Self; 2];
+    fn to_floats(self) -> [f32; 16];
+
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn xor(self, other: Self) -> Self;
+    fn add(self, other: Self) -> Self;
+    fn mul(self, other: Self) -> Self;
+    fn shl(self, bits: usize) -> Self;
+    fn shr(self, bits: usize) -> Self;
+    fn shr_signed(self, bits: usize) -> Self;
+    /// Bytes `low` and `high`, each widened to 16 bits.
+    fn two_bytes(self, low: usize, high: usize) -> Self;
+    /// Replaces each byte, which must be under 16, by that entry.
+    fn look_up(self, table: &[u8; 16]) -> Self;
+    /// The entries at these indices, modulo the table's length, which is a power of two.
+    fn gather(self, table: &[u32]) -> Self;
+
+    fn int_to_float(self) -> Self;
+    /// Converts the low 16 bits.
+    fn half_to_float(self) -> Self;
+    fn float_mul(self, other: Self) -> Self;
+    fn float_mul_add(self, factor: Self, addend: Self) -> Self;
+
+    /// Sums the unsigned bytes of `codes`, none above `largest`, times the signed bytes of `inputs`.
+    fn dot(codes: &[Self; 4], inputs: [u32; 4], largest: u32, sum: Self) -> Self;
+    /// Turns what calls of [`Lanes::dot`] have added up into an integer.
+    #[inline(always)]
+    fn finish_dot(self, _largest: u32) -> Self {
+        self
+    }
+    /// How many calls of [`Lanes::dot`] may add to one sum.
+    #[inline(always)]
+    fn dot_chain(_largest: u32) -> usize {
+        2
+    }
+    /// Hints that this address, which need not be valid, will soon be read.
+    #[inline(always)]
+    fn prefetch(_address: *const u8) {}
+
+    #[inline(always)]
+    fn float(value: f32) -> Self {
+        Self::splat(value.to_bits())
+    }
+
+    #[inline(always)]
+    fn from_floats(values: &[f32; 16]) -> Self {
+        Self::from_words(bytemuck::cast_ref(values))
+    }
+
+    #[inline(always)]
+    fn mask(self, bits: u32) -> Self {
+        self.and(Self::splat(bits))
+    }
+}
+
+/// Work that is generic over the instruction set.
+pub(super) trait Kernel {
+    fn run<V: Lanes>(self);
+}
+
+/// One of the instruction sets that this processor has. All give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InstructionSet(Kind);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    X86(super::x86::Extension),
+}
+
+impl InstructionSet {
+    /// Plain Rust, which runs anywhere.
+    pub const PORTABLE: Self = Self(Kind::Portable);
+
+    /// Those that this processor has, from the slowest to the fastest.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let sets = std::iter::once(Kind::Portable);
+        #[cfg(target_arch = "x86_64")]
+        let sets = sets.chain(super::x86::Extension::detect().map(Kind::X86));
+        sets.map(Self)
+    }
+
+    /// The fastest that this processor has.
+    pub fn best() -> Self {
+        Self::available().last().unwrap_or(Self::PORTABLE)
+    }
+
+    pub(super) fn run(self, kernel: impl Kernel) {
+        match self.0 {
+            Kind::Portable => kernel.run::<Portable>(),
+            // SAFETY: only `available` makes this variant, from what it detected.
+            #[cfg(target_arch = "x86_64")]
+            Kind::X86(extension) => unsafe { extension.run(kernel) },
+        }
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(match self.0 {
+            Kind::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Kind::X86(extension) => extension.name(),
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Portable([u32; 16]);
+
+/// Defines operations lane by lane. Inlining sixteen lanes of every format's decoder would take minutes to compile.
+macro_rules! each_lane {
+    ($lane:ident: $(fn $name:ident($($argument:tt)*) = $value:expr;)*) => {$(
+        #[inline(never)]
+        fn $name($($argument)*) -> Self {
+            Self(from_fn(|$lane| $value))
+        }
+    )*};
+}
+
+impl Portable {
+    fn get(&self, lane: usize) -> f32 {
+        f32::from_bits(self.0[lane])
+    }
+}
+
+impl Lanes for Portable {
+    const FLOAT_ROWS: usize = 4;
+
+    each_lane! { i:
+        fn from_words(bytes: &[u8; 64]) = u32::from_le_bytes(bytes.as_chunks().0[i]);
+        fn from_halves(bytes: &[u8; 32]) = u16::from_le_bytes(bytes.as_chunks().0[i]).into();
+        fn from_bytes(bytes: &[u8; 16]) = bytes[i].into();
+        fn and(self, other: Self) = self.0[i] & other.0[i];
+        fn or(self, other: Self) = self.0[i] | other.0[i];
+        fn xor(self, other: Self) = self.0[i] ^ other.0[i];
+        fn add(self, other: Self) = self.0[i].wrapping_add(other.0[i]);
+        fn mul(self, other: Self) = self.0[i].wrapping_mul(other.0[i]);
+        fn shl(self, bits: usize) = self.0[i] << bits;
+        fn shr(self, bits: usize) = self.0[i] >> bits;
+        fn shr_signed(self, bits: usize) = (self.0[i] as i32 >> bits) as u32;
+        fn two_bytes(self, low: usize, high: usize) = self.0[i] >> (8 * low) & 255 | (self.0[i] >> (8 * high) & 255) << 16;
+        fn look_up(self, table: &[u8; 16]) = u32::from_le_bytes(self.0[i].to_le_bytes().map(|n| table[usize::from(n & 15)]));
+        fn gather(self, table: &[u32]) = table[self.0[i] as usize & (table.len() - 1)];
+        fn int_to_float(self) = (self.0[i] as i32 as f32).to_bits();
+        fn half_to_float(self) = f16::from_bits(self.0[i] as u16).to_f32().to_bits();
+        fn float_mul(self, other: Self) = (self.get(i) * other.get(i)).to_bits();
+        fn float_mul_add(self, factor: Self, addend: Self) = self.get(i).mul_add(factor.get(i), addend.get(i)).to_bits();
+    }
+
+    fn splat(value: u32) -> Self {
+        Self([value; 16])
+    }
+
+    #[inline(never)]
+    fn from_float_piece(piece: &[u8; 512], t: usize) -> [Self; 2] {
+        let word = |word, row| piece.as_chunks().0[crate::pack::float_word(crate::Format::F32, word, row)];
+        [2 * t, 2 * t + 1].map(|place| Self(from_fn(|row| u32::from_le_bytes(word(place, row)))))
+    }
+
+    fn to_floats(self) -> [f32; 16] {
+        bytemuck::cast(self.0)
+    }
+
+    #[inline(never)]
+    fn dot(codes: &[Self; 4], inputs: [u32; 4], _: u32, mut sum: Self) -> Self {
+        for (codes, inputs) in codes.iter().zip(inputs) {
+            for (b, input) in inputs.to_le_bytes().into_iter().enumerate() {
+                for (sum, codes) in sum.0.iter_mut().zip(codes.0) {
+                    *sum = sum.wrapping_add_signed((codes >> (8 * b) & 255) as i32 * i32::from(input as i8));
+                }
+            }
+        }
+        sum
+    }
+}

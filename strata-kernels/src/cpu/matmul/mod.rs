@@ -1,0 +1,200 @@
+//! Products of packed matrices on the CPU. The work is shared within the current rayon pool.
+//!
+//! Quantised weights meet 8-bit activations in exact integer sums, and float weights are multiplied in f32. A row's
+//! result depends on neither its companions, the threads nor the instruction set.
+//!
+//! ```
+//! use strata_kernels::Format;
+//! use strata_kernels::matmul::{InstructionSet, PackedMatrix};
+//!
+//! let blocks = Format::Q4_K.random(256 * 10, 0.1, 1);
+//! let matrix = PackedMatrix::new(Format::Q4_K, 256, &blocks);
+//! assert_eq!(matrix.multiply(InstructionSet::best(), &[1.0; 3 * 256]).len(), 3 * 10);
+//! ```
+
+mod expert;
+mod input;
+mod kernels;
+mod lanes;
+mod tile;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::marker::PhantomData;
+
+use rayon::prelude::*;
+
+pub use expert::ExpertShape;
+pub use input::Block;
+pub(crate) use input::Input;
+pub(crate) use kernels::unpack_row;
+pub use lanes::InstructionSet;
+
+use crate::Format;
+use crate::ops::Matrix;
+use crate::pack::{self, ROWS};
+use input::PANEL_ROWS;
+
+/// A thread takes strips of about this many bytes at once, which keeps its reads sequential.
+const TASK_BYTES: usize = 32 << 10;
+
+/// A matrix that owns its pack.
+pub struct PackedMatrix {
+    format: Format,
+    inputs: usize,
+    outputs: usize,
+    bytes: Vec<u8>,
+}
+
+impl PackedMatrix {
+    /// Packs GGUF `blocks`, which are one row of `inputs` weights for each output.
+    ///
+    /// # Panics
+    /// If `inputs` is zero, or `blocks` is not a whole number of such rows.
+    pub fn new(format: Format, inputs: usize, blocks: &[u8]) -> Self {
+        let (row_bytes, strip_bytes) = (format.row_bytes(inputs), pack::strip_bytes(format, inputs));
+        assert!(inputs > 0 && blocks.len().is_multiple_of(row_bytes), "not rows of {inputs} weights of {format}");
+        let outputs = blocks.len() / row_bytes;
+        let mut bytes = vec![0; pack::packed_bytes(format, inputs, outputs)];
+        bytes.par_chunks_mut(strip_bytes).zip(blocks.par_chunks(ROWS * row_bytes)).for_each(|(strip, rows)| {
+            pack::pack(format, inputs, 0..rows.len() / row_bytes, |row| &rows[row * row_bytes..][..row_bytes], strip);
+        });
+        Self { format, inputs, outputs, bytes }
+    }
+
+    /// The pack, as either device reads it.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Gives a row of outputs for each row of inputs.
+    ///
+    /// # Panics
+    /// If `rows` is not a whole number of rows.
+    pub fn multiply(&self, set: InstructionSet, rows: &[f32]) -> Vec<f32> {
+        assert!(rows.len().is_multiple_of(self.inputs), "not rows of {} values", self.inputs);
+        let Self { format, inputs, outputs, ref bytes } = *self;
+        let weights = Weights { format, outputs, strip_bytes: pack::strip_bytes(format, inputs), bytes };
+        weights.multiply(set, &Input::new([format], rows, inputs))
+    }
+}
+
+/// A borrowed pack.
+#[derive(Clone, Copy)]
+pub(crate) struct Weights<'a> {
+    pub(crate) format: Format,
+    pub(crate) outputs: usize,
+    strip_bytes: usize,
+    bytes: &'a [u8],
+}
+
+impl Weights<'_> {
+    /// # Safety
+    /// The matrix must be in host memory, and stay there for the lifetime chosen.
+    pub(crate) unsafe fn new(matrix: &Matrix) -> Self {
+        let (outputs, strip_bytes) = (matrix.outputs as usize, matrix.strip_bytes as usize);
+        let size = outputs.div_ceil(ROWS) * strip_bytes;
+        // SAFETY: passed on from the caller. A matrix without outputs may have no address.
+        let bytes = if size == 0 { &[] } else { unsafe { std::slice::from_raw_parts(matrix.data, size) } };
+        Self { format: matrix.format, outputs, strip_bytes, bytes }
+    }
+
+    pub(crate) fn multiply(self, set: InstructionSet, input: &Input) -> Vec<f32> {
+        let [output] = multiply_each(set, [self], input);
+        output
+    }
+}
+
+/// The products of several matrices with the same rows.
+pub(crate) fn multiply_each<const N: usize>(
+    set: InstructionSet,
+    matrices: [Weights; N],
+    input: &Input,
+) -> [Vec<f32>; N] {
+    let mut products = matrices.map(|matrix| vec![0.0; input.rows * matrix.outputs]);
+    let outputs = products.each_mut().map(|product| Scatter::new(product));
+    for_each_piece(set, &matrices, input, |piece| {
+        let at = piece.row * matrices[piece.matrix].outputs + piece.output;
+        // SAFETY: pieces do not overlap.
+        piece.copy_to(unsafe { outputs[piece.matrix].range(at, piece.values.len()) });
+    });
+    products
+}
+
+/// One row's products with one strip.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece<'a> {
+    pub(crate) matrix: usize,
+    pub(crate) row: usize,
+    /// The output of the first value.
+    pub(crate) output: usize,
+    pub(crate) values: &'a [f32],
+}
+
+impl Piece<'_> {
+    #[inline(always)]
+    pub(crate) fn copy_to(self, output: &mut [f32]) {
+        // A whole strip has a constant size, which needs no call.
+        match self.values.first_chunk::<ROWS>() {
+            Some(whole) => output.copy_from_slice(whole),
+            None => output.copy_from_slice(self.values),
+        }
+    }
+}
+
+/// Multiplies in parallel, and hands every piece of every product to `take` once. Mark it `#[inline(always)]`, so
+/// that it is vectorised.
+pub(crate) fn for_each_piece(set: InstructionSet, matrices: &[Weights], input: &Input, take: impl Fn(Piece) + Sync) {
+    let mut runs = Vec::new();
+    for (matrix, weights) in matrices.iter().enumerate() {
+        let (strips, step) = (weights.outputs.div_ceil(ROWS), TASK_BYTES.div_ceil(weights.strip_bytes.max(1)));
+        runs.extend((0..strips).step_by(step).map(|first| (matrix, first..strips.min(first + step))));
+    }
+    (0..input.rows.div_ceil(PANEL_ROWS) * runs.len()).into_par_iter().for_each(|task| {
+        let (panel, (matrix, strips)) = (task / runs.len(), runs[task % runs.len()].clone());
+        let Weights { format, outputs, strip_bytes, bytes } = matrices[matrix];
+        let mut sums = [kernels::Sums::default(); PANEL_ROWS];
+        let sums = &mut sums[..PANEL_ROWS.min(input.rows - panel * PANEL_ROWS)];
+        for strip in strips {
+            let (weights, output) = (&bytes[strip * strip_bytes..][..strip_bytes], strip * ROWS);
+            match format.is_float() {
+                true => kernels::multiply_floats(set, format, weights, &input.floats[panel], sums),
+                false => kernels::multiply_blocks(set, format, weights, &input.blocks[panel], sums),
+            }
+            super::vector::vectorised(
+                #[inline(always)]
+                || {
+                    for (row, sums) in (panel * PANEL_ROWS..).zip(&mut *sums) {
+                        take(Piece { matrix, row, output, values: &sums.0[..ROWS.min(outputs - output)] });
+                        sums.0 = [0.0; ROWS];
+                    }
+                },
+            );
+        }
+    });
+}
+
+/// An array that threads write in ranges too scattered to split off beforehand.
+#[derive(Clone, Copy)]
+pub(crate) struct Scatter<'a> {
+    values: *mut [f32],
+    lifetime: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the values are reached only through `range`, whose callers keep apart.
+unsafe impl Sync for Scatter<'_> {}
+
+impl<'a> Scatter<'a> {
+    pub(crate) fn new(values: &'a mut [f32]) -> Self {
+        Self { values, lifetime: PhantomData }
+    }
+
+    /// # Safety
+    /// No two ranges in use may overlap.
+    #[inline(always)]
+    pub(crate) unsafe fn range(self, start: usize, count: usize) -> &'a mut [f32] {
+        assert!(start + count <= self.values.len());
+        // SAFETY: the range is within the array, and the caller vouches that nothing else uses it.
+        unsafe { std::slice::from_raw_parts_mut(self.values.cast::<f32>().add(start), count) }
+    }
+}

@@ -1,0 +1,272 @@
+//! Decodes the tiles of a pack into lanes. `cuda/tile.cuh` does the same on the GPU.
+//!
+//! `F` is a format's id. Everything that depends on it is constant, so each instance keeps only its own branch.
+
+use super::lanes::{Lanes, four};
+use crate::Format;
+use crate::format::Codes;
+use crate::format::codebook::Codebook;
+use crate::pack::{Layout, ROWS, WIDTH};
+
+const ONES: u32 = 0x0101_0101;
+
+/// How a format's decoded tiles enter a product: each weight is `scale * (code - zero) + offset`.
+#[derive(Clone, Copy)]
+pub(super) struct Coding {
+    pub(super) format: Format,
+    pub(super) layout: Layout,
+    /// Scales in a tile.
+    pub(super) groups: usize,
+    pub(super) has_offset: bool,
+    pub(super) zero: u32,
+    /// The largest code.
+    pub(super) largest: u32,
+    codes: Codes,
+    /// The code of each level.
+    table: [u8; 16],
+}
+
+impl Coding {
+    pub(super) const fn of(id: u32) -> Coding {
+        let format = Format::from_id(id).unwrap();
+        let facts = format.facts();
+        let (mut groups, mut table) = (WIDTH / facts.group, [0; 16]);
+        let (zero, largest) = match (format, facts.codes) {
+            (Format::Q2_0, _) => (2, 3),
+            // The multipliers go into the codes.
+            (Format::Q3_K, _) => {
+                groups = 1;
+                (128, 255)
+            }
+            (_, Codes::Float) => (0, 0),
+            (_, Codes::Linear { bits, zero }) => (zero, (1 << bits) - 1),
+            (_, Codes::Levels(levels) | Codes::Vectors(Codebook { levels, .. })) => {
+                let (mut magnitude, mut place) = (0, 0);
+                while place < 16 {
+                    magnitude = if levels[place].abs() > magnitude { levels[place].abs() } else { magnitude };
+                    place += 1;
+                }
+                let zero = if magnitude < 64 { magnitude as u8 } else { 128 };
+                while place > 0 {
+                    place -= 1;
+                    table[place] = zero.wrapping_add_signed(levels[place]);
+                }
+                (zero as u32, zero as u32 + magnitude as u32)
+            }
+        };
+        let (layout, has_offset, codes) = (Layout::of(format), facts.has_offset, facts.codes);
+        Coding { format, layout, groups, has_offset, zero, largest, codes, table }
+    }
+}
+
+/// One tile of a quantised strip.
+#[derive(Clone, Copy)]
+pub(super) struct Tile<'a, const F: u32> {
+    bytes: &'a [u8],
+    block_scale: &'a [u8],
+    quarter: usize,
+}
+
+/// Moves the `bits` at `from` in each byte to `to`, and clears the rest.
+#[inline(always)]
+fn field<V: Lanes>(word: V, from: usize, to: usize, bits: usize) -> V {
+    if from < to { word.shl(to - from) } else { word.shr(from - to) }.mask((ONES * ((1 << bits) - 1)) << to)
+}
+
+#[inline(always)]
+fn unsigned<V: Lanes>(word: V, from: usize, bits: usize) -> V {
+    word.shr(from).mask((1 << bits) - 1)
+}
+
+#[inline(always)]
+fn signed<V: Lanes>(word: V, from: usize, bits: usize) -> V {
+    word.shl(32 - from - bits).shr_signed(32 - bits)
+}
+
+/// The nibbles of bytes `low` and `high`, one to a byte.
+#[inline(always)]
+fn nibbles<V: Lanes>(word: V, low: usize, high: usize) -> V {
+    let bytes = word.two_bytes(low, high);
+    bytes.or(bytes.shl(4)).mask(15 * ONES)
+}
+
+/// The value that `put_planes` spread over planes of `size` bytes, or its low word.
+#[inline(always)]
+fn planes<V: Lanes>(bytes: &[u8], size: usize) -> V {
+    match size {
+        0 => V::splat(0),
+        1 => V::from_bytes(&bytes.as_chunks().0[0]),
+        2 => V::from_halves(&bytes.as_chunks().0[0]),
+        3 => V::from_halves(&bytes.as_chunks().0[0]).or(V::from_bytes(&bytes.as_chunks().0[2]).shl(16)),
+        _ => V::from_words(&bytes.as_chunks().0[0]),
+    }
+}
+
+impl<'a, const F: u32> Tile<'a, F> {
+    pub(super) const CODING: Coding = Coding::of(F);
+    pub(super) const BYTES: usize = Self::CODING.layout.tile_bytes();
+
+    #[inline(always)]
+    pub(super) fn new(strip: &'a [u8], tile: usize, tiles: usize) -> Self {
+        let size = ROWS * Self::CODING.layout.block_scale_bytes;
+        let block_scale = &strip[tiles * Self::BYTES + tile / 4 * size..][..size];
+        Tile { bytes: &strip[tile * Self::BYTES..][..Self::BYTES], block_scale, quarter: tile % 4 }
+    }
+
+    #[inline(always)]
+    fn word<V: Lanes>(self, plane: usize) -> V {
+        V::from_words(&self.bytes.as_chunks().0[plane])
+    }
+
+    #[inline(always)]
+    fn scale_bits<V: Lanes>(self) -> V {
+        planes(&self.bytes[4 * ROWS * Self::CODING.layout.code_words..], Self::CODING.layout.scale_bytes)
+    }
+
+    /// Byte `b` of `codes[j][t]` is the code of input `16 j + 2 t + (b & 1) + 8 (b >> 1)`.
+    #[inline(always)]
+    pub(super) fn codes<V: Lanes>(self) -> [[V; 4]; 4] {
+        let table = &const { Self::CODING.table };
+        if const { matches!(Self::CODING.codes, Codes::Linear { .. }) } {
+            four!(j => four!(t => self.linear_code(j, t)))
+        } else if const { matches!(Self::CODING.codes, Codes::Levels(_)) } {
+            four!(j => four!(t => nibbles(self.word::<V>(j / 2 * 4 + t), j % 2 * 2, j % 2 * 2 + 1).look_up(table)))
+        } else {
+            four!(j => {
+                let (first, second) = (self.vector::<V>(2 * j), self.vector::<V>(2 * j + 1));
+                let pairs = [first.mask(0xffff).or(second.shl(16)), first.shr(16).or(second.mask(0xffff_0000))];
+                four!(t => nibbles(pairs[t / 2], t % 2, t % 2 + 2).look_up(table))
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn linear_code<V: Lanes>(self, j: usize, t: usize) -> V {
+        let Codes::Linear { bits, .. } = Self::CODING.codes else { unreachable!() };
+        let low: V = match bits {
+            2 | 3 => field(self.word(t), 2 * j, 0, 2),
+            8 => self.word(4 * j + t),
+            _ => field(self.word(j % 2 * 4 + t), j / 2 * 4, 0, 4),
+        };
+        let top = bits as usize - 1;
+        let code = match bits {
+            3 | 5 => low.or(field(self.word(2 * top + t / 2), j / 2 * 4 + t % 2 * 2 + j % 2, top, 1)),
+            6 => low.or(field(self.word(8 + t), 2 * j, 4, 2)),
+            _ => low,
+        };
+        if const { F == Format::Q3_K as u32 } {
+            // Each byte ends between 0 and 252, so the borrows between them cancel.
+            let multiplier = signed(self.scale_bits(), 6 * j, 6);
+            code.add(V::splat((3 * ONES).wrapping_neg())).mul(multiplier).add(V::splat(128 * ONES))
+        } else {
+            code.xor(V::splat(Self::CODING.zero * ONES))
+        }
+    }
+
+    /// The places among the levels of weights `8 v` and the seven after it, a nibble each.
+    #[inline(always)]
+    fn vector<V: Lanes>(self, v: usize) -> V {
+        use Format::*;
+        let Codes::Vectors(book) = Self::CODING.codes else { unreachable!() };
+        let (format, extra) = (Self::CODING.format, self.scale_bits::<V>());
+        let signs: V = self.word(if matches!(format, IQ1_M | IQ1_S) { 2 } else { 16 / book.length + v / 4 });
+        let entry = if book.length == 4 {
+            let [first, second] = four!(half => {
+                let index = unsigned(self.word::<V>(v / 2), 16 * (v % 2) + 8 * half, 8);
+                index.or(extra.shr(2 * v + half).shl(8)).gather(book.entries)
+            }; 0 1);
+            first.or(second.shl(16))
+        } else {
+            let high = match format {
+                IQ2_XS => signs.shr(28 + v % 4),
+                IQ2_S => extra.shr(16 + 2 * v),
+                IQ1_S => extra.shr(3 * v),
+                IQ1_M => signs.shr(4 * v),
+                _ => V::splat(0),
+            };
+            unsigned(self.word::<V>(v / 4), 8 * (v % 4), 8).or(high.shl(8)).gather(book.entries)
+        };
+        let signs = match format {
+            IQ1_S => signed(extra, 30 + v / 4, 1),
+            IQ1_M => signed(signs, 4 * v + 3, 1),
+            IQ2_S | IQ3_S => signs,
+            _ => {
+                let seven = signs.mask(0x0fff_ffff);
+                let mut parity = seven;
+                four!(step => parity = parity.xor(parity.shl(4 << step)); 0 1 2);
+                seven.or(parity.mask(0xf000_0000))
+            }
+        };
+        entry.or(signs.shr(v % 4).mask(0x1111_1111).shl(book.sign_bit as usize))
+    }
+
+    /// The scale of group `g`, and its offset if the format has them.
+    #[inline(always)]
+    pub(super) fn scale_and_offset<V: Lanes>(self, g: usize) -> (V, V) {
+        use Format::*;
+        let Coding { format, layout, .. } = Self::CODING;
+        let (bits, block) = (self.scale_bits::<V>(), planes::<V>(self.block_scale, layout.block_scale_bytes));
+        let (d, negative) = (block.half_to_float(), V::splat(1 << 31));
+        let scale = match format {
+            Q2_0 => bits.half_to_float().xor(negative),
+            Q3_K => d.xor(negative),
+            Q2_K => d.float_mul(unsigned(bits, 4 * g, 4).int_to_float()),
+            Q4_K | Q5_K | Q6_K | IQ4_XS => d.float_mul(signed(bits, 8 * g, 8).int_to_float()),
+            MXFP4 => {
+                // 2^(e - 128) may be subnormal, but is the product of two normal numbers.
+                let (e, bias) = (unsigned(bits, 8 * g, 8), V::splat(63));
+                e.shr(1).add(bias).shl(23).float_mul(e.add(V::splat(1)).shr(1).add(bias).shl(23))
+            }
+            NVFP4 => unsigned(bits, 8 * g, 8).shl(7).half_to_float().float_mul(V::float(128.0)),
+            Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL => bits.shr(16 * g).half_to_float(),
+            _ => {
+                let (a, unit) = match format {
+                    IQ2_XXS => (self.word::<V>(2 + g).shr(28), 0.125),
+                    IQ3_XXS => (self.word::<V>(4 + g).shr(28), 0.25),
+                    IQ3_S => (unsigned(bits, 16 + 4 * g, 4), 1.0),
+                    IQ1_S => (unsigned(bits, 24 + 3 * g, 3), 0.125),
+                    IQ1_M => (unsigned(bits, 2 * g, 2).or(unsigned(block, 16 + 4 * self.quarter + g, 1).shl(2)), 0.125),
+                    _ => (unsigned(bits, 4 * g, 4), 0.125),
+                };
+                d.float_mul(a.int_to_float().float_mul_add(V::float(2.0 * unit), V::float(unit)))
+            }
+        };
+        let offset = match format {
+            Q4_1 | Q5_1 => self.word::<V>(layout.code_words + 1).shr(16 * g).half_to_float(),
+            Q2_K | Q4_K | Q5_K => {
+                let size = if matches!(format, Q2_K) { 4 } else { 8 };
+                let multiplier = unsigned(bits, 16 + size * g, size).int_to_float();
+                block.shr(16).half_to_float().xor(negative).float_mul(multiplier)
+            }
+            _ => V::splat(0),
+        };
+        (scale, offset)
+    }
+}
+
+/// The weights of a float tile, input by input.
+#[inline(always)]
+pub(super) fn float_tile<V: Lanes>(format: Format, tile: &[u8], weights: &mut [V; WIDTH]) {
+    let pieces = tile.as_chunks::<512>().0;
+    match format {
+        Format::F32 => {
+            for (piece, weights) in pieces.iter().zip(weights.as_chunks_mut::<8>().0) {
+                four!(t => [weights[2 * t], weights[2 * t + 1]] = V::from_float_piece(piece, t));
+            }
+        }
+        _ => {
+            for (piece, weights) in pieces.iter().zip(weights.as_chunks_mut::<16>().0) {
+                four!(t => {
+                    let pairs = V::from_float_piece(piece, t);
+                    four!(half => {
+                        let (pair, at) = (pairs[half], 8 * half + 2 * t);
+                        [weights[at], weights[at + 1]] = match format {
+                            Format::BF16 => [pair.shl(16), pair.mask(0xffff_0000)],
+                            _ => [pair.half_to_float(), pair.shr(16).half_to_float()],
+                        }
+                    }; 0 1)
+                });
+            }
+        }
+    }
+}

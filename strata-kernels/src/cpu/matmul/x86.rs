@@ -1,0 +1,218 @@
+//! [`Lanes`] in AVX2, AVX-VNNI and AVX-512 VNNI.
+//!
+//! The vector types are private, and named only by the functions that enable their instructions. That is what makes
+//! their methods safe.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{cast, pod_read_unaligned as load};
+
+use super::lanes::{Kernel, Lanes, four};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Extension {
+    Avx2,
+    AvxVnni,
+    Avx512Vnni,
+}
+
+impl Extension {
+    pub(super) fn detect() -> impl Iterator<Item = Extension> {
+        use std::arch::is_x86_feature_detected as has;
+        let avx2 = has!("avx2") && has!("fma") && has!("f16c");
+        let avx512 = has!("avx512f") && has!("avx512bw") && has!("avx512vnni");
+        let found = [(Self::Avx2, avx2), (Self::AvxVnni, avx2 && has!("avxvnni")), (Self::Avx512Vnni, avx512)];
+        found.into_iter().filter_map(|(extension, present)| present.then_some(extension))
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Avx2 => "AVX2",
+            Self::AvxVnni => "AVX-VNNI",
+            Self::Avx512Vnni => "AVX-512 VNNI",
+        }
+    }
+
+    /// # Safety
+    /// The extension must have been detected.
+    pub(super) unsafe fn run(self, kernel: impl Kernel) {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn avx2(kernel: impl Kernel) {
+            kernel.run::<Avx2<false>>();
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn avx_vnni(kernel: impl Kernel) {
+            kernel.run::<Avx2<true>>();
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        fn avx512_vnni(kernel: impl Kernel) {
+            kernel.run::<Avx512>();
+        }
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self {
+                Self::Avx2 => avx2(kernel),
+                Self::AvxVnni => avx_vnni(kernel),
+                Self::Avx512Vnni => avx512_vnni(kernel),
+            }
+        }
+    }
+}
+
+/// Defines methods whose bodies use the type's instructions.
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:tt)*) -> $result:ty = $value:expr;)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        fn $name($($argument)*) -> $result {
+            // SAFETY: the instructions are present, as the module's comment says, and gathers mask their indices.
+            unsafe { $value }
+        }
+    )*};
+}
+
+/// Makes an [`Avx2`] from one expression for each of its halves.
+macro_rules! halves {
+    ($half:ident => $value:expr) => {
+        Self(four!($half => cast($value); 0 1))
+    };
+}
+
+/// The byte shuffle behind [`Lanes::two_bytes`].
+#[inline(always)]
+fn two_bytes_pattern(low: usize, high: usize) -> __m128i {
+    cast(four!(lane => [(4 * lane + low) as u8, 128, (4 * lane + high) as u8, 128]))
+}
+
+/// Of a float tile's piece, both words at place `t` of outputs `4 quad` and the three after it.
+#[inline(always)]
+fn quad(piece: &[u8; 512], t: usize, quad: usize) -> __m256i {
+    load(&piece[128 * quad + 32 * t..][..32])
+}
+
+#[derive(Clone, Copy)]
+struct Avx512(__m512i);
+
+impl Lanes for Avx512 {
+    const FLOAT_ROWS: usize = 12;
+
+    intrinsics! {
+        fn splat(value: u32) -> Self = Self(_mm512_set1_epi32(value as i32));
+        fn from_words(bytes: &[u8; 64]) -> Self = Self(cast(*bytes));
+        fn from_halves(bytes: &[u8; 32]) -> Self = Self(_mm512_cvtepu16_epi32(cast(*bytes)));
+        fn from_bytes(bytes: &[u8; 16]) -> Self = Self(_mm512_cvtepu8_epi32(cast(*bytes)));
+        fn from_float_piece(piece: &[u8; 512], t: usize) -> [Self; 2] = {
+            let low = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(quad(piece, t, 0)), quad(piece, t, 1));
+            let high = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(quad(piece, t, 2)), quad(piece, t, 3));
+            let (even, odd) = (cast([0i64, 2, 4, 6, 8, 10, 12, 14]), cast([1i64, 3, 5, 7, 9, 11, 13, 15]));
+            [Self(_mm512_permutex2var_epi64(low, even, high)), Self(_mm512_permutex2var_epi64(low, odd, high))]
+        };
+        fn to_floats(self) -> [f32; 16] = cast(self.0);
+
+        fn and(self, other: Self) -> Self = Self(_mm512_and_si512(self.0, other.0));
+        fn or(self, other: Self) -> Self = Self(_mm512_or_si512(self.0, other.0));
+        fn xor(self, other: Self) -> Self = Self(_mm512_xor_si512(self.0, other.0));
+        fn add(self, other: Self) -> Self = Self(_mm512_add_epi32(self.0, other.0));
+        fn mul(self, other: Self) -> Self = Self(_mm512_mullo_epi32(self.0, other.0));
+        fn shl(self, bits: usize) -> Self = Self(_mm512_sll_epi32(self.0, _mm_cvtsi32_si128(bits as i32)));
+        fn shr(self, bits: usize) -> Self = Self(_mm512_srl_epi32(self.0, _mm_cvtsi32_si128(bits as i32)));
+        fn shr_signed(self, bits: usize) -> Self = Self(_mm512_sra_epi32(self.0, _mm_cvtsi32_si128(bits as i32)));
+        fn two_bytes(self, low: usize, high: usize) -> Self =
+            Self(_mm512_shuffle_epi8(self.0, _mm512_broadcast_i32x4(two_bytes_pattern(low, high))));
+        fn look_up(self, table: &[u8; 16]) -> Self = Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0));
+        fn gather(self, table: &[u32]) -> Self =
+            Self(_mm512_i32gather_epi32::<4>(self.mask(table.len() as u32 - 1).0, table.as_ptr().cast()));
+
+        fn int_to_float(self) -> Self = Self(cast(_mm512_cvtepi32_ps(self.0)));
+        fn half_to_float(self) -> Self = Self(cast(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.0))));
+        fn float_mul(self, other: Self) -> Self = Self(cast(_mm512_mul_ps(cast(self.0), cast(other.0))));
+        fn float_mul_add(self, factor: Self, addend: Self) -> Self =
+            Self(cast(_mm512_fmadd_ps(cast(self.0), cast(factor.0), cast(addend.0))));
+
+        fn dot(codes: &[Self; 4], inputs: [u32; 4], _largest: u32, sum: Self) -> Self = {
+            let mut sum = sum.0;
+            four!(t => sum = _mm512_dpbusd_epi32(sum, codes[t].0, Self::splat(inputs[t]).0));
+            Self(sum)
+        };
+        fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Avx2<const VNNI: bool>([__m256i; 2]);
+
+impl<const VNNI: bool> Lanes for Avx2<VNNI> {
+    const FLOAT_ROWS: usize = 6;
+    const CENTRES_BYTES: bool = !VNNI;
+
+    intrinsics! {
+        fn splat(value: u32) -> Self = Self([_mm256_set1_epi32(value as i32); 2]);
+        fn from_words(bytes: &[u8; 64]) -> Self = Self(cast(*bytes));
+        fn from_halves(bytes: &[u8; 32]) -> Self = halves!(h => _mm256_cvtepu16_epi32(load(&bytes[16 * h..][..16])));
+        fn from_bytes(bytes: &[u8; 16]) -> Self =
+            halves!(h => _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load(&bytes[8 * h..][..8]))));
+        fn from_float_piece(piece: &[u8; 512], t: usize) -> [Self; 2] = {
+            const ORDER: i32 = 0b11_01_10_00;
+            let quads = four!(place => quad(piece, t, place));
+            [
+                halves!(h => _mm256_permute4x64_epi64::<ORDER>(_mm256_unpacklo_epi64(quads[2 * h], quads[2 * h + 1]))),
+                halves!(h => _mm256_permute4x64_epi64::<ORDER>(_mm256_unpackhi_epi64(quads[2 * h], quads[2 * h + 1]))),
+            ]
+        };
+        fn to_floats(self) -> [f32; 16] = cast(self.0);
+
+        fn and(self, other: Self) -> Self = halves!(h => _mm256_and_si256(self.0[h], other.0[h]));
+        fn or(self, other: Self) -> Self = halves!(h => _mm256_or_si256(self.0[h], other.0[h]));
+        fn xor(self, other: Self) -> Self = halves!(h => _mm256_xor_si256(self.0[h], other.0[h]));
+        fn add(self, other: Self) -> Self = halves!(h => _mm256_add_epi32(self.0[h], other.0[h]));
+        fn mul(self, other: Self) -> Self = halves!(h => _mm256_mullo_epi32(self.0[h], other.0[h]));
+        fn shl(self, bits: usize) -> Self = halves!(h => _mm256_sll_epi32(self.0[h], _mm_cvtsi32_si128(bits as i32)));
+        fn shr(self, bits: usize) -> Self = halves!(h => _mm256_srl_epi32(self.0[h], _mm_cvtsi32_si128(bits as i32)));
+        fn shr_signed(self, bits: usize) -> Self = halves!(h => _mm256_sra_epi32(self.0[h], _mm_cvtsi32_si128(bits as i32)));
+        fn two_bytes(self, low: usize, high: usize) -> Self =
+            halves!(h => _mm256_shuffle_epi8(self.0[h], _mm256_broadcastsi128_si256(two_bytes_pattern(low, high))));
+        fn look_up(self, table: &[u8; 16]) -> Self =
+            halves!(h => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), self.0[h]));
+        fn gather(self, table: &[u32]) -> Self = {
+            let indices = self.mask(table.len() as u32 - 1);
+            halves!(h => _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices.0[h]))
+        };
+
+        fn int_to_float(self) -> Self = halves!(h => _mm256_cvtepi32_ps(self.0[h]));
+        fn half_to_float(self) -> Self = {
+            let low = self.mask(0xffff).0;
+            let packed = four!(h => _mm_packus_epi32(_mm256_castsi256_si128(low[h]), _mm256_extracti128_si256::<1>(low[h])); 0 1);
+            halves!(h => _mm256_cvtph_ps(packed[h]))
+        };
+        fn float_mul(self, other: Self) -> Self = halves!(h => _mm256_mul_ps(cast(self.0[h]), cast(other.0[h])));
+        fn float_mul_add(self, factor: Self, addend: Self) -> Self =
+            halves!(h => _mm256_fmadd_ps(cast(self.0[h]), cast(factor.0[h]), cast(addend.0[h])));
+
+        // Without VNNI, products are added in pairs into 16 bits, and kept there for as long as they cannot overflow.
+        fn dot(codes: &[Self; 4], inputs: [u32; 4], largest: u32, sum: Self) -> Self = {
+            let mut sum = sum;
+            four!(t => {
+                let (codes, inputs) = (codes[t], Self::splat(inputs[t]).0[0]);
+                sum = if VNNI {
+                    halves!(h => _mm256_dpbusd_avx_epi32(sum.0[h], codes.0[h], inputs))
+                } else if largest <= NARROW {
+                    halves!(h => _mm256_add_epi16(sum.0[h], _mm256_maddubs_epi16(codes.0[h], inputs)))
+                } else if largest <= 127 {
+                    sum.add(halves!(h => _mm256_maddubs_epi16(codes.0[h], inputs)).finish_dot(0))
+                } else {
+                    let signed = codes.xor(Self::splat(0x8080_8080)).0;
+                    let pairs = halves!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(signed[h]), _mm256_sign_epi8(inputs, signed[h])));
+                    sum.add(pairs.finish_dot(0))
+                }
+            });
+            sum
+        };
+        fn finish_dot(self, largest: u32) -> Self =
+            if VNNI || largest > NARROW { self } else { halves!(h => _mm256_madd_epi16(self.0[h], _mm256_set1_epi16(1))) };
+        fn dot_chain(largest: u32) -> usize = if VNNI { 2 } else if largest > NARROW { 4 } else { (NARROW / largest) as usize };
+        fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+}
+
+/// Eight products of a code up to this and an activation fit 16 bits.
+const NARROW: u32 = 32;
