@@ -1,0 +1,228 @@
+//! Describes one layer, block by block.
+
+use strata_kernels::ops::{MAX_ACTIVE_EXPERTS, MAX_EXPERTS, STREAMS};
+
+use super::Describer;
+use crate::error::{Result, ensure, invalid};
+use crate::layers::{Attention, Ffn, Gdn, HyperConnection, Indexer, Layer, Mixer, Moe, Ple, Read, Swiglu};
+use crate::model::Architecture;
+use crate::ngram::NgramHash;
+
+const GDN_HEAD_WIDTH: usize = 128;
+pub(super) const INDEXER_HEAD_WIDTH: usize = 128;
+const INDEXER_BLOCK_TOKENS: usize = 4;
+const CONV_TAPS: usize = 4;
+const NGRAM_TOKENS: usize = 3;
+
+impl Describer<'_> {
+    /// The main model's layers.
+    pub fn layers(&self) -> Result<Vec<Layer>> {
+        let with_ple: Vec<usize> = self.get("ple.layers")?.unwrap_or_default();
+        ensure!(with_ple.len() <= 1, "n-gram embeddings in more than one layer are not supported");
+        let layer = |index| {
+            let ple = with_ple.contains(&index).then(|| self.ple(&format!("blk.{index}."))).transpose()?;
+            Ok(Layer { ple, ..self.layer(index, self.is_recurrent(index)?)? })
+        };
+        let layers = (0..self.depth()?).map(layer).collect::<Result<Vec<_>>>()?;
+        let sparse = |layer: &Layer| matches!(&layer.mixer, Mixer::Attention(block) if block.indexer.is_some());
+        if layers.iter().enumerate().any(|(index, layer)| sparse(layer) && matches!(self.block_tokens(index), Ok(0))) {
+            tracing::warn!("the file's attention.compress_ratios are zero, as one converter writes them; assuming 4");
+        }
+        Ok(layers)
+    }
+
+    /// The read before the head.
+    pub fn head_read(&self) -> Result<Read> {
+        self.read("output_hc", "output_norm", false)
+    }
+
+    pub(super) fn layer(&self, index: usize, recurrent: bool) -> Result<Layer> {
+        let prefix = format!("blk.{index}.");
+        let ffn_norm = if self.architecture == Architecture::Llama { "ffn_norm" } else { "post_attention_norm" };
+        Ok(Layer {
+            ple: None,
+            mixer_read: self.read(&format!("{prefix}hc_attn"), &format!("{prefix}attn_norm"), true)?,
+            mixer: if recurrent {
+                Mixer::Gdn(self.gdn(&prefix)?.into())
+            } else {
+                Mixer::Attention(self.attention(&prefix, index)?.into())
+            },
+            ffn_read: self.read(&format!("{prefix}hc_ffn"), &format!("{prefix}{ffn_norm}"), true)?,
+            ffn: match self.architecture {
+                Architecture::Qwen4Exp | Architecture::Qwen35Moe => Ffn::Moe(self.moe(&prefix)?.into()),
+                Architecture::Qwen35 | Architecture::Llama => {
+                    Ffn::Dense(self.swiglu(&prefix, "", "feed_forward_length")?.into())
+                }
+            },
+        })
+    }
+
+    fn is_recurrent(&self, index: usize) -> Result<bool> {
+        if self.architecture == Architecture::Llama {
+            return Ok(false);
+        }
+        match self.get::<Vec<bool>>("attention.recurrent_layers")?.and_then(|layers| layers.get(index).copied()) {
+            Some(recurrent) => Ok(recurrent),
+            None => Ok(!(index + 1).is_multiple_of(self.get("full_attention_interval")?.unwrap_or(4))),
+        }
+    }
+
+    /// The hyper-connection or the plain norm, whichever the architecture has.
+    pub(super) fn read(&self, hyper: &str, plain: &str, writes: bool) -> Result<Read> {
+        if self.architecture.streams() == 1 {
+            return Ok(Read::Norm(self.norm(plain, self.width)?));
+        }
+        let streams = self.fixed("hyper_connection.count", STREAMS as usize)?;
+        let (all, rank) = (streams * self.width, self.width_key("hyper_connection.low_rank")?);
+        Ok(Read::Hyper(Box::new(HyperConnection {
+            norm: self.norm(&format!("{hyper}_norm"), all)?,
+            down: self.matrix(&format!("{hyper}_down"), all, rank)?,
+            up: self.matrix(&format!("{hyper}_up"), rank, all)?,
+            inject: writes.then(|| self.matrix(&format!("{hyper}_inject"), all, streams)).transpose()?,
+        })))
+    }
+
+    fn gdn(&self, prefix: &str) -> Result<Gdn> {
+        let head = self.fixed("ssm.state_size", GDN_HEAD_WIDTH)?;
+        let taps = self.fixed("ssm.conv_kernel", CONV_TAPS)?;
+        let (key_heads, value_heads) = (self.size("ssm.group_count")?, self.size("ssm.time_step_rank")?);
+        ensure!(value_heads.is_multiple_of(key_heads), "{value_heads} value heads cannot share {key_heads} key heads");
+        let channels = (2 * key_heads + value_heads) * head;
+        let project = |name: &str, outputs| self.matrix(&format!("{prefix}{name}"), self.width, outputs);
+        Ok(Gdn {
+            key_heads,
+            value_heads,
+            silu_gate: self.architecture != Architecture::Qwen4Exp,
+            qkv: project("attn_qkv", channels)?,
+            gate: project("attn_gate", value_heads * head)?,
+            alpha: project("ssm_alpha", value_heads)?,
+            beta: project("ssm_beta", value_heads)?,
+            conv: self.vector(&format!("{prefix}ssm_conv1d.weight"), &[taps, channels])?,
+            decay: self.vector(&format!("{prefix}ssm_a"), &[value_heads])?,
+            decay_bias: self.vector(&format!("{prefix}ssm_dt.bias"), &[value_heads])?,
+            norm: self.vector(&format!("{prefix}ssm_norm.weight"), &[head])?,
+            output: self.matrix(&format!("{prefix}ssm_out"), value_heads * head, self.width)?,
+        })
+    }
+
+    fn attention(&self, prefix: &str, index: usize) -> Result<Attention> {
+        let (heads, head_width) = (self.size("attention.head_count")?, self.head_width()?);
+        let kv_heads = self.get("attention.head_count_kv")?.unwrap_or(heads);
+        ensure!(heads.is_multiple_of(kv_heads), "{heads} query heads cannot share {kv_heads} key heads");
+        let gated = self.architecture != Architecture::Llama;
+        let project = |name: &str, heads| self.matrix(&format!("{prefix}{name}"), self.width, heads * head_width);
+        let rotated = |name, heads| {
+            let matrix = project(name, heads)?;
+            Result::<_>::Ok(if self.interleaved_heads { matrix.with_interleaved_heads(head_width) } else { matrix })
+        };
+        let norm = |name: &str| gated.then(|| self.norm(&format!("{prefix}{name}"), head_width)).transpose();
+        Ok(Attention {
+            heads,
+            kv_heads,
+            head_width,
+            gated,
+            query: rotated("attn_q", if gated { 2 * heads } else { heads })?,
+            key: rotated("attn_k", kv_heads)?,
+            value: project("attn_v", kv_heads)?,
+            query_norm: norm("attn_q_norm")?,
+            key_norm: norm("attn_k_norm")?,
+            indexer: self.indexer(&format!("{prefix}indexer."), index)?,
+            output: self.matrix(&format!("{prefix}attn_output"), heads * head_width, self.width)?,
+        })
+    }
+
+    /// The tokens in an indexer's block. Zero means dense attention, unless the layer has an indexer's tensors.
+    fn block_tokens(&self, index: usize) -> Result<usize> {
+        let ratios: Vec<usize> = self.get("attention.compress_ratios")?.unwrap_or_default();
+        let ratio = ratios.get(index).copied().unwrap_or(0);
+        self.require_supported("attention.compress_ratios", ratio, &[0, INDEXER_BLOCK_TOKENS])
+    }
+
+    fn indexer(&self, prefix: &str, index: usize) -> Result<Option<Indexer>> {
+        if self.block_tokens(index)? == 0 && !self.has(&format!("{prefix}q_proj")) {
+            return Ok(None);
+        }
+        let heads = self.size("attention.indexer.head_count")?;
+        let head = self.fixed("attention.indexer.key_length", INDEXER_HEAD_WIDTH)?;
+        let budget_blocks = self.size("attention.indexer.top_k")? / INDEXER_BLOCK_TOKENS;
+        ensure!(budget_blocks > 0, "the indexer's budget is less than one block; convert the model again");
+        Ok(Some(Indexer {
+            heads,
+            budget_blocks,
+            query: self.matrix(&format!("{prefix}q_proj"), self.width, heads * head)?,
+            key: self.matrix(&format!("{prefix}k_proj"), self.width, head)?,
+            query_norm: self.norm(&format!("{prefix}q_norm"), head)?,
+            key_norm: self.norm(&format!("{prefix}k_norm"), head)?,
+        }))
+    }
+
+    fn swiglu(&self, prefix: &str, suffix: &str, hidden_key: &str) -> Result<Swiglu> {
+        let hidden = self.width_key(hidden_key)?;
+        Ok(Swiglu {
+            gate: self.matrix(&format!("{prefix}ffn_gate{suffix}"), self.width, hidden)?,
+            up: self.matrix(&format!("{prefix}ffn_up{suffix}"), self.width, hidden)?,
+            down: self.matrix(&format!("{prefix}ffn_down{suffix}"), hidden, self.width)?,
+        })
+    }
+
+    fn moe(&self, prefix: &str) -> Result<Moe> {
+        let count = self.size_up_to("expert_count", MAX_EXPERTS as usize)?;
+        let active = self.size_up_to("expert_used_count", count.min(MAX_ACTIVE_EXPERTS as usize))?;
+        let hidden = self.width_key("expert_feed_forward_length")?;
+        let stack = |name: &str, inputs, outputs| {
+            self.tensor(&format!("{prefix}ffn_{name}_exps.weight"), &[inputs, outputs, count])
+        };
+        let (gate, up) = if self.has(&format!("{prefix}ffn_gate_up_exps")) {
+            stack("gate_up", self.width, 2 * hidden)?.split_rows(hidden)
+        } else {
+            (stack("gate", self.width, hidden)?, stack("up", self.width, hidden)?)
+        };
+        Ok(Moe {
+            count,
+            active,
+            router: self.matrix(&format!("{prefix}ffn_gate_inp"), self.width, count)?,
+            experts: Swiglu { gate, up, down: stack("down", hidden, self.width)? },
+            shared_router: self.matrix(&format!("{prefix}ffn_gate_inp_shexp"), self.width, 1)?,
+            shared: self.swiglu(prefix, "_shexp", "expert_shared_feed_forward_length")?,
+        })
+    }
+
+    fn ple(&self, prefix: &str) -> Result<Ple> {
+        ensure!(self.architecture.streams() > 1, "n-gram embeddings need hyper-connections; convert the model again");
+        let dilation = self.fixed("ple.ngram_size", NGRAM_TOKENS)?;
+        let taps = self.fixed("ple.conv_kernel", CONV_TAPS)?;
+        let row_width = self.width_key("embedding_length_per_layer_input")?;
+        let table_rows = self.find("per_layer_token_embd.weight")?.outputs();
+        let table = self.matrix("per_layer_token_embd", row_width, table_rows)?;
+        table.expect_random_access();
+        let hash = self.ngram_hash(table_rows as u64)?;
+        let (joined, all) = (hash.heads() * row_width, self.architecture.streams() * self.width);
+        Ok(Ple {
+            hash,
+            table,
+            key: self.matrix(&format!("{prefix}ple_key"), joined, all)?,
+            value: self.matrix(&format!("{prefix}ple_value"), joined, self.width)?,
+            key_norm: self.norm(&format!("{prefix}ple_norm_key"), all)?,
+            query_norm: self.norm(&format!("{prefix}ple_norm_query"), all)?,
+            conv_norm: self.norm(&format!("{prefix}ple_norm_conv"), all)?,
+            conv: self.vector(&format!("{prefix}ple_conv1d.weight"), &[taps, all])?,
+            dilation,
+        })
+    }
+
+    fn ngram_hash(&self, table_rows: u64) -> Result<NgramHash> {
+        let mismatch = || invalid!("the n-gram hash constants do not fit the table; download all shards again");
+        let (firsts, counts): (Vec<u64>, Vec<u64>) =
+            (self.require("ple.head_offsets")?, self.require("ple.head_vocab_sizes")?);
+        let head_count = 2 * self.size("ple.heads_per_ngram")?;
+        let inside = |(&first, &count): (&u64, &u64)| count > 0 && first.saturating_add(count) <= table_rows;
+        if firsts.len() != head_count || counts.len() != head_count || !firsts.iter().zip(&counts).all(inside) {
+            return Err(mismatch());
+        }
+        Ok(NgramHash {
+            multipliers: self.require::<Vec<u64>>("ple.layer_multipliers")?.try_into().map_err(|_| mismatch())?,
+            heads: firsts.into_iter().zip(counts).collect(),
+            boundary: self.require("ple.eos_token_id")?,
+        })
+    }
+}

@@ -1,0 +1,255 @@
+//! A whole model: opening it from its files, and what it is made of.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use strata_kernels::ops::STREAMS;
+
+use crate::describe::{Describer, by_name, draft, hugging_face};
+use crate::error::{Error, Result, ensure, invalid};
+use crate::gguf::{Gguf, Metadata, shard_name};
+use crate::layers::{DraftLayer, Layer, Ple, Read};
+use crate::rope::Rope;
+use crate::tensor::Tensor;
+
+/// A family of models. It displays as its GGUF name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Architecture {
+    /// Qwen3.8-Flash-Next.
+    Qwen4Exp,
+    /// Dense Qwen3.5.
+    Qwen35,
+    /// Qwen3.5 and Qwen3.6 with experts.
+    Qwen35Moe,
+    /// Llama and its likes, such as SmolLM2.
+    Llama,
+}
+
+impl Architecture {
+    pub(crate) fn from_name(name: &str) -> Result<Self> {
+        let all = [Self::Qwen4Exp, Self::Qwen35, Self::Qwen35Moe, Self::Llama];
+        all.into_iter().find(|architecture| architecture.to_string() == name).ok_or_else(|| {
+            invalid!("architecture `{name}` is not supported; use a qwen4exp, qwen35, qwen35moe or llama model")
+        })
+    }
+
+    /// Streams in the residual.
+    pub fn streams(self) -> usize {
+        if self == Self::Qwen4Exp { STREAMS as usize } else { 1 }
+    }
+}
+
+impl fmt::Display for Architecture {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// The sampling settings that a model's makers recommend, where its files give them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RecommendedSampling {
+    /// Divides the logits.
+    pub temperature: Option<f32>,
+    /// Keeps the likeliest tokens, up to this share of the probability.
+    pub top_p: Option<f32>,
+    /// Keeps this many of the likeliest tokens.
+    pub top_k: Option<u32>,
+    /// Keeps tokens that are at least this likely, relative to the likeliest.
+    pub min_p: Option<f32>,
+}
+
+/// Where a model's draft layer comes from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Draft {
+    /// The model's own file, or else an `mtp-*.gguf` beside it or in a nearby folder `MTP`, if one fits.
+    #[default]
+    Find,
+    /// This file, which must fit.
+    File(PathBuf),
+    /// Nowhere.
+    None,
+}
+
+/// A model's description. Its matrices stay in their files, so opening and cloning are quick.
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// The name that the model gives itself, or else its file's.
+    pub name: String,
+    /// Its family.
+    pub architecture: Architecture,
+    /// Values in one stream of the residual.
+    pub width: usize,
+    /// Rows of the embedding and of the head.
+    pub vocabulary: usize,
+    /// Ids from here up only pad the vocabulary, and must never be sampled.
+    pub sampled_vocabulary: usize,
+    /// The longest sequence that it was made for.
+    pub context_length: usize,
+    /// Added to the mean square in every norm.
+    pub epsilon: f32,
+    /// How positions are encoded.
+    pub rope: Rope,
+    /// How its makers suggest sampling.
+    pub sampling: RecommendedSampling,
+    /// One row a token.
+    pub embedding: Tensor,
+    /// The layers, in order.
+    pub layers: Vec<Layer>,
+    /// Makes the head's input.
+    pub head_read: Read,
+    /// To the logits. It may be the embedding.
+    pub head: Tensor,
+    /// The layer that guesses further tokens.
+    pub draft: Option<DraftLayer>,
+    /// The draft layer's file, if it has one of its own.
+    pub draft_file: Option<PathBuf>,
+    source: Arc<Gguf>,
+    folder: Option<PathBuf>,
+}
+
+impl Model {
+    /// Opens a GGUF file, any of its shards, or a folder that holds one model as GGUF or safetensors.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, Draft::Find)
+    }
+
+    /// Like [`Self::open`], with a choice of draft layer.
+    pub fn open_with(path: impl AsRef<Path>, draft: Draft) -> Result<Self> {
+        let path = path.as_ref();
+        let (source, folder) = open_source(path)?;
+        let mut model = Self::describe(source, folder, draft == Draft::Find).map_err(|error| error.in_file(path))?;
+        let separate = match draft {
+            Draft::File(path) => Some((path.clone(), draft::open(&model, &path)?)),
+            Draft::Find if model.draft.is_none() && model.architecture != Architecture::Llama => draft::find(&model),
+            Draft::Find | Draft::None => None,
+        };
+        if let Some((path, layer)) = separate {
+            (model.draft_file, model.draft) = (Some(path), Some(layer));
+        }
+        Ok(model)
+    }
+
+    fn describe(source: Gguf, folder: Option<PathBuf>, with_own_draft: bool) -> Result<Self> {
+        let source = Arc::new(source);
+        let metadata = &source.metadata;
+        let tensors = if folder.is_some() { hugging_face::llama(&source.tensors) } else { by_name(&source.tensors) };
+        let has_layers = tensors.keys().any(|name| name.starts_with("blk.0."));
+        ensure!(
+            has_layers || !tensors.keys().any(|name| name.contains(".nextn.") || name.starts_with("mtp.")),
+            "this is only a draft layer; give the main model, which finds it if they share a folder"
+        );
+        let mut describer = Describer::new(metadata, tensors)?;
+        describer.interleaved_heads &= folder.is_none();
+        let (embedding, head) = describer.vocabulary_matrices()?;
+        Ok(Self {
+            name: metadata.get("general.name")?.map_or_else(|| name_from_path(&source.paths[0]), <&str>::into),
+            architecture: describer.architecture,
+            width: describer.width,
+            vocabulary: embedding.outputs(),
+            sampled_vocabulary: used_tokens(metadata)?.unwrap_or(usize::MAX).min(embedding.outputs()),
+            context_length: describer.size("context_length")?,
+            epsilon: describer.epsilon()?,
+            rope: describer.rope()?,
+            sampling: RecommendedSampling {
+                temperature: metadata.get("general.sampling.temp")?,
+                top_p: metadata.get("general.sampling.top_p")?,
+                top_k: metadata.get::<i64>("general.sampling.top_k")?.map(|top_k| top_k.try_into().unwrap_or(0)),
+                min_p: metadata.get("general.sampling.min_p")?,
+            },
+            embedding,
+            layers: describer.layers()?,
+            head_read: describer.head_read()?,
+            head,
+            draft: if with_own_draft { describer.draft()? } else { None },
+            draft_file: None,
+            source: source.clone(),
+            folder,
+        })
+    }
+
+    /// The GGUF metadata. A safetensors model has only its sizes here.
+    pub fn metadata(&self) -> &Metadata {
+        &self.source.metadata
+    }
+
+    /// The folder of a safetensors model.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
+    /// The files that hold the weights, but for a separate draft layer's.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.source.paths
+    }
+
+    /// Every tensor of [`Self::files`], as stored.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.source.tensors
+    }
+
+    /// The layers, and then the draft layer.
+    pub fn all_layers(&self) -> impl Iterator<Item = &Layer> {
+        self.layers.iter().chain(self.draft.as_ref().map(|draft| &draft.layer))
+    }
+
+    /// The n-gram embedding, which at most one layer has.
+    pub fn ple(&self) -> Option<&Ple> {
+        self.layers.iter().find_map(|layer| layer.ple.as_ref())
+    }
+}
+
+/// How many tokens come before the padding at the end of a GGUF's vocabulary.
+fn used_tokens(metadata: &Metadata) -> Result<Option<usize>> {
+    const UNUSED: i32 = 5;
+    let kinds: Vec<i32> = metadata.get("tokenizer.ggml.token_type")?.unwrap_or_default();
+    Ok(kinds.iter().rposition(|&kind| kind != UNUSED).map(|last| last + 1))
+}
+
+/// The model's keys and tensors, and its folder if they come from safetensors.
+fn open_source(path: &Path) -> Result<(Gguf, Option<PathBuf>)> {
+    if !path.is_dir() {
+        if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
+            return open_source(&path.with_file_name("."));
+        }
+        return Ok((Gguf::open(path)?, None));
+    }
+    let mut files: Vec<_> = path.read_dir().map_err(Error::io(path))?.flatten().map(|entry| entry.path()).collect();
+    files.sort();
+    let with_extension =
+        |wanted: &'static str| files.iter().filter(move |file| file.extension() == Some(wanted.as_ref()));
+
+    let mut models: Vec<_> = with_extension("gguf").filter(|file| !is_companion(file)).collect();
+    models.dedup_by(|a, b| shard_name(a).is_some() && shard_name(a) == shard_name(b));
+    let paths: Vec<_> = with_extension("safetensors").cloned().collect();
+    match models[..] {
+        [model] => Ok((Gguf::open(model)?, None)),
+        [first, second, ..] => {
+            Err(invalid!("both {} and {} are models; give the path of one", first.display(), second.display()))
+        }
+        [] if paths.is_empty() => Err(invalid!("{} holds no model; give a .gguf file or its folder", path.display())),
+        [] => {
+            let (metadata, tensors) = (hugging_face::read_config(path)?, hugging_face::read_tensors(&paths)?);
+            Ok((Gguf { metadata, tensors, paths }, Some(path.to_owned())))
+        }
+    }
+}
+
+/// Whether a file is named as a draft layer or a vision tower.
+fn is_companion(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with("mtp-") || name.contains("mmproj")
+}
+
+/// A GGUF file's stem, or the name of a safetensors file's folder or repository.
+fn name_from_path(file: &Path) -> String {
+    let file = std::path::absolute(file).unwrap_or_else(|_| file.to_owned());
+    if file.extension().is_none_or(|extension| extension != "safetensors") {
+        let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+        return shard_name(&file).map_or(&*stem, |(stem, _)| stem).to_owned();
+    }
+    // Hugging Face's cache keeps a model in `models--OWNER--NAME/snapshots/REVISION`.
+    let mut folders = file.iter().rev().skip(1).map(|folder| folder.to_string_lossy());
+    let (own, cached) = (folders.next().unwrap_or_default(), folders.nth(1).unwrap_or_default());
+    cached.strip_prefix("models--").and_then(|name| name.rsplit("--").next()).unwrap_or(&own).to_owned()
+}

@@ -1,0 +1,59 @@
+//! Which rows of the n-gram table a token takes.
+
+/// Hashes each token with the one and the two before it, into one table row a head.
+#[derive(Clone, Debug)]
+pub struct NgramHash {
+    /// For the token and its two predecessors.
+    pub(crate) multipliers: [u64; 3],
+    /// The first row and the row count of each head: those of bigrams, then as many of trigrams.
+    pub(crate) heads: Vec<(u64, u64)>,
+    /// Stands for tokens before the start, and hides those before itself.
+    pub(crate) boundary: u32,
+}
+
+impl NgramHash {
+    /// Rows a token.
+    pub fn heads(&self) -> usize {
+        self.heads.len()
+    }
+
+    /// The rows of the last of `tokens`, which must go back to the sequence's start or hold at least three.
+    pub fn rows(&self, tokens: &[u32]) -> impl Iterator<Item = usize> + use<'_> {
+        let back = |steps: usize| tokens.iter().nth_back(steps).copied().unwrap_or(self.boundary);
+        let oldest = if back(1) == self.boundary { self.boundary } else { back(2) };
+        let term = |token: u32, place: usize| u64::from(token).wrapping_mul(self.multipliers[place]);
+        let bigram = term(back(0), 0) ^ term(back(1), 1);
+        let trigram = bigram ^ term(oldest, 2);
+        self.heads.iter().enumerate().map(move |(head, &(first, count))| {
+            (first + if head < self.heads.len() / 2 { bigram } else { trigram } % count) as usize
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_match_the_released_model() {
+        let extra = [3, 23, 33, 47, 59, 63, 69, 77, 81, 93, 107, 147, 153, 159, 161, 171];
+        let counts = extra.map(|extra| 20_000_000 + extra);
+        let hash = NgramHash {
+            multipliers: [23703573157769, 20109073645365, 8052911324071],
+            heads: (0..16).map(|head| (counts[..head].iter().sum(), counts[head])).collect(),
+            boundary: 248044,
+        };
+        let tokens = [248045, 846, 198, 248044, 9419];
+        let expected = [
+            [13981229, 146384625, 173637879, 312970430],
+            [4908448, 159207155, 170314019, 308659387],
+            [4582007, 145212418, 163775156, 317942745],
+            [16849591, 158125394, 172066454, 306781843],
+            [6783314, 151975917, 166590818, 304278145],
+        ];
+        for (index, expected) in expected.into_iter().enumerate() {
+            let rows: Vec<_> = hash.rows(&tokens[..=index]).collect();
+            assert_eq!([rows[0], rows[7], rows[8], rows[15]], expected, "token {index}");
+        }
+    }
+}
