@@ -1,0 +1,39 @@
+//! Why a model could not be loaded onto a device, or a window could not be run.
+
+use super::options::Size;
+
+/// An error of the [`Runner`](super::Runner).
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum RunnerError {
+    #[error(transparent)]
+    Device(#[from] strata_kernels::Error),
+    #[error(transparent)]
+    Model(#[from] strata_model::Error),
+    #[error("this model cannot be run: {0}")]
+    Unsupported(String),
+    #[error(
+        "the model needs at least {} of GPU memory, and {} is available. Free some or raise --vram, \
+         choose a smaller model, or pass `--device cpu`",
+        Size(*needed),
+        Size(*available)
+    )]
+    TooLittleMemory { needed: usize, available: usize },
+    #[error("a context of {context} tokens is more than {limit} allows: pass --max-context {most} or less")]
+    ContextTooLong { context: usize, most: usize, limit: &'static str },
+    #[error("{tokens} tokens do not fit in the context of {context}: shorten the input or raise --max-context")]
+    ContextOverflow { tokens: usize, context: usize },
+    #[error("token id {token} is out of range: this model's ids are below {vocabulary}")]
+    TokenOutOfRange { token: u32, vocabulary: usize },
+    #[error("no memory is left for sequences: drop or park another one first")]
+    NoSequenceMemory,
+    /// The caller broke a rule of the method that it called.
+    #[error("{0}")]
+    Misuse(&'static str),
+}
+
+pub(super) type Result<T, E = RunnerError> = std::result::Result<T, E>;
+
+pub(super) fn require(holds: bool, rule: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(RunnerError::Misuse(rule)) }
+}

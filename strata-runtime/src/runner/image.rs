@@ -1,0 +1,132 @@
+//! Lays weights out in one buffer, then packs them into it on all threads.
+//!
+//! Weights go from the file through a small buffer for each thread, so the host keeps no copy of what a GPU holds.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rayon::ThreadPool;
+use strata_kernels::ops::STRIP_ROWS;
+use strata_kernels::{Buffer, Device, pack};
+use strata_model::Tensor;
+use strata_model::layers::Vector;
+
+use super::error::Result;
+use super::staging::Staging;
+
+/// Roughly how much is read at a time, which is little enough to be packed from the core's own cache.
+const PIECE_BYTES: usize = 256 << 10;
+/// Roughly how much is copied to a GPU at a time.
+const BATCH_BYTES: usize = 2 << 20;
+const ALIGNMENT: usize = 256;
+
+/// The contents that a buffer will have.
+#[derive(Default)]
+pub(super) struct Image {
+    /// Ascending and disjoint.
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    place: Range<usize>,
+    source: Source,
+}
+
+enum Source {
+    Floats(Vector),
+    /// Some outputs of a matrix. Output `interleave * i + c` is row `i` of the matrix's `c`th part.
+    Strips {
+        matrix: Tensor,
+        outputs: Range<usize>,
+        interleave: usize,
+    },
+}
+
+impl Image {
+    pub fn bytes(&self) -> usize {
+        self.pieces.last().map_or(0, |piece| piece.place.end).next_multiple_of(ALIGNMENT)
+    }
+
+    /// Appends a vector and gives its offset.
+    pub fn add_floats(&mut self, vector: &Vector) -> usize {
+        let start = self.bytes();
+        self.pieces
+            .push(Piece { place: start..start + size_of_val(&**vector), source: Source::Floats(vector.clone()) });
+        start
+    }
+
+    /// Appends a matrix's pack, with the rows of its `interleave` parts taken in turn, and gives its offset.
+    pub fn add_matrix(&mut self, matrix: &Tensor, interleave: usize) -> usize {
+        let start = self.bytes();
+        let offset = |output| start + pack::packed_bytes(matrix.format(), matrix.inputs(), output);
+        let step = PIECE_BYTES.div_ceil(pack::strip_bytes(matrix.format(), matrix.inputs())) * STRIP_ROWS as usize;
+        for first in (0..matrix.outputs()).step_by(step) {
+            let outputs = first..matrix.outputs().min(first + step);
+            let place = offset(outputs.start)..offset(outputs.end);
+            self.pieces.push(Piece { place, source: Source::Strips { matrix: matrix.clone(), outputs, interleave } });
+        }
+        start
+    }
+
+    /// Builds the buffer. `progress` is told of each further stretch of bytes.
+    pub fn load(&self, device: &Device, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<Buffer> {
+        let buffer = device.allocate(self.bytes())?;
+        let batches: Vec<_> =
+            self.pieces.chunk_by(|a, b| a.place.start / BATCH_BYTES == b.place.start / BATCH_BYTES).collect();
+        let largest = batches.iter().map(|batch| span(batch).len()).max().unwrap_or(0);
+        let next = AtomicUsize::new(0);
+        let work = || {
+            // While one is being copied, the other is filled.
+            let mut stagings = Vec::new();
+            let mut rows = Vec::new();
+            while let Some(batch) = batches.get(next.fetch_add(1, Ordering::Relaxed)) {
+                let span = span(batch);
+                let target = buffer.range::<u8>(span.start, span.len());
+                if device.gpu().is_none() {
+                    // SAFETY: the buffer is in host memory, and each batch has its own range and one thread.
+                    fill(batch, unsafe { std::slice::from_raw_parts_mut(target, span.len()) }, &mut rows)?;
+                } else {
+                    if stagings.len() < 2 {
+                        stagings.push(Staging::new(device, largest)?);
+                    }
+                    stagings.rotate_right(1);
+                    fill(batch, stagings[0].open()?, &mut rows)?;
+                    // SAFETY: the range is this batch's own, and the buffer outlives the wait below.
+                    unsafe { stagings[0].send(target, span.len()) }?;
+                }
+                progress(span.len());
+            }
+            Result::<()>::Ok(())
+        };
+        let results = pool.broadcast(|_| work().inspect_err(|_| next.store(batches.len(), Ordering::Relaxed)));
+        device.synchronize()?;
+        results.into_iter().collect::<Result<()>>()?;
+        Ok(buffer)
+    }
+}
+
+fn span(batch: &[Piece]) -> Range<usize> {
+    batch[0].place.start..batch[batch.len() - 1].place.end
+}
+
+/// Writes adjacent pieces to `bytes`, which starts where the first does. `rows` is room to read into.
+fn fill(batch: &[Piece], bytes: &mut [u8], rows: &mut Vec<u8>) -> Result<()> {
+    let start = batch[0].place.start;
+    for Piece { place, source } in batch {
+        let bytes = &mut bytes[place.start - start..place.end - start];
+        match source {
+            Source::Floats(vector) => bytes.copy_from_slice(bytemuck::cast_slice(vector)),
+            Source::Strips { matrix, outputs, interleave } => {
+                let (row_bytes, count) = (matrix.row_bytes(), outputs.len() / interleave);
+                rows.resize(rows.len().max(outputs.len() * row_bytes), 0);
+                for (part, rows) in rows.chunks_mut(count * row_bytes).take(*interleave).enumerate() {
+                    let first = (part * matrix.outputs() + outputs.start) / interleave;
+                    matrix.read_rows(first..first + count, rows)?;
+                }
+                let row = |row: usize| &rows[(row % interleave * count + row / interleave) * row_bytes..][..row_bytes];
+                pack::pack(matrix.format(), matrix.inputs(), 0..outputs.len(), row, bytes);
+            }
+        }
+    }
+    Ok(())
+}

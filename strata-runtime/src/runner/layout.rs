@@ -1,0 +1,89 @@
+//! Where each layer keeps its part of a sequence: in the state, of which a sequence has one, and in each page.
+
+use strata_kernels::ops::{Attention, Gdn, Indexer, PAGE_TOKENS, Page, Ple, ROW_TILE};
+use strata_model::Model;
+use strata_model::layers::Mixer;
+
+use super::error::{Result, RunnerError};
+
+const ALIGNMENT: usize = 256;
+
+/// A sequence's *head* holds its state, then its tokens for penalties, then its page table.
+#[derive(Clone, Default)]
+pub(super) struct Layout {
+    /// The draft layer's come last.
+    pub layers: Vec<Offsets>,
+    pub state_bytes: usize,
+    /// A page's keys and values, which its pooled keys follow.
+    pub keys_values_bytes: usize,
+    pub pooled_bytes: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Offsets {
+    pub ple_state: usize,
+    pub mixer_state: usize,
+    pub keys_values: usize,
+    pub pooled_keys: usize,
+}
+
+impl Layout {
+    pub fn new(model: &Model) -> Result<Self> {
+        let take = |end: &mut usize, bytes: usize| std::mem::replace(end, (*end + bytes).next_multiple_of(ALIGNMENT));
+        let mut layout = Self::default();
+        for layer in model.all_layers() {
+            let mut offsets = Offsets::default();
+            if let Some(ple) = &layer.ple {
+                let bytes = Ple::state_bytes(model.width as u32, ple.dilation as u32);
+                offsets.ple_state = take(&mut layout.state_bytes, bytes);
+            }
+            match &layer.mixer {
+                Mixer::Gdn(gdn) => {
+                    let bytes = Gdn::state_bytes(gdn.key_heads as u32, gdn.value_heads as u32);
+                    offsets.mixer_state = take(&mut layout.state_bytes, bytes);
+                }
+                Mixer::Attention(attention) => {
+                    let indexer_heads = attention.indexer.as_ref().map_or(0, |indexer| indexer.heads);
+                    Attention::check_sizes(attention.head_width as u32, model.rope.pairs as u32, indexer_heads as u32)
+                        .map_err(RunnerError::Unsupported)?;
+                    let bytes = Attention::page_bytes(attention.kv_heads as u32, attention.head_width as u32);
+                    offsets.keys_values = take(&mut layout.keys_values_bytes, bytes);
+                    if indexer_heads > 0 {
+                        offsets.mixer_state = take(&mut layout.state_bytes, Indexer::STATE_BYTES);
+                        offsets.pooled_keys = take(&mut layout.pooled_bytes, Indexer::PAGE_BYTES);
+                    }
+                }
+            }
+            layout.layers.push(offsets);
+        }
+        Ok(layout)
+    }
+
+    /// Memory is handed out in multiples of this, so it is not tiny even in a model without attention.
+    pub fn page_bytes(&self) -> usize {
+        (self.keys_values_bytes + self.pooled_bytes).max(64 << 10)
+    }
+
+    /// The start of a head that a sequence of this length has used, its page table apart.
+    pub fn used_head_bytes(&self, tokens: usize) -> usize {
+        self.state_bytes + tokens * size_of::<u32>()
+    }
+
+    pub fn page_table_offset(&self, context: usize) -> usize {
+        self.used_head_bytes(context + ROW_TILE as usize).next_multiple_of(ALIGNMENT)
+    }
+
+    /// A head's size, in pages.
+    pub fn head_pages(&self, context: usize) -> usize {
+        (self.page_table_offset(context) + pages_for(context) * size_of::<Page>()).div_ceil(self.page_bytes())
+    }
+
+    /// The memory of a sequence that fills its context.
+    pub fn sequence_bytes(&self, context: usize) -> usize {
+        (self.head_pages(context) + pages_for(context)) * self.page_bytes()
+    }
+}
+
+pub(super) fn pages_for(tokens: usize) -> usize {
+    tokens.div_ceil(PAGE_TOKENS as usize)
+}

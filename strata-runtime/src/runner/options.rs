@@ -1,0 +1,141 @@
+//! What a caller may choose when loading a model, and what it is told of the result.
+
+use std::fmt;
+use std::str::FromStr;
+
+use strata_kernels::{Device, Error, GpuInfo, HAS_CUDA, gpus};
+use strata_model::Yarn;
+
+/// Where a model runs. It is parsed from `auto`, `cpu`, `cuda` or `cuda:N`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// The GPU with the most free memory, or else the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// This GPU, or the one with the most free memory.
+    Cuda(Option<usize>),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text, text.strip_prefix("cuda:").map(str::parse)) {
+            ("auto", _) => Ok(Self::Auto),
+            ("cpu", _) => Ok(Self::Cpu),
+            ("cuda", _) => Ok(Self::Cuda(None)),
+            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(Some(ordinal))),
+            _ => Err("expected auto, cpu, cuda or cuda:N".into()),
+        }
+    }
+}
+
+impl DeviceChoice {
+    pub(super) fn open(self, threads: usize) -> Result<Device, Error> {
+        match self {
+            Self::Cpu => Device::cpu(threads),
+            Self::Cuda(Some(ordinal)) => Device::cuda(ordinal),
+            Self::Cuda(None) => emptiest_gpu(),
+            Self::Auto => match emptiest_gpu() {
+                Err(Error::NoDriver | Error::NoSuchGpu { .. }) => Device::cpu(threads),
+                Err(reason @ (Error::OldDriver(_) | Error::BuiltWithoutCuda | Error::UnsupportedGpu { .. })) => {
+                    tracing::warn!("running on the CPU: {reason}");
+                    Device::cpu(threads)
+                }
+                gpu => gpu,
+            },
+        }
+    }
+}
+
+fn emptiest_gpu() -> Result<Device, Error> {
+    let count = gpus()?.len();
+    if count <= 1 || !HAS_CUDA {
+        return Device::cuda(0);
+    }
+    let free = |ordinal: &usize| Device::cuda(*ordinal).and_then(|gpu| gpu.free_memory()).ok();
+    Device::cuda((0..count).rev().max_by_key(free).unwrap_or(0))
+}
+
+/// How to load a model. The defaults suit the machine.
+#[derive(Clone, Debug, Default)]
+pub struct RunnerOptions {
+    /// Where the model runs.
+    pub device: DeviceChoice,
+    /// CPU threads. Zero asks for as many as the process may use.
+    pub threads: usize,
+    /// The longest sequence. By default the model's native length, or the most that fits. Beyond the native length,
+    /// YaRN comes on.
+    pub max_context: Option<usize>,
+    /// The most GPU memory that the process may hold, in bytes. By default, what is free.
+    pub vram: Option<usize>,
+    /// The most tokens in a prompt chunk. By default chosen from free memory.
+    pub max_chunk: Option<usize>,
+    /// The most bytes for all sequences together. By default the rest of the GPU, or a few gibibytes of RAM.
+    pub sequence_memory: Option<usize>,
+}
+
+/// Where a loaded model is and what it can take. It displays as a few lines for the user.
+#[derive(Clone, Debug, Default)]
+pub struct RunnerInfo {
+    /// The processor's name.
+    pub device: String,
+    /// Whether that is a GPU.
+    pub is_gpu: bool,
+    /// The GPU, if the model runs on one.
+    pub gpu: Option<GpuInfo>,
+    /// CPU threads.
+    pub threads: usize,
+    /// The longest sequence.
+    pub context: usize,
+    /// How the context is stretched, if it is.
+    pub yarn: Option<Yarn>,
+    /// Logits in a row.
+    pub vocabulary: usize,
+    /// The most tokens in a prompt chunk.
+    pub chunk_tokens: usize,
+    /// Whether windows can draft tokens.
+    pub has_draft_layer: bool,
+    /// Bytes of weights on the device, routed experts apart.
+    pub dense_bytes: usize,
+    /// Bytes of routed experts on the device.
+    pub expert_bytes: usize,
+    /// Bytes of the n-gram table, which stays on disk.
+    pub disk_bytes: usize,
+    /// Bytes that windows work in.
+    pub workspace_bytes: usize,
+    /// The most bytes that sequences may take.
+    pub pool_bytes: usize,
+}
+
+impl fmt::Display for RunnerInfo {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "device:  {}", self.device)?;
+        write!(f, "weights: {} dense", Size(self.dense_bytes))?;
+        for (bytes, what) in [(self.expert_bytes, "of experts"), (self.disk_bytes, "of n-grams left on disk")] {
+            if bytes > 0 {
+                write!(f, ", {} {what}", Size(bytes))?;
+            }
+        }
+        writeln!(f, "{}", if self.has_draft_layer { "; with a draft layer" } else { "" })?;
+        write!(f, "context: {} tokens, read {} at a time", self.context, self.chunk_tokens)?;
+        match self.yarn {
+            Some(yarn) => write!(f, "; YaRN stretches it {} times, which changes short prompts too", yarn.factor),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A number of bytes for people to read, rounded up.
+pub(super) struct Size(pub usize);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.0.div_ceil(1 << 20) {
+            mebibytes @ ..1024 => write!(f, "{mebibytes} MiB"),
+            mebibytes => write!(f, "{:.1} GiB", (mebibytes * 10).div_ceil(1024) as f64 / 10.0),
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Reads prompts, a chunk at a time. The host prepares one chunk while the device runs the one before it.
+
+use std::sync::Arc;
+
+use strata_kernels::ops::{Row, RowKind};
+
+use super::error::{Result, RunnerError, require};
+use super::ngrams::Trigram;
+use super::recorder::Listing;
+use super::staging::put;
+use super::workspace::MAX_ROWS;
+use super::{Runner, Sequence, measure};
+
+/// A picture's rows, which replace the embeddings of as many placeholder tokens in a prompt.
+#[derive(Clone, Debug)]
+pub struct Picture {
+    /// The index of its first token.
+    pub start: usize,
+    /// Cells down.
+    pub rows: usize,
+    /// Cells across.
+    pub columns: usize,
+    /// One row of the model's width for each cell, in reading order.
+    pub embeddings: Arc<[f32]>,
+}
+
+impl Picture {
+    fn end(&self) -> usize {
+        self.start + self.rows * self.columns
+    }
+}
+
+type OnLogits<'a> = Option<&'a mut dyn FnMut(&[f32])>;
+
+impl Runner {
+    /// Reads a prompt from where `sequence` stands up to `end`. `tokens` and `pictures` are those of the whole prompt.
+    ///
+    /// This samples nothing: to go on from a prompt, give its last token to [`Self::generate`] instead. It returns
+    /// while the last chunk is still running, so a caller can read chunk by chunk without idling the device.
+    pub fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()> {
+        self.read_chunks(sequence, tokens, end, pictures, None)
+    }
+
+    /// Like [`Self::read`], and gives `each` the logits that follow each token read.
+    pub fn read_logits(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+        mut each: impl FnMut(&[f32]),
+    ) -> Result<()> {
+        self.read_chunks(sequence, tokens, end, pictures, Some(&mut each))
+    }
+
+    fn read_chunks(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+        mut on_logits: OnLogits,
+    ) -> Result<()> {
+        require(sequence.cursor.answer_start.is_none(), "a prompt cannot follow generated tokens in a sequence")?;
+        require((sequence.len()..=tokens.len()).contains(&end), "a read must end within the unread tokens")?;
+        let width = self.program.model.width;
+        let whole = |picture: &Picture| {
+            picture.rows.checked_mul(picture.columns).and_then(|cells| cells.checked_mul(width))
+                == Some(picture.embeddings.len())
+        };
+        require(pictures.iter().all(whole), "a picture needs one row of the model's width for each cell")?;
+        self.check_tokens(&tokens[sequence.len()..tokens.len().min(end + 1)])?;
+        if end > self.info.context {
+            return Err(RunnerError::ContextOverflow { tokens: end, context: self.info.context });
+        }
+        while sequence.len() < end {
+            let stop = end.min(sequence.len() + self.info.chunk_tokens);
+            self.read_chunk(sequence, tokens, stop, pictures, &mut on_logits)?;
+        }
+        Ok(())
+    }
+
+    fn read_chunk(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+        on_logits: &mut OnLogits,
+    ) -> Result<()> {
+        let (start, count) = (sequence.len(), end - sequence.len());
+        let common = Row { run_length: count as u32, ..self.prepare(sequence, end)? };
+        let mut rows: Vec<_> = (start..end)
+            .map(|index| Row {
+                token: tokens[index],
+                index: index as u32,
+                run_offset: (index - start) as u32,
+                ..common
+            })
+            .collect();
+        let next_position = self.place_rows(&mut rows, sequence.cursor.position, pictures)?;
+
+        // A draft cell takes the token after its own. A text's last has none, and nothing will attend to it.
+        let next_tokens: Vec<_> = (start..end).map(|index| tokens.get(index + 1).copied().unwrap_or(0)).collect();
+        let (row_bytes, table) = (size_of_val(&rows[..]), self.stagings.table.open()?);
+        put(table, &rows);
+        put(&mut table[row_bytes..], &next_tokens);
+        let bytes = row_bytes + size_of_val(&next_tokens[..]);
+        // SAFETY: the workspace's table is as large as the staging.
+        unsafe { self.stagings.table.send(self.workspace.at(self.workspace.table), bytes) }?;
+
+        let workspace = &self.workspace;
+        let mut recorder = workspace.recorder(&self.program, RowKind::Prompt, count, end);
+        recorder.opening();
+        let opening = recorder.take();
+        recorder.body(workspace.at(workspace.ngrams));
+        let head_input = (on_logits.is_some() || recorder.draft_follows_final_norm()).then(|| recorder.head_input());
+        let body = recorder.take();
+        let mut heads = Vec::new();
+        if let (Some(input), Some(_)) = (head_input, &on_logits) {
+            for first in (0..count).step_by(MAX_ROWS) {
+                let rows = first..count.min(first + MAX_ROWS);
+                recorder.head(input, rows.clone(), workspace.at(workspace.logits));
+                heads.push((rows.len(), recorder.take()));
+            }
+        }
+        recorder.draft_cache(workspace.at(workspace.table + row_bytes));
+        let draft_cache = recorder.take();
+
+        self.run(&opening)?;
+        self.send_ngrams(&Trigram::each(&sequence.cursor.recent, &tokens[start..end]).collect::<Vec<_>>())?;
+        self.run(&body)?;
+        let mut logits = Vec::new();
+        for (rows, head) in heads {
+            self.run(&head)?;
+            logits.clear();
+            self.download_logits(rows, &mut logits)?;
+            on_logits.iter_mut().for_each(|each| logits.chunks(self.info.vocabulary).for_each(each));
+        }
+        self.run(&draft_cache)?;
+        sequence.cursor.push(&tokens[start..end]);
+        sequence.cursor.position = next_position;
+        Ok(())
+    }
+
+    /// Gives rows their positions and uploads those of pictures. Returns the position that follows.
+    ///
+    /// All cells of a picture share its first position as their time, so that stands still until the picture ends.
+    fn place_rows(&self, rows: &mut [Row], mut position: u32, pictures: &[Picture]) -> Result<u32> {
+        let (width, start) = (self.program.model.width, rows[0].index as usize);
+        let end = start + rows.len();
+        let room =
+            |index: usize| self.workspace.at::<f32>(self.workspace.temporaries).wrapping_add((index - start) * width);
+        let pictures: Vec<_> = pictures.iter().filter(|picture| picture.start < end && start < picture.end()).collect();
+        for (row, index) in rows.iter_mut().zip(start..) {
+            match pictures.iter().find(|picture| (picture.start..picture.end()).contains(&index)) {
+                None => {
+                    row.position = [position; 3];
+                    position += 1;
+                }
+                Some(picture) => {
+                    let cell = index - picture.start;
+                    row.position =
+                        [0, cell / picture.columns, cell % picture.columns].map(|step| position + step as u32);
+                    row.embedding = room(index);
+                    if index + 1 == picture.end() {
+                        position += picture.rows.max(picture.columns) as u32;
+                    }
+                }
+            }
+        }
+        for picture in pictures {
+            let (first, last) = (picture.start.max(start), picture.end().min(end));
+            let values = &picture.embeddings[(first - picture.start) * width..(last - picture.start) * width];
+            // SAFETY: the temporaries have room for a row of floats for each row, and the copy ends before the borrow.
+            unsafe { self.device.copy(room(first).cast(), values.as_ptr().cast(), size_of_val(values)) }?;
+            self.synchronize()?;
+        }
+        Ok(position)
+    }
+
+    /// Queues a part of a chunk.
+    fn run(&mut self, listing: &Listing) -> Result<()> {
+        let needed = self.device.scratch_bytes(&listing.ops);
+        if needed > self.prompt_scratch.bytes() {
+            // Scratch was measured on the largest chunk, and a smaller one may split its sums more ways.
+            self.prompt_scratch = self.device.allocate(needed)?;
+        }
+        // SAFETY: the recorder names only this runner's weights and workspace, and the table that has just been sent
+        // names a sequence of this runner with pages up to its last row. All outlive the queued work.
+        unsafe {
+            match &mut self.profile {
+                Some(profile) => measure::profile(&self.device, listing, &self.prompt_scratch, profile),
+                None => Ok(self.device.run(&listing.ops, &self.prompt_scratch)?),
+            }
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! What the model remembers of one text, and copies of it on the device and in RAM.
+//!
+//! A page that a sequence has filled is never written again, so copies share it.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use strata_kernels::ops::{PAGE_TOKENS, Page, Row};
+
+use super::Runner;
+use super::error::{Result, RunnerError, require};
+use super::layout::pages_for;
+use super::pool::Lease;
+use super::staging::put;
+
+/// A sequence on the device. Dropping it frees its memory.
+pub struct Sequence {
+    pub(super) cursor: Cursor,
+    head: Lease,
+    pages: Vec<Arc<Paired<Lease, HostBytes>>>,
+    /// How many of the pages the device's table lists.
+    listed: usize,
+}
+
+/// A copy of a sequence in RAM. Copies of one conversation share their full pages.
+pub struct Parked {
+    cursor: Cursor,
+    head: HostBytes,
+    pages: Vec<Arc<Paired<HostBytes, Lease>>>,
+}
+
+/// How far a sequence has come.
+#[derive(Clone, Default)]
+pub(super) struct Cursor {
+    pub length: usize,
+    /// The next token's position, which falls behind its index after a picture.
+    pub position: u32,
+    /// The last two tokens.
+    pub recent: Vec<u32>,
+    /// The index of the first sampled token, once there has been a generated window.
+    pub answer_start: Option<usize>,
+    pub kept_drafts: u32,
+}
+
+/// A page in one kind of memory, which knows its copy in the other kind while that lives.
+struct Paired<Here, There> {
+    memory: Here,
+    copy: Mutex<Weak<Paired<There, Here>>>,
+}
+
+/// Bytes that are counted in [`Runner::parked_bytes`].
+struct HostBytes {
+    bytes: Vec<u8>,
+    total: Arc<AtomicUsize>,
+}
+
+impl Drop for HostBytes {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes.len(), Ordering::Relaxed);
+    }
+}
+
+impl<Here, There> Paired<Here, There> {
+    fn new(memory: Here) -> Arc<Self> {
+        Arc::new(Self { memory, copy: Mutex::default() })
+    }
+
+    fn copy(&self) -> Option<Arc<Paired<There, Here>>> {
+        self.copy.lock().unwrap_or_else(PoisonError::into_inner).upgrade()
+    }
+
+    fn pair(self: &Arc<Self>, copy: &Arc<Paired<There, Here>>) {
+        *self.copy.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(copy);
+        *copy.copy.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(self);
+    }
+}
+
+impl Cursor {
+    /// Moves past `tokens`, leaving the position to the caller.
+    pub fn push(&mut self, tokens: &[u32]) {
+        self.length += tokens.len();
+        self.recent.extend(&tokens[tokens.len().saturating_sub(2)..]);
+        self.recent.drain(..self.recent.len().saturating_sub(2));
+    }
+
+    fn full_pages(&self) -> usize {
+        self.length / PAGE_TOKENS as usize
+    }
+}
+
+impl Sequence {
+    /// The tokens that it has read.
+    pub fn len(&self) -> usize {
+        self.cursor.length
+    }
+
+    /// Whether it has read nothing.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The tokens that its pages have room for.
+    pub(super) fn capacity(&self) -> usize {
+        self.pages.len() * PAGE_TOKENS as usize
+    }
+}
+
+impl Parked {
+    /// The tokens that the sequence had read.
+    pub fn len(&self) -> usize {
+        self.cursor.length
+    }
+
+    /// Whether it had read nothing.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The recurrent state and then each page, as the device holds them.
+    pub fn contents(&self) -> impl Iterator<Item = &[u8]> {
+        [&self.head].into_iter().chain(self.pages.iter().map(|page| &page.memory)).map(|host| &host.bytes[..])
+    }
+}
+
+impl Runner {
+    /// Starts a sequence, unless memory is short for now.
+    pub fn open(&mut self) -> Result<Option<Sequence>> {
+        let Some(sequence) = self.empty_sequence(Cursor::default())? else { return Ok(None) };
+        let bytes = self.program.layout.page_table_offset(self.info.context);
+        // SAFETY: the range lies in the head, which is this sequence's alone.
+        unsafe { self.device.clear(sequence.head.at(0), bytes) }?;
+        Ok(Some(sequence))
+    }
+
+    /// Makes room for `tokens` in all, or for the whole context if that is less. False if memory is short for now.
+    pub fn reserve(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<bool> {
+        self.check_owner(sequence)?;
+        let missing = pages_for(tokens.min(self.info.context)).saturating_sub(sequence.pages.len());
+        let leases = (0..missing).map(|_| self.pool.lease(1).transpose()).collect::<Option<Result<Vec<_>>>>();
+        let Some(leases) = leases.transpose()? else { return Ok(false) };
+        for lease in leases {
+            // Kernels may read past a sequence's end and weigh that by zero, so it must hold numbers.
+            // SAFETY: the page is this sequence's alone.
+            unsafe { self.device.clear(lease.at(0), self.program.layout.page_bytes()) }?;
+            sequence.pages.push(Paired::new(lease));
+        }
+        Ok(true)
+    }
+
+    /// Copies a sequence on the device, unless memory is short for now.
+    pub fn fork(&mut self, sequence: &Sequence) -> Result<Option<Sequence>> {
+        self.check_owner(sequence)?;
+        let Some(mut fork) = self.empty_sequence(sequence.cursor.clone())? else { return Ok(None) };
+        let layout = &self.program.layout;
+        fork.pages.extend_from_slice(&sequence.pages[..sequence.cursor.full_pages()]);
+        if fork.capacity() < sequence.len() {
+            let Some(page) = self.pool.lease(1)? else { return Ok(None) };
+            // SAFETY: both are whole pages of this pool, and the target is new.
+            unsafe {
+                self.device.copy(page.at(0), sequence.pages[fork.pages.len()].memory.at(0), layout.page_bytes())
+            }?;
+            fork.pages.push(Paired::new(page));
+        }
+        // SAFETY: both are heads of this pool, and the target is new.
+        unsafe { self.device.copy(fork.head.at(0), sequence.head.at(0), layout.used_head_bytes(sequence.len())) }?;
+        Ok(Some(fork))
+    }
+
+    /// Copies a sequence to RAM.
+    pub fn park(&mut self, sequence: &Sequence) -> Result<Parked> {
+        self.check_owner(sequence)?;
+        let layout = &self.program.layout;
+        let mut pages = Vec::new();
+        for (index, page) in sequence.pages[..pages_for(sequence.len())].iter().enumerate() {
+            let copy = match page.copy() {
+                Some(copy) => copy,
+                None => Paired::new(self.download(&page.memory, layout.page_bytes())?),
+            };
+            if index < sequence.cursor.full_pages() {
+                page.pair(&copy);
+            }
+            pages.push(copy);
+        }
+        let head = self.download(&sequence.head, layout.used_head_bytes(sequence.len()))?;
+        Ok(Parked { cursor: sequence.cursor.clone(), head, pages })
+    }
+
+    /// Copies a parked sequence to the device, unless memory is short for now.
+    pub fn restore(&mut self, parked: &Parked) -> Result<Option<Sequence>> {
+        require(Arc::ptr_eq(&parked.head.total, &self.parked_bytes), "the sequence was parked by another runner")?;
+        let Some(mut sequence) = self.empty_sequence(parked.cursor.clone())? else { return Ok(None) };
+        let mut missing = Vec::new();
+        for (index, page) in parked.pages.iter().enumerate() {
+            sequence.pages.push(match page.copy() {
+                Some(copy) => copy,
+                None => {
+                    let Some(lease) = self.pool.lease(1)? else { return Ok(None) };
+                    missing.push(index);
+                    Paired::new(lease)
+                }
+            });
+        }
+        for index in missing {
+            self.upload(&sequence.pages[index].memory, &parked.pages[index].memory)?;
+            if index < parked.cursor.full_pages() {
+                parked.pages[index].pair(&sequence.pages[index]);
+            }
+        }
+        self.upload(&sequence.head, &parked.head)?;
+        Ok(Some(sequence))
+    }
+
+    /// The bytes that sequences can still take.
+    pub fn available_bytes(&self) -> usize {
+        self.pool.available_bytes()
+    }
+
+    /// The bytes of RAM that parked sequences hold.
+    pub fn parked_bytes(&self) -> usize {
+        self.parked_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Readies a sequence for a window that takes it to `end`, and gives what its rows have in common.
+    pub(super) fn prepare(&mut self, sequence: &mut Sequence, end: usize) -> Result<Row> {
+        let context = self.info.context;
+        if end > context {
+            return Err(RunnerError::ContextOverflow { tokens: end, context });
+        }
+        if !self.reserve(sequence, end)? {
+            return Err(RunnerError::NoSequenceMemory);
+        }
+        let table = sequence.head.at::<Page>(self.program.layout.page_table_offset(context));
+        if sequence.listed < sequence.pages.len() {
+            let pooled = self.program.layout.keys_values_bytes;
+            let entries: Vec<_> = (sequence.pages[sequence.listed..].iter())
+                .map(|page| Page { keys_values: page.memory.at(0), pooled_keys: page.memory.at(pooled) })
+                .collect();
+            let staging = &mut self.stagings.page_table;
+            put(staging.open()?, &entries);
+            // SAFETY: the table has an entry for each page of the context, and is this sequence's alone.
+            unsafe { staging.send(table.wrapping_add(sequence.listed).cast(), size_of_val(&entries[..])) }?;
+            sequence.listed = sequence.pages.len();
+        }
+        Ok(Row { state: sequence.head.at(0), pages: table, ..Row::default() })
+    }
+
+    /// Fills the unread pages up to `end` with copies of the full ones, in turn.
+    pub(super) fn repeat_pages(&self, sequence: &Sequence, end: usize) -> Result<()> {
+        let sources = sequence.pages[..sequence.cursor.full_pages()].iter().cycle();
+        for (target, source) in sequence.pages[pages_for(sequence.len())..pages_for(end)].iter().zip(sources) {
+            // SAFETY: both are whole pages of this pool, and an unread page is its sequence's alone.
+            unsafe { self.device.copy(target.memory.at(0), source.memory.at(0), self.program.layout.page_bytes()) }?;
+        }
+        Ok(())
+    }
+
+    fn check_owner(&self, sequence: &Sequence) -> Result<()> {
+        require(self.pool.owns(&sequence.head), "the sequence belongs to another runner")
+    }
+
+    fn empty_sequence(&self, cursor: Cursor) -> Result<Option<Sequence>> {
+        let head = self.pool.lease(self.program.layout.head_pages(self.info.context))?;
+        Ok(head.map(|head| Sequence { cursor, head, pages: Vec::new(), listed: 0 }))
+    }
+
+    fn download(&self, lease: &Lease, length: usize) -> Result<HostBytes> {
+        let mut bytes = vec![0; length];
+        // SAFETY: callers ask for no more than the lease holds, and the copy ends before the vector is used.
+        unsafe { self.device.copy(bytes.as_mut_ptr(), lease.at(0), length) }?;
+        self.device.synchronize()?;
+        self.parked_bytes.fetch_add(length, Ordering::Relaxed);
+        Ok(HostBytes { bytes, total: self.parked_bytes.clone() })
+    }
+
+    fn upload(&self, lease: &Lease, host: &HostBytes) -> Result<()> {
+        // SAFETY: the bytes came from a lease of the same size, and the copy ends before the borrow does.
+        unsafe { self.device.copy(lease.at(0), host.bytes.as_ptr(), host.bytes.len()) }?;
+        Ok(self.device.synchronize()?)
+    }
+}

@@ -1,0 +1,45 @@
+//! Host memory that is filled, copied to the device without waiting, and filled again.
+
+use strata_kernels::{Buffer, Device, Fence};
+
+use super::error::Result;
+
+pub(super) struct Staging {
+    device: Device,
+    buffer: Buffer,
+    /// The end of the last copy.
+    sent: Option<Fence>,
+}
+
+impl Staging {
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Ok(Self { device: device.clone(), buffer: device.allocate_host(bytes)?, sent: None })
+    }
+
+    /// Waits until the last contents have been copied, and gives the memory.
+    pub fn open(&mut self) -> Result<&mut [u8]> {
+        if let Some(fence) = self.sent.take() {
+            fence.wait()?;
+        }
+        // SAFETY: the buffer is host memory that no copy is reading, and it stays borrowed.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.pointer(), self.buffer.bytes()) })
+    }
+
+    /// Queues a copy of the first `bytes`.
+    ///
+    /// # Safety
+    /// `target` must be that many bytes of the device's memory, which only the device's own queue uses.
+    pub unsafe fn send(&mut self, target: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the source is checked, and is not written again before the fence. The caller vouches for the rest.
+        unsafe { self.device.copy(target, self.buffer.range(0, bytes), bytes) }?;
+        self.sent = Some(self.device.fence()?);
+        Ok(())
+    }
+}
+
+/// Writes `values` at the start of `bytes`.
+pub(super) fn put<T: Copy>(bytes: &mut [u8], values: &[T]) {
+    let bytes = &mut bytes[..size_of_val(values)];
+    // SAFETY: the lengths are equal and the borrows disjoint. Any padding is only ever copied on.
+    unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(values.as_ptr().cast(), bytes.len()) }
+}

@@ -1,0 +1,127 @@
+//! The weights that every token reads, packed on the device and found by their description.
+
+use std::collections::HashMap;
+
+use rayon::ThreadPool;
+use strata_kernels::ops::{Matrix, STREAMS};
+use strata_kernels::{Buffer, Device, pack};
+use strata_model::layers::{Ffn, Layer, Mixer, Read, Swiglu, Vector};
+use strata_model::{Model, Tensor};
+
+use super::error::Result;
+use super::image::Image;
+
+/// All weights but the routed experts and the n-gram table.
+///
+/// Until they are loaded their addresses are only offsets, which is enough to measure a recording.
+#[derive(Default)]
+pub(super) struct Weights {
+    image: Image,
+    matrices: HashMap<Tensor, usize>,
+    /// By the address of the description's copy.
+    vectors: HashMap<usize, usize>,
+    rope_frequencies: usize,
+    buffer: Option<Buffer>,
+}
+
+impl Weights {
+    pub fn plan(model: &Model) -> Self {
+        let mut weights = Self::default();
+        weights.add_matrices([&model.embedding, &model.head]);
+        model.layers.iter().for_each(|layer| weights.add_layer(layer));
+        weights.add_read(&model.head_read);
+        if let Some(draft) = &model.draft {
+            weights.add_vectors([&draft.embedding_norm, &draft.hidden_norm]);
+            weights.add_matrices([&draft.embedding_projection, &draft.hidden_projection]);
+            weights.add_layer(&draft.layer);
+            weights.add_read(&draft.head_read);
+        }
+        weights.rope_frequencies = weights.image.add_floats(&model.rope.frequencies().into());
+        weights
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.image.bytes()
+    }
+
+    pub fn load(&mut self, device: &Device, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        self.buffer = Some(self.image.load(device, pool, progress)?);
+        Ok(())
+    }
+
+    pub fn matrix(&self, matrix: &Tensor) -> Matrix {
+        Matrix {
+            data: self.address(self.matrices[matrix]),
+            format: matrix.format(),
+            inputs: matrix.inputs() as u32,
+            outputs: matrix.outputs() as u32,
+            strip_bytes: pack::strip_bytes(matrix.format(), matrix.inputs()) as u32,
+        }
+    }
+
+    pub fn vector(&self, vector: &Vector) -> *const f32 {
+        self.address(self.vectors[&vector.as_ptr().addr()])
+    }
+
+    pub fn rope_frequencies(&self) -> *const f32 {
+        self.address(self.rope_frequencies)
+    }
+
+    fn address<T>(&self, offset: usize) -> *const T {
+        super::base_of(&self.buffer).wrapping_add(offset).cast()
+    }
+
+    fn add_layer(&mut self, layer: &Layer) {
+        if let Some(ple) = &layer.ple {
+            self.add_matrices([&ple.key, &ple.value]);
+            self.add_vectors([&ple.key_norm, &ple.query_norm, &ple.conv_norm, &ple.conv]);
+        }
+        self.add_read(&layer.mixer_read);
+        match &layer.mixer {
+            Mixer::Gdn(gdn) => {
+                self.add_matrices([&gdn.qkv, &gdn.gate, &gdn.alpha, &gdn.beta, &gdn.output]);
+                self.add_vectors([&gdn.conv, &gdn.decay, &gdn.decay_bias, &gdn.norm]);
+            }
+            Mixer::Attention(attention) => {
+                self.add_matrices([&attention.query, &attention.key, &attention.value, &attention.output]);
+                self.add_vectors(attention.query_norm.iter().chain(&attention.key_norm));
+                if let Some(indexer) = &attention.indexer {
+                    self.add_matrices([&indexer.query, &indexer.key]);
+                    self.add_vectors([&indexer.query_norm, &indexer.key_norm]);
+                }
+            }
+        }
+        self.add_read(&layer.ffn_read);
+        let Swiglu { gate, up, down } = match &layer.ffn {
+            Ffn::Dense(ffn) => &**ffn,
+            Ffn::Moe(moe) => {
+                self.add_matrices([&moe.router, &moe.shared_router]);
+                &moe.shared
+            }
+        };
+        self.add_matrices([gate, up, down]);
+    }
+
+    fn add_read(&mut self, read: &Read) {
+        match read {
+            Read::Norm(norm) => self.add_vectors([norm]),
+            Read::Hyper(hyper) => {
+                self.add_vectors([&hyper.norm]);
+                self.add_matrices([&hyper.down].into_iter().chain(&hyper.inject));
+                self.matrices.insert(hyper.up.clone(), self.image.add_matrix(&hyper.up, STREAMS as usize));
+            }
+        }
+    }
+
+    fn add_matrices<'a>(&mut self, matrices: impl IntoIterator<Item = &'a Tensor>) {
+        for matrix in matrices {
+            self.matrices.entry(matrix.clone()).or_insert_with(|| self.image.add_matrix(matrix, 1));
+        }
+    }
+
+    fn add_vectors<'a>(&mut self, vectors: impl IntoIterator<Item = &'a Vector>) {
+        for vector in vectors {
+            self.vectors.insert(vector.as_ptr().addr(), self.image.add_floats(vector));
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The memory that windows work in, and the stages of a generated window, whose addresses all point into it.
+
+use strata_kernels::ops::{
+    Advance, Logprobs, MAX_GENERATED_ROWS, Pick, ROW_TILE, Row, RowKind, Sample, Sampling, TokenBias, Window,
+};
+use strata_kernels::{Buffer, Device};
+
+use super::error::Result;
+use super::generate::MAX_LOGIT_BIAS;
+use super::recorder::{Listing, Program, Recorder};
+
+pub(super) const MAX_ROWS: usize = MAX_GENERATED_ROWS as usize;
+/// A generated window's table holds its rows, then their sampling entries, then any masks and biases.
+pub(super) const TABLE_SAMPLING: usize = MAX_ROWS * size_of::<Row>();
+pub(super) const TABLE_EXTRAS: usize = TABLE_SAMPLING + MAX_ROWS * size_of::<Sampling>();
+
+/// What a generated window leaves in host memory.
+#[repr(C)]
+pub(super) struct Results {
+    pub samples: [u32; MAX_ROWS],
+    /// By run, then by the draft's index in its sequence, modulo the length.
+    pub drafts: [[u32; ROW_TILE as usize]; MAX_ROWS],
+    pub logprobs: [Logprobs; MAX_ROWS],
+}
+
+/// A part of a generated window that is recorded once and replayed. Its counts are [`padded`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Stage {
+    /// Up to the first use of n-gram rows.
+    Opening { rows: usize },
+    /// The rest of the model, and sampling.
+    Body { rows: usize },
+    /// Fills the draft layer's cache, and starts a chain for each of `runs`.
+    DraftCache { rows: usize, runs: usize },
+    /// Drafts one more token for each run.
+    Draft { runs: usize },
+}
+
+/// Beyond one tile, kernels work on whole tiles of rows, so one recording serves all counts that fill the same tiles.
+pub(super) fn padded(rows: usize) -> usize {
+    if rows <= ROW_TILE as usize { rows } else { rows.next_multiple_of(ROW_TILE as usize) }
+}
+
+/// Offsets into one buffer. Until that is allocated, the workspace can only measure recordings.
+#[derive(Default)]
+pub(super) struct Workspace {
+    pub context: usize,
+    pub table: usize,
+    pub table_bytes: usize,
+    pub ngrams: usize,
+    pub ngram_bytes: usize,
+    pub logits: usize,
+    streams: usize,
+    samples: usize,
+    chain_rows: usize,
+    chain_sampling: usize,
+    chain_streams: usize,
+    pub temporaries: usize,
+    end: usize,
+    pub prompt_scratch_bytes: usize,
+    pub window_scratch_bytes: usize,
+    buffer: Option<Buffer>,
+    results: Option<Buffer>,
+}
+
+impl Workspace {
+    pub fn plan(program: &Program, device: &Device, chunk: usize, context: usize) -> Self {
+        let model = &program.model;
+        let (rows, stream_bytes) = (chunk.max(MAX_ROWS), model.architecture.streams() * model.width * size_of::<f32>());
+        let extras = mask_words(model.vocabulary) * size_of::<u32>() + MAX_LOGIT_BIAS * size_of::<TokenBias>();
+        let table_bytes = (rows * (size_of::<Row>() + size_of::<u32>())).max(TABLE_EXTRAS + MAX_ROWS * extras);
+        let ngram_bytes = model.ple().map_or(0, |ple| rows * ple.key.inputs() * program.activation_bytes);
+        let mut end = 0;
+        let mut take = |bytes: usize| {
+            let start = end;
+            end += bytes.next_multiple_of(256);
+            start
+        };
+        let mut workspace = Self {
+            context,
+            table: take(table_bytes),
+            table_bytes,
+            ngrams: take(ngram_bytes),
+            ngram_bytes,
+            logits: take(MAX_ROWS * model.vocabulary * size_of::<f32>()),
+            streams: take(rows * stream_bytes),
+            samples: take(MAX_ROWS * size_of::<u32>()),
+            chain_rows: take(MAX_ROWS * size_of::<Row>()),
+            chain_sampling: take(MAX_ROWS * size_of::<Sampling>()),
+            chain_streams: take(MAX_ROWS * stream_bytes),
+            temporaries: take(0),
+            ..Self::default()
+        };
+
+        let mut recorder = workspace.recorder(program, RowKind::Prompt, rows, context.max(rows));
+        recorder.opening();
+        recorder.body(workspace.at(workspace.ngrams));
+        let input = recorder.head_input();
+        recorder.head(input, 0..MAX_ROWS, workspace.at(workspace.logits));
+        if let Some(draft) = &model.draft {
+            recorder.draft(draft);
+        }
+        workspace.prompt_scratch_bytes = device.scratch_bytes(&recorder.take().ops);
+        // Pictures' rows wait among the temporaries until the embedding has read them.
+        workspace.end = workspace.temporaries + recorder.peak.max(rows * model.width * size_of::<f32>());
+
+        let stages = (1..=MAX_ROWS).filter(|&rows| padded(rows) == rows).flat_map(|rows| {
+            let runs = rows;
+            [Stage::Opening { rows }, Stage::Body { rows }, Stage::DraftCache { rows, runs }, Stage::Draft { runs }]
+        });
+        let scratch = stages.map(|stage| device.scratch_bytes(&workspace.listing(program, stage).ops));
+        workspace.window_scratch_bytes = scratch.max().unwrap_or(0);
+        workspace
+    }
+
+    /// The device memory that it takes, scratch included.
+    pub fn bytes(&self) -> usize {
+        self.end + self.prompt_scratch_bytes + self.window_scratch_bytes
+    }
+
+    pub fn allocate(&mut self, device: &Device) -> Result<()> {
+        self.buffer = Some(device.allocate(self.end)?);
+        self.results = Some(device.allocate_host(size_of::<Results>())?);
+        Ok(())
+    }
+
+    pub fn at<T>(&self, offset: usize) -> *mut T {
+        super::base_of(&self.buffer).wrapping_add(offset).cast()
+    }
+
+    pub fn results(&self) -> *mut Results {
+        super::base_of(&self.results).cast()
+    }
+
+    /// A recorder for the rows at the start of the table.
+    pub fn recorder<'a>(&self, program: &'a Program, kind: RowKind, rows: usize, depth: usize) -> Recorder<'a> {
+        let window = Window { rows: self.at(self.table), count: rows as u32, kind, depth: depth as u32 };
+        Recorder::new(program, window, self.at(self.streams), self.at(self.temporaries))
+    }
+
+    pub fn listing(&self, program: &Program, stage: Stage) -> Listing {
+        let (Stage::Opening { rows }
+        | Stage::Body { rows }
+        | Stage::DraftCache { rows, .. }
+        | Stage::Draft { runs: rows }) = stage;
+        let model = &program.model;
+        let mut recorder = self.recorder(program, RowKind::Generated, rows, self.context);
+        let result = |offset| self.results().wrapping_byte_add(offset);
+        let sample = Sample {
+            logits: self.at(self.logits),
+            sampling: self.at(self.table + TABLE_SAMPLING),
+            rows: rows as u32,
+            width: model.vocabulary as u32,
+            vocabulary: model.sampled_vocabulary as u32,
+            tokens: self.at(self.samples),
+            ..Sample::default()
+        };
+        match (stage, &model.draft) {
+            (Stage::Opening { .. }, _) => recorder.opening(),
+            (Stage::Body { .. }, _) => {
+                recorder.body(self.at(self.ngrams));
+                let input = recorder.head_input();
+                recorder.head(input, 0..rows, sample.logits);
+                let host_tokens = result(std::mem::offset_of!(Results, samples)).cast();
+                let logprobs = result(std::mem::offset_of!(Results, logprobs)).cast();
+                recorder.push("sample", Sample { host_tokens, logprobs, ..sample });
+            }
+            (Stage::DraftCache { runs, .. }, Some(_)) => {
+                // Before the cache is filled, which overwrites the streams.
+                let pick = Pick {
+                    window: recorder.window,
+                    sampling: sample.sampling,
+                    samples: sample.tokens,
+                    streams: recorder.streams,
+                    width: (model.architecture.streams() * model.width) as u32,
+                    count: runs as u32,
+                    chain_rows: self.at(self.chain_rows),
+                    chain_sampling: self.at(self.chain_sampling),
+                    chain_streams: self.at(self.chain_streams),
+                };
+                if runs > 0 {
+                    recorder.push("pick", pick);
+                }
+                recorder.draft_cache(sample.tokens);
+            }
+            (Stage::Draft { .. }, Some(draft)) => {
+                let (chain_rows, sampling) = (self.at::<Row>(self.chain_rows), self.at(self.chain_sampling));
+                (recorder.window.rows, recorder.streams) = (chain_rows, self.at(self.chain_streams));
+                let input = recorder.draft(draft);
+                recorder.head(input, 0..rows, sample.logits);
+                recorder.push("sample", Sample { sampling, ..sample });
+                let (samples, drafts) = (sample.tokens, result(std::mem::offset_of!(Results, drafts)).cast());
+                recorder.push("advance", Advance { rows: chain_rows, sampling, samples, count: rows as u32, drafts });
+            }
+            (Stage::DraftCache { .. } | Stage::Draft { .. }, None) => {}
+        }
+        recorder.take()
+    }
+}
+
+/// The words in a mask of one bit a token.
+pub(super) fn mask_words(vocabulary: usize) -> usize {
+    vocabulary.div_ceil(u32::BITS as usize)
+}
