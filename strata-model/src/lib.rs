@@ -2,17 +2,23 @@
 //!
 //! [`Model::open`] checks a model's files and describes its [`layers`]. This crate knows no devices.
 
+mod chat;
 mod describe;
 mod error;
 pub mod gguf;
 pub mod layers;
 mod model;
 mod ngram;
+mod reply;
 mod rope;
 mod tensor;
+mod tokenizer;
 
+pub use chat::{Chat, ChatError, ChatTemplate, Message, Part, Prompt, Role, Tool, ToolCall};
 pub use error::{Error, Result};
 pub use model::{Architecture, Draft, Model, RecommendedSampling};
 pub use ngram::NgramHash;
+pub use reply::{Delta, ReplyOptions, ReplyParser};
 pub use rope::{Rope, Yarn};
 pub use tensor::Tensor;
+pub use tokenizer::{Detokenizer, Tokenizer};

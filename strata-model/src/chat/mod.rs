@@ -1,0 +1,136 @@
+//! Conversations, and the prompts that a model's template makes of them.
+
+mod jinja;
+mod mask;
+mod template;
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+pub use template::ChatTemplate;
+
+/// Why a tokenizer or template could not be loaded, or a chat not be turned into a prompt.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum ChatError {
+    /// The model's tokenizer is missing, damaged or of an unsupported kind.
+    #[error("the model's tokenizer cannot be used: {0}")]
+    Tokenizer(String),
+    /// The model's template does not compile or run.
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
+    /// The chat is not one that the model can be given.
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// A conversation. If it ends with an assistant's text, the reply continues that text.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Chat {
+    /// The turns, oldest first.
+    pub messages: Vec<Message>,
+    /// The functions that the model may call.
+    pub tools: Vec<Tool>,
+    /// Whether the model reasons before it answers. `None` leaves it to the template.
+    pub thinking: Option<bool>,
+    /// How hard it reasons, from `none` to `max`. The nearest level that the template knows is used.
+    pub effort: Option<String>,
+    /// Further variables for the template, such as `preserve_thinking`.
+    pub variables: Map<String, Value>,
+}
+
+/// Who a message is from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Instructions, which OpenAI also calls `developer`.
+    System,
+    /// The person or program that asks.
+    User,
+    /// The model.
+    Assistant,
+    /// The result of a call. Results follow in the order of their calls.
+    Tool,
+}
+
+/// One turn.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    /// Who it is from.
+    pub role: Role,
+    /// Its content, in order.
+    pub parts: Vec<Part>,
+    /// What an assistant thought before it answered.
+    pub reasoning: String,
+    /// The calls that an assistant made.
+    pub calls: Vec<ToolCall>,
+}
+
+impl Message {
+    /// A message of plain text.
+    pub fn new(role: Role, text: impl Into<String>) -> Self {
+        Self::with_parts(role, vec![Part::Text(text.into())])
+    }
+
+    /// A message of text and pictures.
+    pub fn with_parts(role: Role, parts: Vec<Part>) -> Self {
+        Self { role, parts, reasoning: String::new(), calls: Vec::new() }
+    }
+
+    /// Its text parts, joined.
+    pub fn text(&self) -> String {
+        let texts = self.parts.iter().filter_map(|part| match part {
+            Part::Text(text) => Some(text.as_str()),
+            Part::Picture(_) => None,
+        });
+        texts.collect()
+    }
+
+    /// Its pictures, in order.
+    pub fn pictures(&self) -> impl Iterator<Item = &Arc<[u8]>> {
+        self.parts.iter().filter_map(|part| match part {
+            Part::Text(_) => None,
+            Part::Picture(file) => Some(file),
+        })
+    }
+}
+
+/// A piece of a message's content.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    /// Text. Anything in it that looks like markup stays text.
+    Text(String),
+    /// The bytes of a picture file, not yet decoded.
+    Picture(Arc<[u8]>),
+}
+
+/// A function that the model may call.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tool {
+    /// The name that calls use.
+    pub name: String,
+    /// What it does; may be empty.
+    pub description: String,
+    /// The JSON schema of its arguments, or null.
+    pub parameters: Value,
+}
+
+/// A call that the model made.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ToolCall {
+    /// The function's name.
+    pub name: String,
+    /// The arguments, in the order they were written.
+    pub arguments: Map<String, Value>,
+}
+
+/// A chat as the model reads it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Prompt {
+    /// The token ids.
+    pub tokens: Vec<u32>,
+    /// Where each turn but the first starts, ascending: the places at which later prompts tend to branch off.
+    pub boundaries: Vec<usize>,
+    /// Each picture's file, with the index of the one placeholder token that stands for it.
+    pub pictures: Vec<(usize, Arc<[u8]>)>,
+    /// Whether the reply starts inside the reasoning.
+    pub thinking: bool,
+}

@@ -1,0 +1,240 @@
+//! Turns a [`Chat`] into a [`Prompt`] through the model's own template.
+//!
+//! The template runs unchanged. What it would refuse, though clients commonly send it, is adapted on the way in.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::jinja::Jinja;
+use super::mask::{Mask, SYSTEM_MARK, unmask};
+use crate::gguf::Metadata;
+use crate::tokenizer::Piece;
+use crate::{Chat, ChatError, Message, Model, Part, Prompt, Role, Tokenizer, Tool};
+
+const PICTURE_PLACEHOLDER: &str = "<|image_pad|>";
+
+/// A model's chat template.
+#[derive(Clone)]
+pub struct ChatTemplate {
+    source: Arc<str>,
+    jinja: Jinja,
+    takes_late_system: bool,
+    /// What the template appends to ask for a reply.
+    reply_header: String,
+}
+
+impl Model {
+    /// Compiles the model's chat template. Base models have none.
+    pub fn chat_template(&self) -> Result<Option<ChatTemplate>, ChatError> {
+        self.folder().map_or_else(|| ChatTemplate::from_gguf(self.metadata()), ChatTemplate::from_folder)
+    }
+}
+
+impl ChatTemplate {
+    /// Compiles a Jinja template.
+    pub fn new(source: &str) -> Result<Self, ChatError> {
+        let jinja = Jinja::compile(source)?;
+        let late = "a late instruction";
+        let takes_late_system = probe(&jinja, json!({"messages": [turn("user", "a"), turn("system", late)]}))
+            .is_some_and(|text| text.contains(late));
+        let [without, with] = [false, true].map(|ask| probe(&jinja, json!({"add_generation_prompt": ask})));
+        let reply_header = with.zip(without).and_then(|(with, without)| with.strip_prefix(&without).map(String::from));
+        Ok(Self { source: source.into(), jinja, takes_late_system, reply_header: reply_header.unwrap_or_default() })
+    }
+
+    /// The template in a GGUF's metadata. Base models have none.
+    pub fn from_gguf(metadata: &Metadata) -> Result<Option<Self>, ChatError> {
+        let source = metadata.get("tokenizer.chat_template").map_err(|error| ChatError::Template(error.to_string()))?;
+        source.map(Self::new).transpose()
+    }
+
+    /// The template in a Hugging Face folder's `chat_template.jinja` or `tokenizer_config.json`.
+    pub fn from_folder(folder: &Path) -> Result<Option<Self>, ChatError> {
+        if let Ok(source) = std::fs::read_to_string(folder.join("chat_template.jinja")) {
+            return Self::new(&source).map(Some);
+        }
+        let config = crate::tokenizer::read_optional_json(&folder.join("tokenizer_config.json"))?;
+        let source = match &config["chat_template"] {
+            Value::Array(named) => {
+                named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+            }
+            source => Some(source),
+        };
+        source.and_then(Value::as_str).map(Self::new).transpose()
+    }
+
+    /// The Jinja source.
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// Runs the template on an object of variables, adapting nothing.
+    pub fn render(&self, variables: &Value) -> Result<String, ChatError> {
+        self.jinja.render(variables)
+    }
+
+    /// The prompt that asks for the next reply in `chat`.
+    pub fn prompt(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, ChatError> {
+        let mask = Mask::new(tokenizer);
+        let (messages, opening) = match chat.messages.split_last() {
+            Some((last, earlier)) if last.role == Role::Assistant && last.calls.is_empty() => (earlier, last.text()),
+            _ => (&chat.messages[..], String::new()),
+        };
+        let mut variables = self.variables(tokenizer, &mask, chat, messages);
+        variables["add_generation_prompt"] = true.into();
+        if !opening.is_empty() {
+            variables["enable_thinking"] = false.into();
+        }
+        self.encode(tokenizer, self.render(&variables)? + &mask.text(&opening), messages)
+    }
+
+    /// The turns of `chat` as a later prompt will spell them, without asking for a reply.
+    pub fn history(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, ChatError> {
+        let mut variables = self.variables(tokenizer, &Mask::new(tokenizer), chat, &chat.messages);
+        variables["add_generation_prompt"] = false.into();
+        self.encode(tokenizer, self.render(&variables)?, &chat.messages)
+    }
+
+    fn variables(&self, tokenizer: &Tokenizer, mask: &Mask, chat: &Chat, messages: &[Message]) -> Value {
+        let mut variables = Value::from(mask.object(&chat.variables));
+        let (bos, eos) = tokenizer.end_texts();
+        variables["bos_token"] = bos.into();
+        variables["eos_token"] = eos.into();
+        variables["messages"] = self.messages(mask, messages).into();
+        variables["tools"] = match &chat.tools[..] {
+            [] => Value::Null,
+            tools => tools.iter().map(|tool| mask.json(&tool_json(tool))).collect(),
+        };
+        let effort = chat.effort.as_deref();
+        if let Some(thinking) = chat.thinking.or((effort == Some("none")).then_some(false)) {
+            variables["enable_thinking"] = thinking.into();
+        }
+        if let Some(effort) = effort.and_then(|effort| self.nearest_effort(effort)) {
+            variables["reasoning_effort"] = effort.into();
+        }
+        variables
+    }
+
+    fn nearest_effort(&self, effort: &str) -> Option<&'static str> {
+        let candidates: &[&str] = match effort {
+            "minimal" | "low" => &["low"],
+            "medium" => &["medium"],
+            "high" => &["high", "xhigh"],
+            "xhigh" | "max" => &["xhigh", "high"],
+            _ => &[],
+        };
+        candidates.iter().copied().find(|level| probe(&self.jinja, json!({"reasoning_effort": level})).is_some())
+    }
+
+    fn messages(&self, mask: &Mask, messages: &[Message]) -> Vec<Value> {
+        let is_instruction = |message: &Message| message.role == Role::System && message.pictures().next().is_none();
+        let (leading, rest) = messages.split_at(messages.iter().take_while(|message| is_instruction(message)).count());
+        let system = match leading {
+            [] => None,
+            [only] => Some(only.text()),
+            several => {
+                let texts = several.iter().map(|message| message.text().trim().to_owned());
+                Some(texts.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n"))
+            }
+        };
+        let rest = rest.iter().map(|message| {
+            let disguised = message.role == Role::System && !(self.takes_late_system && is_instruction(message));
+            message_json(mask, message, disguised)
+        });
+        system.map(|text| turn("system", &mask.text(&text))).into_iter().chain(rest).collect()
+    }
+
+    fn encode(&self, tokenizer: &Tokenizer, mut text: String, messages: &[Message]) -> Result<Prompt, ChatError> {
+        if messages.is_empty() {
+            return Err(ChatError::Refused("the chat has no message to answer".into()));
+        }
+        if text.contains(SYSTEM_MARK) {
+            text = text.replace(&format!("user\n{SYSTEM_MARK}"), "system\n");
+        }
+        let turn_start = match tokenizer.pieces(&self.reply_header).first() {
+            Some(&Piece::Added(id)) => Some(id),
+            _ => None,
+        };
+        let placeholder = tokenizer.added_token(PICTURE_PLACEHOLDER);
+        let mut prompt = Prompt { thinking: text.trim_end().ends_with("<think>"), ..Prompt::default() };
+        let mut places = Vec::new();
+        for piece in tokenizer.pieces(&text) {
+            match piece {
+                Piece::Text(text) => tokenizer.append_plain(&unmask(text), &mut prompt.tokens),
+                Piece::Added(id) => {
+                    let index = prompt.tokens.len();
+                    prompt.boundaries.extend((Some(id) == turn_start && index > 0).then_some(index));
+                    places.extend((Some(id) == placeholder).then_some(index));
+                    prompt.tokens.push(id);
+                }
+            }
+        }
+        let pictures: Vec<_> = messages.iter().flat_map(Message::pictures).cloned().collect();
+        if pictures.len() != places.len() {
+            return Err(ChatError::Refused(
+                "this model's chat format has no place for pictures; send text only".into(),
+            ));
+        }
+        prompt.pictures = places.into_iter().zip(pictures).collect();
+        Ok(prompt)
+    }
+}
+
+/// Renders a one-line chat with `overrides`, to learn what the template accepts.
+fn probe(jinja: &Jinja, overrides: Value) -> Option<String> {
+    let mut variables = json!({"messages": [turn("user", "a")], "bos_token": "", "eos_token": ""});
+    variables.as_object_mut()?.extend(overrides.as_object()?.clone());
+    jinja.render(&variables).ok()
+}
+
+fn turn(role: &str, text: &str) -> Value {
+    json!({"role": role, "content": text})
+}
+
+/// A `disguised` system message goes in as a user's, marked so that its header can be put right afterwards.
+fn message_json(mask: &Mask, message: &Message, disguised: bool) -> Value {
+    let role = match message.role {
+        Role::System if !disguised => "system",
+        Role::System | Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    };
+    // Many templates take only strings, so a list is passed only where pictures need one.
+    let content = if message.pictures().next().is_some() {
+        let parts = message.parts.iter().map(|part| match part {
+            Part::Text(text) => json!({"type": "text", "text": mask.text(text)}),
+            Part::Picture(_) => json!({"type": "image"}),
+        });
+        parts.collect()
+    } else if disguised {
+        Value::from(SYSTEM_MARK.to_owned() + &mask.text(message.text().trim()))
+    } else {
+        mask.text(&message.text()).into()
+    };
+    let mut json = json!({"role": role});
+    json["content"] = content;
+    if !message.reasoning.is_empty() {
+        json["reasoning_content"] = mask.text(&message.reasoning).into();
+    }
+    if !message.calls.is_empty() {
+        let calls = message.calls.iter().map(|call| {
+            let function = json!({"name": mask.text(&call.name), "arguments": mask.object(&call.arguments)});
+            json!({"type": "function", "function": function})
+        });
+        json["tool_calls"] = calls.collect();
+    }
+    json
+}
+
+fn tool_json(tool: &Tool) -> Value {
+    let mut function = json!({"name": tool.name});
+    if !tool.description.is_empty() {
+        function["description"] = tool.description.clone().into();
+    }
+    if !tool.parameters.is_null() {
+        function["parameters"] = tool.parameters.clone();
+    }
+    json!({"type": "function", "function": function})
+}
