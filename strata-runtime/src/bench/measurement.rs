@@ -1,0 +1,116 @@
+//! The benchmark's results, as data and as lines of text.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// One result. A `share` is of the GPU's peak, from 0 to 1, and is absent on the CPU.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Measurement {
+    /// A prompt, from token ids to the first sampled token.
+    Prompt {
+        /// Its length.
+        tokens: usize,
+        /// The median time.
+        milliseconds: f64,
+        /// Its length over that time.
+        tokens_per_second: f64,
+        /// Its products with the weights, against the tensor cores' f16 rate.
+        share: Option<f64>,
+    },
+    /// A window of one sequence, with the host's step, the head and sampling.
+    Window {
+        /// Its rows.
+        rows: usize,
+        /// The tokens before it.
+        depth: usize,
+        /// Whether it used the model's recommended sampling in place of greedy choice.
+        sampled: bool,
+        /// The steps that the draft layer took after it.
+        draft_steps: usize,
+        /// The median time.
+        milliseconds: f64,
+        /// The bytes that one row must read, against the memory's rate.
+        share: Option<f64>,
+    },
+    /// Greedy replies, counted from the last stream's first token to the first stream's last.
+    Generation {
+        /// The requests served at once.
+        streams: usize,
+        /// The length of each one's prompt.
+        depth: usize,
+        /// Whether drafts were on.
+        drafts: bool,
+        /// Of all streams together.
+        tokens_per_second: f64,
+        /// Draft tokens that were checked.
+        drafts_offered: u64,
+        /// Draft tokens that were right.
+        drafts_accepted: u64,
+        /// The bytes that one row must read, for every window, against the memory's rate.
+        share: Option<f64>,
+    },
+    /// Where the time of one window or chunk goes. Operations are timed one by one, so they do not overlap.
+    Profile {
+        /// What was run.
+        subject: String,
+        /// In the order that they first ran.
+        operations: Vec<Operation>,
+    },
+}
+
+/// One kind of step, summed over the layers.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Operation {
+    /// The step.
+    pub name: &'static str,
+    /// How often it ran.
+    pub calls: usize,
+    /// The kernels that those launched.
+    pub launches: usize,
+    /// Their time in all.
+    pub microseconds: f64,
+}
+
+impl fmt::Display for Measurement {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut line = |subject: String, figures: String, share: &Option<f64>, limit: &str| {
+            let share = share.map_or(String::new(), |share| format!("  {:3.0}% of {limit}", 100.0 * share));
+            write!(f, "{subject:<46}{figures}{share}")
+        };
+        match self {
+            Self::Prompt { tokens, milliseconds, tokens_per_second, share } => line(
+                format!("prompt of {tokens}"),
+                format!("{milliseconds:10.2} ms {tokens_per_second:8.0} tokens/s"),
+                share,
+                "tensor peak",
+            ),
+            Self::Window { rows, depth, sampled, draft_steps, milliseconds, share } => {
+                let sampled = if *sampled { ", sampled" } else { "" };
+                let drafts = if *draft_steps > 0 { format!(", {draft_steps} draft steps") } else { String::new() };
+                let subject = format!("window of {rows} at {depth}{sampled}{drafts}");
+                line(subject, format!("{milliseconds:10.3} ms"), share, "memory peak")
+            }
+            Self::Generation { streams, depth, drafts, tokens_per_second, drafts_offered, drafts_accepted, share } => {
+                let drafts = if *drafts { format!("{drafts_accepted}/{drafts_offered}") } else { "no".into() };
+                let subject = format!("{streams} generating at {depth}, {drafts} drafts");
+                line(subject, format!("{tokens_per_second:10.1} tokens/s"), share, "memory peak")
+            }
+            Self::Profile { subject, operations } => {
+                let total: f64 = operations.iter().map(|operation| operation.microseconds).sum();
+                let launches: usize = operations.iter().map(|operation| operation.launches).sum();
+                writeln!(f, "profile of {subject}: {launches} launches, {:.3} ms", total / 1e3)?;
+                write!(
+                    f,
+                    "  {:<22}{:>6}{:>10}{:>12}{:>12}{:>7}",
+                    "operation", "calls", "launches", "µs", "µs a call", "%"
+                )?;
+                operations.iter().try_for_each(|Operation { name, calls, launches, microseconds }| {
+                    let (each, percent) = (microseconds / *calls as f64, 100.0 * microseconds / total);
+                    write!(f, "\n  {name:<22}{calls:>6}{launches:>10}{microseconds:>12.1}{each:>12.1}{percent:>7.1}")
+                })
+            }
+        }
+    }
+}

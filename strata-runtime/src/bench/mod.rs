@@ -1,0 +1,322 @@
+//! Measures a loaded model through the scheduler and runner that serve requests, against the hardware's limits.
+//!
+//! Prompts are consecutive token ids, which give the context lookup nothing to copy. Replies with drafts, and in a
+//! batch, are checked against the plain one before their speed is reported.
+
+mod measurement;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use measurement::{Measurement, Operation};
+use strata_kernels::ops::ROW_TILE;
+use strata_model::Prompt;
+
+use crate::drafting::Drafter;
+use crate::engine::prepare::{Defaults, invalid};
+use crate::event::rate;
+use crate::runner::{Run, Runner, RunnerError, Sampling, Sequence};
+use crate::scheduler::{Job, Limits, Scheduler, Tokens, Update};
+use crate::{EngineOptions, Error, Result, SamplingOptions, Stats};
+
+/// The id that the first stream's prompt starts with.
+const FIRST_ID: usize = 1000;
+/// The ids below stand for single bytes.
+const BYTE_IDS: usize = 256;
+/// A measurement is repeated until it has this many times, or has used up [`PATIENCE`].
+const REPEATS: usize = 21;
+const PATIENCE: Duration = Duration::from_millis(400);
+/// The tokens that a sequence needs beyond a depth to time windows there.
+const WINDOW_ROOM: usize = (REPEATS + 3) * ROW_TILE as usize;
+/// The tokens that are really read when a depth is filled by copying.
+const SYNTHETIC_SOURCE: usize = 4096;
+
+/// What to measure. An empty list leaves its part out.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    /// The lengths of the prompts to time.
+    pub prompts: Vec<usize>,
+    /// The depths at which to time windows. At the least of them, sampling and the draft layer are timed too.
+    pub depths: Vec<usize>,
+    /// The rows in those windows, from 1 to 8.
+    pub rows: Vec<usize>,
+    /// Reaches a depth by copying the cache of a short prompt, which is far quicker than reading a long one.
+    pub synthetic: bool,
+    /// The numbers of streams with which to time whole replies, without drafts and with them.
+    pub streams: Vec<usize>,
+    /// The prompt's and the reply's length for one stream.
+    pub alone: (usize, usize),
+    /// The same for each of several streams.
+    pub together: (usize, usize),
+    /// The most rows that one stream has in a window.
+    pub spec: usize,
+    /// Also profiles each window, and the last chunk of each prompt.
+    pub profile: bool,
+}
+
+impl Plan {
+    /// A plan of a minute or so for this device, within its context.
+    pub fn for_runner(runner: &Runner) -> Self {
+        let (context, is_gpu) = (runner.info().context, runner.info().is_gpu);
+        let fitting =
+            |lengths: &[usize]| lengths.iter().copied().filter(|length| length + WINDOW_ROOM <= context).collect();
+        let reply = |prompt: usize, tokens: usize| (prompt.min(context / 2), tokens.min(context / 2));
+        Self {
+            prompts: fitting(if is_gpu { &[128, 512, 4096, 32_768, 131_072] } else { &[128, 512] }),
+            depths: fitting(if is_gpu { &[4096, 32_768, 131_072] } else { &[512] }),
+            rows: vec![1, 4, 8],
+            synthetic: false,
+            streams: if is_gpu { vec![1, 8, 32] } else { vec![1, 4] },
+            alone: if is_gpu { reply(4096, 512) } else { reply(128, 64) },
+            together: if is_gpu { reply(1024, 256) } else { reply(32, 64) },
+            spec: ROW_TILE as usize,
+            profile: false,
+        }
+    }
+
+    fn lengths(&self, streams: usize) -> (usize, usize) {
+        if streams == 1 { self.alone } else { self.together }
+    }
+
+    fn check(&self, context: usize) -> Result<()> {
+        let replies = || self.streams.iter().map(|&streams| self.lengths(streams));
+        let prompts = self.prompts.iter().map(|&length| (length, 1));
+        let depths = self.depths.iter().map(|&depth| (depth, WINDOW_ROOM));
+        for (prompt, more) in prompts.chain(depths).chain(replies()) {
+            if prompt.saturating_add(more) > context {
+                return Err(Error::ContextOverflow { prompt, context });
+            }
+        }
+        if self.prompts.contains(&0) || replies().any(|(prompt, reply)| prompt == 0 || reply < 2) {
+            return Err(invalid("a prompt to time needs one token, and a reply two"));
+        }
+        if !self.rows.iter().all(|rows| (1..=ROW_TILE as usize).contains(rows)) {
+            return Err(invalid(format!("a window holds 1 to {ROW_TILE} rows of one sequence")));
+        }
+        self.streams.iter().try_for_each(|&streams| options(streams, self.spec).check())
+    }
+}
+
+/// Carries out a plan, and gives `report` each result as it comes.
+pub fn run(runner: &mut Runner, plan: &Plan, mut report: impl FnMut(&Measurement)) -> Result<()> {
+    plan.check(runner.info().context)?;
+    let ids = ordinary_ids(runner);
+    let mut bench = Bench { runner, plan, ids, report: &mut report };
+    // The first work on a device pays for loading its code.
+    bench.serve(1, 1, (bench.runner.info().context / 2).clamp(1, 64), 1)?;
+    plan.prompts.iter().try_for_each(|&length| bench.prompt(length))?;
+    bench.windows()?;
+    plan.streams.iter().try_for_each(|&streams| bench.generation(streams))
+}
+
+struct Bench<'a> {
+    runner: &'a mut Runner,
+    plan: &'a Plan,
+    ids: Range<usize>,
+    report: &'a mut dyn FnMut(&Measurement),
+}
+
+impl Bench<'_> {
+    /// The first tokens of one stream's text. Streams start far apart, so that they share experts only by chance.
+    fn text(&self, stream: usize, streams: usize, length: usize) -> Vec<u32> {
+        let offset = FIRST_ID.saturating_sub(self.ids.start) + stream * self.ids.len() / (streams + 1);
+        (offset..offset + length).map(|place| (self.ids.start + place % self.ids.len()) as u32).collect()
+    }
+
+    /// Serves greedy requests that arrive together, and returns what each window gave each of them.
+    fn serve(
+        &mut self,
+        streams: usize,
+        spec: usize,
+        prompt: usize,
+        max_tokens: usize,
+    ) -> Result<(Vec<Vec<Tokens>>, Stats)> {
+        let prompts: Vec<_> = (0..streams).map(|stream| self.text(stream, streams, prompt)).collect();
+        let limits = Limits::new(self.runner.info(), &options(streams, spec));
+        // Ids that have wrapped round would be copied from the context.
+        let lookup = spec > 1 && prompt + max_tokens < self.ids.len();
+        let mut scheduler = Scheduler::new(self.runner, limits);
+        let mut receivers = Vec::new();
+        for tokens in prompts {
+            let (updates, receiver) = flume::unbounded();
+            receivers.push(receiver);
+            scheduler.add(Job {
+                drafter: Drafter::new(&tokens, lookup),
+                prompt: Arc::new(Prompt { tokens, ..Prompt::default() }),
+                max_tokens,
+                sampling: Sampling::default(),
+                stop_tokens: Vec::new(),
+                constraint: None,
+                updates,
+            });
+        }
+        while scheduler.step()? {}
+        let windows = |receiver: &flume::Receiver<Update>| {
+            let updates = receiver.try_iter().filter_map(|update| match update {
+                Update::Reading(..) => None,
+                Update::Tokens(tokens) => Some(Ok(tokens)),
+                Update::Failed(error) => Some(Err(error)),
+            });
+            updates.collect()
+        };
+        Ok((receivers.iter().map(windows).collect::<Result<_>>()?, scheduler.stats()))
+    }
+
+    fn prompt(&mut self, tokens: usize) -> Result<()> {
+        let time = median(|| self.serve(1, 1, tokens, 1).map(drop))?;
+        let tokens_per_second = rate(tokens, time);
+        let flops = tokens_per_second * self.runner.flops_per_token();
+        let share = self.runner.info().gpu.as_ref().map(|gpu| flops / gpu.tensor_flops());
+        (self.report)(&Measurement::Prompt { tokens, milliseconds: milliseconds(time), tokens_per_second, share });
+        if self.plan.profile {
+            let (text, chunk) = (self.text(0, 1, tokens), tokens.min(self.runner.info().chunk_tokens));
+            let mut sequence = found(self.runner.open()?)?;
+            self.deepen(&mut sequence, &text, tokens - chunk)?;
+            let subject = format!("a chunk of {chunk} at {}", tokens - chunk);
+            self.profile(subject, |runner| Ok(runner.read(&mut sequence, &text, tokens, &[])?))?;
+        }
+        Ok(())
+    }
+
+    fn deepen(&mut self, sequence: &mut Sequence, text: &[u32], depth: usize) -> Result<()> {
+        let real = if self.plan.synthetic { depth.min(SYNTHETIC_SOURCE).max(sequence.len()) } else { depth };
+        self.runner.read(sequence, text, real, &[])?;
+        if real < depth {
+            self.runner.skip(sequence, depth - real)?;
+        }
+        Ok(self.runner.synchronize()?)
+    }
+
+    fn windows(&mut self) -> Result<()> {
+        let mut depths = self.plan.depths.clone();
+        depths.sort_unstable();
+        let text = self.text(0, 1, depths.last().map_or(0, |depth| depth + WINDOW_ROOM));
+        let mut sequence = found(self.runner.open()?)?;
+        for &depth in &depths {
+            self.deepen(&mut sequence, &text, depth)?;
+            for &rows in &self.plan.rows {
+                self.window(&sequence, &text, rows, false, 0)?;
+                if depth == depths[0] {
+                    self.window(&sequence, &text, rows, true, 0)?;
+                }
+                if depth == depths[0] && rows > 1 && self.runner.info().has_draft_layer {
+                    self.window(&sequence, &text, rows, false, rows - 1)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn window(&mut self, start: &Sequence, text: &[u32], rows: usize, sampled: bool, draft_steps: usize) -> Result<()> {
+        let options = if sampled { SamplingOptions::default() } else { SamplingOptions::greedy() };
+        let sampling = Defaults::of(self.runner.model()).apply(&options, false)?;
+        let (depth, mut sequence) = (start.len(), found(self.runner.fork(start)?)?);
+        let mut step = |runner: &mut Runner| {
+            let tokens = &text[sequence.len()..][..rows];
+            let run = Run { sequence: &mut sequence, tokens, sampling: &sampling, masks: &[], keep_all: true };
+            Ok(runner.generate(&mut [run], draft_steps, None).map(drop)?)
+        };
+        step(self.runner)?;
+        let time = median(|| step(self.runner))?;
+        let share = self.memory_share(depth, rate(1, time));
+        (self.report)(&Measurement::Window {
+            rows,
+            depth,
+            sampled,
+            draft_steps,
+            milliseconds: milliseconds(time),
+            share,
+        });
+        if self.plan.profile && !sampled {
+            self.profile(format!("a window of {rows} at {depth} with {draft_steps} draft steps"), step)?;
+        }
+        Ok(())
+    }
+
+    fn generation(&mut self, streams: usize) -> Result<()> {
+        let (depth, tokens) = self.plan.lengths(streams);
+        let joined = |windows: &[Tokens]| windows.iter().flat_map(|window| window.tokens.clone()).collect::<Vec<_>>();
+        let mut expected = if streams > 1 { vec![joined(&self.serve(1, 1, depth, tokens)?.0[0])] } else { Vec::new() };
+        let may_draft = self.plan.spec > 1 && self.runner.info().has_draft_layer;
+        for spec in [1].into_iter().chain(may_draft.then_some(self.plan.spec)) {
+            let (served, stats) = self.serve(streams, spec, depth, tokens)?;
+            let replies: Vec<_> = served.iter().map(|windows| joined(windows)).collect();
+            if !replies.starts_with(&expected) {
+                return Err(invalid(format!(
+                    "the reply changed with {streams} streams and --spec {spec}: this is a bug"
+                )));
+            }
+            expected = replies;
+
+            let from = served.iter().filter_map(|windows| Some(windows.first()?.at)).max();
+            let until = served.iter().filter_map(|windows| Some(windows.last()?.at)).min();
+            let Some((from, until)) = from.zip(until).filter(|(from, until)| from < until) else {
+                return Err(invalid(format!("{streams} streams never ran together: give them longer replies")));
+            };
+            let counted = || served.iter().flatten().filter(|window| from < window.at && window.at <= until);
+            let share = self.memory_share(depth, rate(counted().count(), until - from) / streams as f64);
+            (self.report)(&Measurement::Generation {
+                streams,
+                depth,
+                drafts: spec > 1,
+                tokens_per_second: rate(counted().map(|window| window.tokens.len()).sum(), until - from),
+                drafts_offered: stats.drafts_offered,
+                drafts_accepted: stats.drafts_accepted,
+                share,
+            });
+        }
+        Ok(())
+    }
+
+    fn profile(&mut self, subject: String, work: impl FnOnce(&mut Runner) -> Result<()>) -> Result<()> {
+        self.runner.set_profiling(true);
+        let result = work(self.runner);
+        let operations = self.runner.take_profile().into_iter().map(|time| Operation {
+            name: time.name,
+            calls: time.calls,
+            launches: time.launches,
+            microseconds: 1e6 * time.seconds,
+        });
+        self.runner.set_profiling(false);
+        result.map(|()| (self.report)(&Measurement::Profile { subject, operations: operations.collect() }))
+    }
+
+    fn memory_share(&self, depth: usize, windows_per_second: f64) -> Option<f64> {
+        Some(windows_per_second * self.runner.window_bytes(depth) as f64 / self.runner.info().gpu.as_ref()?.bandwidth)
+    }
+}
+
+fn options(parallel: usize, spec: usize) -> EngineOptions {
+    EngineOptions { parallel, spec, cache_bytes: 0, ..EngineOptions::default() }
+}
+
+/// The ids between those of single bytes and the next special token. A model without a tokenizer has only plain ids.
+fn ordinary_ids(runner: &Runner) -> Range<usize> {
+    let vocabulary = runner.info().vocabulary;
+    let start = BYTE_IDS.min(vocabulary / 2);
+    let special =
+        runner.model().tokenizer().ok().and_then(|tokenizer| {
+            (start + 1..tokenizer.len().min(vocabulary)).find(|&id| tokenizer.is_added(id as u32))
+        });
+    start..special.unwrap_or(vocabulary)
+}
+
+fn found(sequence: Option<Sequence>) -> Result<Sequence> {
+    Ok(sequence.ok_or(RunnerError::NoSequenceMemory)?)
+}
+
+fn median(mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+    let mut times: Vec<Duration> = Vec::new();
+    while times.len() < REPEATS && times.iter().sum::<Duration>() < PATIENCE {
+        let started = Instant::now();
+        work()?;
+        times.push(started.elapsed());
+    }
+    times.sort_unstable();
+    Ok(times[(times.len() - 1) / 2])
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    1e3 * time.as_secs_f64()
+}

@@ -1,0 +1,262 @@
+//! The engine: owns the thread that drives the device, and takes requests from any other.
+
+mod generation;
+pub(crate) mod prepare;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread::{self, JoinHandle};
+
+pub use generation::Generation;
+use prepare::{Frontend, check_tokens, invalid};
+use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
+use strata_model::{Chat, Model, Prompt, ReplyOptions, ReplyParser, Tokenizer};
+
+use crate::drafting::Drafter;
+use crate::runner::{Runner, RunnerError, RunnerInfo, RunnerOptions};
+use crate::scheduler::{Job, Limits, Scheduler};
+use crate::{Error, Input, Request, Result, Stats};
+
+/// How an [`Engine`] is set up. None of these changes a reply.
+#[derive(Clone, Debug)]
+pub struct EngineOptions {
+    /// The device and the context.
+    pub runner: RunnerOptions,
+    /// The most rows that one request has in a window, from 1 to 8. One turns drafts off.
+    pub spec: usize,
+    /// Whether drafts are also looked up in the context.
+    pub lookup: bool,
+    /// The most requests that run at once, from 1 to 128.
+    pub parallel: usize,
+    /// The most requests that may wait beyond those.
+    pub max_queue: usize,
+    /// The RAM that parked checkpoints of the prefix cache may take. Zero turns the cache off.
+    pub cache_bytes: usize,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            runner: RunnerOptions::default(),
+            spec: ROW_TILE as usize,
+            lookup: true,
+            parallel: 32,
+            max_queue: 256,
+            cache_bytes: 8 << 30,
+        }
+    }
+}
+
+impl EngineOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        for (name, value, most) in [("--spec", self.spec, ROW_TILE), ("--parallel", self.parallel, MAX_GENERATED_ROWS)]
+        {
+            if !(1..=most as usize).contains(&value) {
+                return Err(invalid(format!("{name} is {value}, but must be from 1 to {most}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A loaded model that serves requests, many at once.
+///
+/// Dropping it ends the requests that are left with [`Error::Stopped`], and frees the device before it returns.
+pub struct Engine {
+    shared: Arc<Shared>,
+    info: RunnerInfo,
+    options: EngineOptions,
+    thread: Option<JoinHandle<()>>,
+    /// Disconnected when the device thread ends.
+    alive: flume::Receiver<()>,
+}
+
+struct Shared {
+    frontend: Frontend,
+    commands: flume::Sender<Command>,
+    requests: AtomicUsize,
+    stats: Mutex<Stats>,
+    fault: OnceLock<String>,
+}
+
+enum Command {
+    Start(Box<Job>),
+    Remember(Prompt),
+    Stop,
+}
+
+/// One request's place among those running or waiting.
+struct Ticket(Arc<Shared>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.requests.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Engine {
+    /// Loads a model onto its device. `progress` is told the bytes loaded so far and their total.
+    pub fn load(model: &Model, options: &EngineOptions, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
+        options.check()?;
+        let (frontend, runner) = thread::scope(|scope| {
+            let frontend = scope.spawn(|| Frontend::new(model));
+            let runner = Runner::load(model, &options.runner, progress);
+            (frontend.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), runner)
+        });
+        let (frontend, mut runner) = (frontend?, runner?);
+        let info = runner.info().clone();
+        let limits = Limits::new(&info, options);
+
+        let (commands, inbox) = flume::unbounded();
+        let (lifeline, alive) = flume::bounded(0);
+        let shared = Arc::new(Shared {
+            frontend,
+            commands,
+            requests: 0.into(),
+            stats: Mutex::default(),
+            fault: OnceLock::new(),
+        });
+        let for_thread = shared.clone();
+        let drive = move || {
+            let mut scheduler = Scheduler::new(&mut runner, limits);
+            let fault = match catch_unwind(AssertUnwindSafe(|| for_thread.drive(&mut scheduler, &inbox))) {
+                Ok(Ok(())) => return,
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => "the device thread panicked".into(),
+            };
+            // Requests learn of a fault when the scheduler is dropped, so it must be on record first.
+            for_thread.fault.get_or_init(|| fault);
+            drop((scheduler, lifeline));
+            // A closed channel would keep the jobs that are in it, and their callers would wait for ever.
+            inbox.iter().take_while(|command| !matches!(command, Command::Stop)).for_each(drop);
+        };
+        let thread = thread::Builder::new().name("strata-device".into()).spawn(drive);
+        let thread = Some(thread.map_err(|error| Error::Stopped(error.to_string()))?);
+        Ok(Self { shared, info, options: options.clone(), thread, alive })
+    }
+
+    /// The device, the context and where the weights are.
+    pub fn info(&self) -> &RunnerInfo {
+        &self.info
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.shared.frontend.tokenizer
+    }
+
+    /// The length of the prompt that an input makes.
+    pub fn count_tokens(&self, input: &Input) -> Result<usize> {
+        Ok(self.shared.frontend.prompt(input)?.tokens.len())
+    }
+
+    /// Checks a request and queues it. Rendering, tokenising and compiling its grammar take place on this thread.
+    pub fn submit(&self, request: Request) -> Result<Generation> {
+        let Self { shared, options, .. } = self;
+        let ahead = shared.requests.fetch_add(1, Ordering::Relaxed);
+        let ticket = Ticket(shared.clone());
+        if ahead >= options.parallel.saturating_add(options.max_queue) {
+            return Err(Error::QueueFull { limit: options.max_queue });
+        }
+        if self.fault().is_some() {
+            return Err(shared.stopped());
+        }
+        let frontend = &shared.frontend;
+        frontend.check(&request)?;
+        let prompt = frontend.prompt(&request.input)?;
+        let (length, context) = (prompt.tokens.len(), self.info.context);
+        if length == 0 {
+            return Err(invalid("the prompt is empty"));
+        }
+        if length >= context {
+            return Err(Error::ContextOverflow { prompt: length, context });
+        }
+        if !prompt.pictures.is_empty() {
+            return Err(invalid("this model has no vision tower, so it cannot be given pictures"));
+        }
+        check_tokens(prompt.tokens.iter().copied(), self.info.vocabulary)?;
+
+        let constraint = frontend.constraint(&request, &prompt)?;
+        let endless = request.ignore_eos && constraint.is_none();
+        let reply = ReplyOptions {
+            thinking: prompt.thinking,
+            tools: prepare::tools(&request).to_vec(),
+            stop: request.stop.clone(),
+            raw: !matches!(request.input, Input::Chat(_)),
+        };
+        let (updates, receiver) = flume::unbounded();
+        let job = Job {
+            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(context - length),
+            sampling: frontend.sampling(&request, &prompt)?,
+            stop_tokens: if endless { Vec::new() } else { frontend.tokenizer.stop_ids().to_vec() },
+            constraint,
+            drafter: Drafter::new(&prompt.tokens, options.lookup && options.spec > 1),
+            prompt: Arc::new(prompt),
+            updates,
+        };
+        let chat = match request.input {
+            Input::Chat(chat) if options.cache_bytes > 0 => Some(chat),
+            _ => None,
+        };
+        let generation =
+            Generation::new(ticket, receiver, ReplyParser::new(frontend.tokenizer.clone(), reply), chat, length);
+        shared.commands.send(Command::Start(Box::new(job))).map_err(|_| shared.stopped())?;
+        Ok(generation)
+    }
+
+    /// The load and the totals, as of the device's last step.
+    pub fn stats(&self) -> Stats {
+        *self.shared.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// What went wrong, if the device has failed. Every request then fails, and only a new process can go on.
+    pub fn fault(&self) -> Option<String> {
+        self.shared.fault.get().cloned()
+    }
+
+    /// Waits until the device fails, and returns [`Self::fault`].
+    pub async fn failed(&self) -> String {
+        self.alive.recv_async().await.ok();
+        self.fault().unwrap_or_default()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.shared.commands.send(Command::Stop).ok();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    /// The device thread: steps while there is work, and sleeps until a command comes when there is none.
+    fn drive(&self, scheduler: &mut Scheduler<Runner>, inbox: &flume::Receiver<Command>) -> Result<(), RunnerError> {
+        loop {
+            let busy = scheduler.step()?;
+            *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.stats();
+            let awaited = if busy { None } else { inbox.recv().ok() };
+            for command in awaited.into_iter().chain(inbox.try_iter()) {
+                match command {
+                    Command::Start(job) => scheduler.add(*job),
+                    Command::Remember(history) => scheduler.remember(history),
+                    Command::Stop => return Ok(()),
+                }
+            }
+        }
+    }
+
+    fn stopped(&self) -> Error {
+        Error::Stopped(self.fault.get().map_or("it was unloaded", String::as_str).into())
+    }
+
+    /// Has a conversation that ends with an answer read into the prefix cache. Neither the caller nor the device waits.
+    fn remember(self: &Arc<Self>, chat: Chat) {
+        let shared = self.clone();
+        rayon::spawn(move || {
+            if let Ok(history) = shared.frontend.history(&chat) {
+                shared.commands.send(Command::Remember(history)).ok();
+            }
+        });
+    }
+}

@@ -1,0 +1,77 @@
+//! Why an engine could not be loaded, or a request could not be served.
+
+use strata_model::ChatError;
+
+use crate::runner::RunnerError;
+
+/// An error of the engine. Those for which [`Error::is_bad_request`] holds are the caller's to mend.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The prompt leaves no room for a reply.
+    #[error(
+        "the prompt has {prompt} tokens, which leaves no room in a context of {context}: shorten it or raise --max-context"
+    )]
+    ContextOverflow {
+        /// The prompt's length.
+        prompt: usize,
+        /// The most tokens that prompt and reply may have together.
+        context: usize,
+    },
+    /// A token id is not in the vocabulary.
+    #[error("token id {token} is out of range: this model's ids are below {vocabulary}")]
+    TokenOutOfRange {
+        /// The id.
+        token: u32,
+        /// The number of ids.
+        vocabulary: usize,
+    },
+    /// A JSON schema, of the answer or of a tool, cannot be enforced.
+    #[error("the schema cannot be enforced: {0}")]
+    Schema(String),
+    /// A setting is out of range, or does not fit the rest of the request.
+    #[error("{0}")]
+    Invalid(String),
+    /// The conversation could not be rendered.
+    #[error(transparent)]
+    Chat(#[from] ChatError),
+    /// Too many requests are waiting.
+    #[error("the queue is full, with {limit} requests waiting: try again later or raise --max-queue")]
+    QueueFull {
+        /// The most requests that may wait.
+        limit: usize,
+    },
+    /// A request did not fit although it had the device to itself.
+    #[error(
+        "the device has no memory left for {tokens} tokens: close other programs that use it, or lower --max-context"
+    )]
+    OutOfMemory {
+        /// The tokens that it needed room for.
+        tokens: usize,
+    },
+    /// The model's files could not be read.
+    #[error(transparent)]
+    Model(#[from] strata_model::Error),
+    /// The model could not be loaded or run.
+    #[error(transparent)]
+    Runner(#[from] RunnerError),
+    /// The device failed or the engine was dropped. It serves no further requests.
+    #[error("the engine has stopped: {0}")]
+    Stopped(String),
+}
+
+impl Error {
+    /// Whether the request itself is at fault, so that sending it again would not help.
+    pub fn is_bad_request(&self) -> bool {
+        matches!(
+            self,
+            Self::ContextOverflow { .. }
+                | Self::TokenOutOfRange { .. }
+                | Self::Schema(_)
+                | Self::Invalid(_)
+                | Self::Chat(_)
+        )
+    }
+}
+
+/// The result of the engine's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;

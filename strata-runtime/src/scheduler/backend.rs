@@ -1,0 +1,65 @@
+//! What the scheduler needs of a device. [`Runner`] provides it, and the tests put a small model in its place.
+
+use strata_model::Prompt;
+
+use crate::runner::{Outcome, Parked, Run, Runner, RunnerError, Sequence};
+
+pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
+
+/// The methods are those of [`Runner`]. `None` and `false` mean that memory is short; an error is a fault.
+pub(crate) trait Backend {
+    type Sequence;
+    type Parked;
+
+    fn open(&mut self) -> Result<Option<Self::Sequence>>;
+    fn reserve(&mut self, sequence: &mut Self::Sequence, tokens: usize) -> Result<bool>;
+    fn fork(&mut self, sequence: &Self::Sequence) -> Result<Option<Self::Sequence>>;
+    fn park(&mut self, sequence: &Self::Sequence) -> Result<Self::Parked>;
+    fn restore(&mut self, parked: &Self::Parked) -> Result<Option<Self::Sequence>>;
+    fn read(&mut self, sequence: &mut Self::Sequence, prompt: &Prompt, end: usize) -> Result<()>;
+    fn generate(&mut self, runs: &mut [Run<'_, Self::Sequence>], draft_steps: usize) -> Result<Vec<Outcome>>;
+    fn parked_bytes(&self) -> usize;
+    /// The share of the memory for sequences that is taken.
+    fn memory_used(&self) -> f64;
+}
+
+impl Backend for Runner {
+    type Sequence = Sequence;
+    type Parked = Parked;
+
+    fn open(&mut self) -> Result<Option<Sequence>> {
+        Runner::open(self)
+    }
+
+    fn reserve(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<bool> {
+        Runner::reserve(self, sequence, tokens)
+    }
+
+    fn fork(&mut self, sequence: &Sequence) -> Result<Option<Sequence>> {
+        Runner::fork(self, sequence)
+    }
+
+    fn park(&mut self, sequence: &Sequence) -> Result<Parked> {
+        Runner::park(self, sequence)
+    }
+
+    fn restore(&mut self, parked: &Parked) -> Result<Option<Sequence>> {
+        Runner::restore(self, parked)
+    }
+
+    fn read(&mut self, sequence: &mut Sequence, prompt: &Prompt, end: usize) -> Result<()> {
+        Runner::read(self, sequence, &prompt.tokens, end, &[])
+    }
+
+    fn generate(&mut self, runs: &mut [Run<'_>], draft_steps: usize) -> Result<Vec<Outcome>> {
+        Runner::generate(self, runs, draft_steps, None)
+    }
+
+    fn parked_bytes(&self) -> usize {
+        Runner::parked_bytes(self)
+    }
+
+    fn memory_used(&self) -> f64 {
+        1.0 - self.available_bytes() as f64 / self.info().pool_bytes as f64
+    }
+}

@@ -1,0 +1,261 @@
+//! The prefix cache: checkpoints of prompts, on the device or parked in RAM.
+//!
+//! Recurrent state cannot be rewound, so a request resumes only where a checkpoint was left. A checkpoint holds only
+//! state made by prompt chunks, whose bits do not depend on the cuts, so a hit changes no reply. Checkpoints give way
+//! to requests: the least recently used is parked, and dropped when RAM's budget is spent.
+
+use std::sync::Arc;
+
+use strata_model::Prompt;
+
+use super::backend::{Backend, Result};
+
+/// Idle time parks checkpoints while more than this share of the memory for sequences is taken, so that requests
+/// seldom wait for it.
+const CROWDED: f64 = 0.75;
+/// The most checkpoints in all, which bounds a search.
+const MAX_CHECKPOINTS: usize = 256;
+/// A conversation keeps this many of its latest checkpoints however close they are, for retries and edits.
+const RECENT: usize = 3;
+
+/// A place in a prompt at which to leave a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Mark {
+    pub length: usize,
+    /// Whether other conversations are likely to start from it.
+    pub shared: bool,
+}
+
+enum Place<B: Backend> {
+    Device(B::Sequence),
+    Host(B::Parked),
+}
+
+struct Checkpoint<B: Backend> {
+    prompt: Arc<Prompt>,
+    mark: Mark,
+    place: Place<B>,
+    used: u64,
+}
+
+impl<B: Backend> Checkpoint<B> {
+    fn begins(&self, prompt: &Prompt, limit: usize) -> bool {
+        let length = self.mark.length;
+        length <= limit && self.prompt.tokens[..length] == prompt.tokens[..length]
+    }
+
+    fn is_resident(&self) -> bool {
+        matches!(self.place, Place::Device(_))
+    }
+}
+
+pub(super) struct PrefixCache<B: Backend> {
+    /// Shortest first.
+    checkpoints: Vec<Checkpoint<B>>,
+    /// The most bytes parked in RAM. Zero turns the cache off.
+    budget: usize,
+    /// The prompt tokens that take as long as starting another chunk.
+    chunk_cost: usize,
+    clock: u64,
+}
+
+impl<B: Backend> PrefixCache<B> {
+    pub(super) fn new(budget: usize, chunk_cost: usize) -> Self {
+        Self { checkpoints: Vec::new(), budget, chunk_cost, clock: 0 }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.checkpoints.len()
+    }
+
+    /// The best checkpoint to resume from. A prompt's last token is never read as prompt, so it is left out.
+    fn best(&self, prompt: &Prompt) -> Option<usize> {
+        self.checkpoints.iter().rposition(|checkpoint| checkpoint.begins(prompt, prompt.tokens.len() - 1))
+    }
+
+    /// How many of the prompt's tokens need no reading.
+    pub(super) fn cached_length(&self, prompt: &Prompt) -> usize {
+        self.best(prompt).map_or(0, |index| self.checkpoints[index].mark.length)
+    }
+
+    /// Opens a sequence at the prompt's best checkpoint, or at its start, and returns it with its length.
+    pub(super) fn resume(&mut self, backend: &mut B, prompt: &Prompt) -> Result<Option<(B::Sequence, usize)>> {
+        loop {
+            let (sequence, length) = match self.best(prompt) {
+                None => (backend.open()?, 0),
+                Some(index) => {
+                    self.touch(index);
+                    let checkpoint = &self.checkpoints[index];
+                    let sequence = match &checkpoint.place {
+                        Place::Device(sequence) => backend.fork(sequence)?,
+                        Place::Host(parked) => backend.restore(parked)?,
+                    };
+                    (sequence, checkpoint.mark.length)
+                }
+            };
+            if sequence.is_some() || !self.evict(backend)? {
+                return Ok(sequence.map(|sequence| (sequence, length)));
+            }
+        }
+    }
+
+    /// Repeats an allocation, making room for it, until it succeeds or no checkpoint is left on the device.
+    pub(super) fn allocate<T>(
+        &mut self,
+        backend: &mut B,
+        mut attempt: impl FnMut(&mut B) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        loop {
+            let value = attempt(backend)?;
+            if value.is_some() || !self.evict(backend)? {
+                return Ok(value);
+            }
+        }
+    }
+
+    /// Gives a sequence room for this many tokens, at the checkpoints' expense.
+    pub(super) fn reserve(&mut self, backend: &mut B, sequence: &mut B::Sequence, tokens: usize) -> Result<bool> {
+        Ok(self.allocate(backend, |backend| Ok(backend.reserve(sequence, tokens)?.then_some(())))?.is_some())
+    }
+
+    /// Keeps a copy of a sequence that has read `mark.length` tokens of the prompt.
+    pub(super) fn save(
+        &mut self,
+        backend: &mut B,
+        sequence: &B::Sequence,
+        prompt: &Arc<Prompt>,
+        mark: Mark,
+    ) -> Result<()> {
+        if self.budget == 0 || mark.length == 0 {
+            return Ok(());
+        }
+        let same = |old: &Checkpoint<B>| old.mark.length == mark.length && old.begins(prompt, mark.length);
+        if let Some(index) = self.checkpoints.iter().position(same) {
+            self.checkpoints[index].mark.shared |= mark.shared;
+            self.touch(index);
+            return Ok(());
+        }
+        self.thin(prompt, mark.length);
+        let place = match self.allocate(backend, |backend| backend.fork(sequence))? {
+            Some(copy) => Place::Device(copy),
+            None if self.is_worth_parking(mark) => Place::Host(backend.park(sequence)?),
+            None => return Ok(()),
+        };
+        let index = self.checkpoints.partition_point(|old| old.mark.length <= mark.length);
+        self.checkpoints.insert(index, Checkpoint { prompt: prompt.clone(), mark, place, used: 0 });
+        self.touch(index);
+        self.trim(backend);
+        Ok(())
+    }
+
+    /// Parks one checkpoint if the device holds too many, and says whether it did.
+    pub(super) fn tidy(&mut self, backend: &mut B) -> Result<bool> {
+        let resident = self.checkpoints.iter().filter(|checkpoint| checkpoint.is_resident()).count();
+        Ok(resident > RECENT && backend.memory_used() > CROWDED && self.evict(backend)?)
+    }
+
+    /// Where to leave checkpoints when reading the prompt from `start`, ascending. The last is the end of the reading.
+    ///
+    /// Each mark ends a chunk, and a chunk costs a pass over the weights however short it is. So a mark must save
+    /// more than that, and the routine ones along a long prompt fall about where a `chunk` ends anyway.
+    pub(super) fn marks(&self, prompt: &Prompt, start: usize, chunk: usize) -> Vec<Mark> {
+        let worth = self.chunk_cost;
+        let spacing = (32 * worth).next_multiple_of(chunk);
+        let end = Mark { length: prompt.tokens.len() - 1, shared: false };
+        if self.budget == 0 {
+            return vec![end];
+        }
+        let turns = &prompt.boundaries;
+        let from_end = |back: usize| turns.iter().rev().nth(back).copied();
+        let branch = self.checkpoints.iter().map(|old| common_length(&old.prompt, prompt, old.mark.length)).max();
+        let mut wanted = [
+            // The system prompt's end, and the place where this prompt parts from an earlier one.
+            (turns.first().copied().filter(|_| turns.len() > 1), true, worth),
+            (branch, true, worth),
+            // The last message, which may be edited, and the reply, which some templates spell anew as history.
+            (from_end(1), false, 2 * worth),
+            (from_end(0), false, 8 * worth),
+        ];
+        wanted.sort_by_key(|&(length, shared, _)| (length, !shared));
+
+        let mut marks = Vec::new();
+        let mut last = start;
+        let wanted =
+            wanted.into_iter().filter_map(|(length, shared, gap)| Some((Mark { length: length?, shared }, gap)));
+        for (mark, gap) in wanted.filter(|(mark, _)| mark.length < end.length).chain([(end, 0)]) {
+            while mark.length > last + spacing + worth {
+                let near = last + spacing - spacing / 4..=last + spacing;
+                last = turns.iter().copied().rfind(|turn| near.contains(turn)).unwrap_or(last + spacing);
+                marks.push(Mark { length: last, shared: false });
+            }
+            if mark.length >= last + gap {
+                marks.push(mark);
+                last = mark.length;
+            }
+        }
+        marks
+    }
+
+    /// A short prompt is read again sooner than its recurrent state is copied to RAM and back.
+    fn is_worth_parking(&self, mark: Mark) -> bool {
+        mark.length >= 4 * self.chunk_cost
+    }
+
+    fn touch(&mut self, index: usize) {
+        self.clock += 1;
+        self.checkpoints[index].used = self.clock;
+    }
+
+    fn oldest(&self, eligible: impl Fn(&Checkpoint<B>) -> bool) -> Option<usize> {
+        let indices = (0..self.len()).filter(|&index| eligible(&self.checkpoints[index]));
+        indices.min_by_key(|&index| self.checkpoints[index].used)
+    }
+
+    /// Parks the least recently used checkpoint on the device, and says whether there was one.
+    fn evict(&mut self, backend: &mut B) -> Result<bool> {
+        let Some(index) = self.oldest(Checkpoint::is_resident) else { return Ok(false) };
+        match &self.checkpoints[index] {
+            Checkpoint { place: Place::Device(sequence), mark, .. } if self.is_worth_parking(*mark) => {
+                self.checkpoints[index].place = Place::Host(backend.park(sequence)?);
+            }
+            _ => drop(self.checkpoints.remove(index)),
+        }
+        self.trim(backend);
+        Ok(true)
+    }
+
+    fn trim(&mut self, backend: &B) {
+        while backend.parked_bytes() > self.budget || self.len() > MAX_CHECKPOINTS {
+            let too_many = self.len() > MAX_CHECKPOINTS;
+            let Some(index) = self.oldest(|checkpoint| too_many || !checkpoint.is_resident()) else { return };
+            self.checkpoints.remove(index);
+        }
+    }
+
+    /// Spaces a conversation's earlier checkpoints in proportion to their distance from its new one, so that a long
+    /// conversation does not push out all others. Shared ones stay, and count as used.
+    fn thin(&mut self, prompt: &Prompt, length: usize) {
+        let earlier: Vec<usize> =
+            (0..self.len()).filter(|&index| self.checkpoints[index].begins(prompt, length)).collect();
+        let mut above = length;
+        for (rank, &index) in earlier.iter().enumerate().rev() {
+            let below = rank.checked_sub(1).map_or(0, |rank| self.checkpoints[earlier[rank]].mark.length);
+            let mark = self.checkpoints[index].mark;
+            if mark.shared {
+                self.touch(index);
+            } else if rank + RECENT < earlier.len() && above - below <= length - above {
+                self.checkpoints.remove(index);
+                continue;
+            }
+            above = mark.length;
+        }
+    }
+}
+
+/// How many of their first `limit` tokens two prompts share.
+fn common_length(a: &Prompt, b: &Prompt, limit: usize) -> usize {
+    const BLOCK: usize = 256;
+    let (a, b) = (&a.tokens[..limit], &b.tokens);
+    let skipped = BLOCK * a.chunks_exact(BLOCK).zip(b.chunks_exact(BLOCK)).take_while(|(a, b)| a == b).count();
+    skipped + a[skipped..].iter().zip(&b[skipped..]).take_while(|(a, b)| a == b).count()
+}

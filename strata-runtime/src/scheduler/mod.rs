@@ -1,0 +1,346 @@
+//! Continuous batching: decides, one step at a time, what the device does next.
+//!
+//! A step is a slice of one prompt, or a window with a run for every request that is generating. The two alternate.
+//! When memory is short, checkpoints give way first, then new requests wait, then the youngest request is parked in
+//! RAM; the oldest always goes on. With no request to serve, finished answers are read into the prefix cache.
+
+mod backend;
+mod cache;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub(crate) use backend::Backend;
+use backend::Result;
+use cache::{Mark, PrefixCache};
+use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
+use strata_model::Prompt;
+pub(crate) use stream::{End, Job, Tokens, Update};
+use stream::{State, Stream};
+
+use crate::drafting::{Policy, Shape};
+use crate::runner::{Run, RunnerInfo};
+use crate::{EngineOptions, Error, Stats};
+
+/// Tokens reserved beyond a sequence's end: a window's run, and the draft layer's steps after it.
+const LOOKAHEAD: usize = 2 * ROW_TILE as usize;
+/// The windows that follow a slice of a prompt with more to come. After a prompt's last slice there is one.
+const WINDOWS_PER_SLICE: usize = 8;
+/// The most finished answers that wait to be read again.
+const MAX_HISTORIES: usize = 32;
+
+/// The sizes that the scheduler works within.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub context: usize,
+    /// The most requests that run at once.
+    pub parallel: usize,
+    /// The most prompt tokens in a step that nobody else waits for.
+    pub chunk: usize,
+    /// The most in a step that others wait for.
+    pub slice: usize,
+    /// The prompt tokens that take as long as starting another chunk.
+    pub chunk_cost: usize,
+    /// The most drafts in a run.
+    pub drafts: usize,
+    pub has_draft_layer: bool,
+    pub cache_bytes: usize,
+}
+
+impl Limits {
+    pub(crate) fn new(info: &RunnerInfo, options: &EngineOptions) -> Self {
+        let (slice, chunk_cost) = if info.is_gpu { (2048, 256) } else { (64, 16) };
+        Self {
+            context: info.context,
+            parallel: options.parallel,
+            chunk: info.chunk_tokens,
+            slice: info.chunk_tokens.min(slice),
+            chunk_cost,
+            drafts: options.spec - 1,
+            has_draft_layer: info.has_draft_layer,
+            cache_bytes: options.cache_bytes,
+        }
+    }
+
+    fn with_lookahead(&self, tokens: usize) -> usize {
+        self.context.min(tokens + LOOKAHEAD)
+    }
+}
+
+pub(crate) struct Scheduler<'a, B: Backend> {
+    backend: &'a mut B,
+    limits: Limits,
+    /// Oldest first.
+    streams: Vec<Stream<B>>,
+    cache: PrefixCache<B>,
+    policy: Policy,
+    /// Conversations that end with a finished answer, as their next request will spell them.
+    histories: VecDeque<Arc<Prompt>>,
+    /// Set when a request found no memory. None is let in until another ends.
+    short_of_memory: bool,
+    /// The windows to run before the next slice.
+    windows_owed: usize,
+    /// Slices go by turns to the oldest prompt and to the one with least left, so that neither kind is held up.
+    oldest_next: bool,
+    /// Whether the device may still be reading, which would spoil the next window's time.
+    just_read: bool,
+    totals: Stats,
+}
+
+impl<'a, B: Backend> Scheduler<'a, B> {
+    pub(crate) fn new(backend: &'a mut B, limits: Limits) -> Self {
+        Self {
+            backend,
+            limits,
+            streams: Vec::new(),
+            cache: PrefixCache::new(limits.cache_bytes, limits.chunk_cost),
+            policy: Policy::default(),
+            histories: VecDeque::new(),
+            short_of_memory: false,
+            windows_owed: 0,
+            oldest_next: true,
+            just_read: false,
+            totals: Stats::default(),
+        }
+    }
+
+    pub(crate) fn add(&mut self, job: Job) {
+        self.streams.push(Stream::new(job));
+    }
+
+    /// Has a conversation read into the prefix cache when there is nothing else to do.
+    pub(crate) fn remember(&mut self, history: Prompt) {
+        if (1..self.limits.context).contains(&history.tokens.len()) {
+            self.histories.truncate(MAX_HISTORIES - 1);
+            self.histories.push_front(Arc::new(history));
+        }
+    }
+
+    /// Takes one step, and says whether there was one to take.
+    pub(crate) fn step(&mut self) -> Result<bool> {
+        self.retire()?;
+        if self.streams.is_empty() {
+            return Ok(self.read_history()? || self.cache.tidy(self.backend)?);
+        }
+        self.unpark()?;
+        let generating = self.streams.iter().any(Stream::is_generating);
+        let reader = if generating && self.windows_owed > 0 { None } else { self.next_reader() };
+        match reader {
+            Some(index) => self.read_slice(index)?,
+            None => self.generate()?,
+        }
+        self.retire()?;
+        Ok(true)
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let running = self.running();
+        Stats {
+            running,
+            waiting: self.streams.len() - running,
+            memory_used: self.backend.memory_used(),
+            checkpoints: self.cache.len(),
+            parked_bytes: self.backend.parked_bytes(),
+            ..self.totals
+        }
+    }
+
+    fn running(&self) -> usize {
+        self.streams.iter().filter(|stream| stream.is_running()).count()
+    }
+
+    /// Removes the requests that have ended or been cancelled. What a cancelled one has read is kept for its retry.
+    fn retire(&mut self) -> Result<()> {
+        let over =
+            |stream: &mut Stream<B>| matches!(stream.state, State::Ended) || stream.job.updates.is_disconnected();
+        for stream in self.streams.extract_if(.., over) {
+            if let State::Reading(sequence) = &stream.state {
+                let mark = Mark { length: stream.length, shared: false };
+                self.cache.save(self.backend, sequence, &stream.job.prompt, mark)?;
+            }
+            self.oldest_next |= std::mem::take(&mut self.short_of_memory);
+        }
+        Ok(())
+    }
+
+    /// Brings parked requests back, oldest first, while they fit.
+    fn unpark(&mut self) -> Result<()> {
+        for index in 0..self.streams.len() {
+            let stream = &self.streams[index];
+            if let (State::Parked(parked), false) = (&stream.state, self.short_of_memory) {
+                let sequence = self.cache.allocate(self.backend, |backend| backend.restore(parked))?;
+                self.place(index, sequence)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a request on this sequence, if there is one and it can hold the prompt. Otherwise the request waits.
+    fn place(&mut self, index: usize, sequence: Option<B::Sequence>) -> Result<bool> {
+        let alone = self.running() == 0;
+        let stream = &mut self.streams[index];
+        let tokens = self.limits.with_lookahead(stream.length.max(stream.job.prompt.tokens.len()));
+        if let Some(mut sequence) = sequence
+            && self.cache.reserve(self.backend, &mut sequence, tokens)?
+        {
+            stream.run(sequence);
+            return Ok(true);
+        }
+        if alone {
+            stream.fail(Error::OutOfMemory { tokens });
+        }
+        self.short_of_memory = true;
+        Ok(false)
+    }
+
+    /// Chooses among the prompts being read and the queued ones that there are places for.
+    fn next_reader(&mut self) -> Option<usize> {
+        let places = if self.short_of_memory { 0 } else { self.limits.parallel.saturating_sub(self.running()) };
+        let streams = || self.streams.iter().enumerate();
+        let reading = streams().filter(|(_, stream)| matches!(stream.state, State::Reading(_)));
+        let queued = streams().filter(|(_, stream)| matches!(stream.state, State::Queued)).take(places);
+        let rank = |stream: &Stream<B>| match stream.state {
+            _ if self.oldest_next => 0,
+            State::Queued => stream.job.prompt.tokens.len() - self.cache.cached_length(&stream.job.prompt),
+            _ => stream.job.prompt.tokens.len() - stream.length,
+        };
+        let (index, _) = reading.chain(queued).min_by_key(|&(index, stream)| (rank(stream), index))?;
+        self.oldest_next = !self.oldest_next;
+        Some(index)
+    }
+
+    /// Starts a queued request from its best checkpoint.
+    fn admit(&mut self, index: usize) -> Result<()> {
+        let stream = &mut self.streams[index];
+        let prompt = &stream.job.prompt;
+        let (sequence, cached) = self.cache.resume(self.backend, prompt)?.unzip();
+        let (cached, total) = (cached.unwrap_or(0), prompt.tokens.len());
+        stream.marks = self.cache.marks(prompt, cached, self.limits.chunk);
+        stream.marks.retain(|mark| mark.length > cached);
+        (stream.length, stream.cached) = (cached, cached);
+        if self.place(index, sequence)? {
+            self.totals.prompt_tokens += total as u64;
+            self.totals.cached_tokens += cached as u64;
+            self.streams[index].report_progress();
+        }
+        Ok(())
+    }
+
+    fn read_slice(&mut self, index: usize) -> Result<()> {
+        if matches!(self.streams[index].state, State::Queued) {
+            self.admit(index)?;
+        }
+        if !matches!(self.streams[index].state, State::Reading(_)) {
+            return Ok(());
+        }
+        let awaited = self.streams.iter().any(Stream::is_generating);
+        let stream = &mut self.streams[index];
+        let Some(mut sequence) = stream.take_sequence() else { return Ok(()) };
+        let mark = stream.marks[0];
+        stream.length = mark.length.min(stream.length + if awaited { self.limits.slice } else { self.limits.chunk });
+        self.backend.read(&mut sequence, &stream.job.prompt, stream.length)?;
+        if stream.length == mark.length {
+            self.cache.save(self.backend, &sequence, &stream.job.prompt, stream.marks.remove(0))?;
+        }
+        stream.run(sequence);
+        stream.report_progress();
+        self.windows_owed = if stream.length == mark.length { 1 } else { WINDOWS_PER_SLICE };
+        self.just_read = true;
+        Ok(())
+    }
+
+    /// Reserves room for each run of the next window, parking the youngest requests if it must.
+    fn make_room(&mut self) -> Result<()> {
+        for index in 0..self.streams.len() {
+            let tokens = self.limits.with_lookahead(self.streams[index].length);
+            while let State::Generating(sequence) = &mut self.streams[index].state
+                && !self.cache.reserve(self.backend, sequence, tokens)?
+            {
+                let alone = self.running() == 1;
+                let Some(youngest) = self.streams.iter_mut().rfind(|stream| stream.is_running()) else { break };
+                if alone {
+                    youngest.fail(Error::OutOfMemory { tokens });
+                } else if let Some(sequence) = youngest.take_sequence() {
+                    youngest.state = State::Parked(self.backend.park(&sequence)?);
+                    self.totals.preemptions += 1;
+                    self.short_of_memory = true;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs one window.
+    fn generate(&mut self) -> Result<()> {
+        self.windows_owed = self.windows_owed.saturating_sub(1);
+        self.make_room()?;
+        let started = Instant::now();
+        let Limits { context, drafts: most_drafts, has_draft_layer, .. } = self.limits;
+        let mut streams: Vec<_> = self.streams.iter_mut().filter(|stream| stream.is_generating()).collect();
+        let Some(deepest) = streams.iter().map(|stream| stream.length).max() else { return Ok(()) };
+
+        let room = context.saturating_sub(deepest + ROW_TILE as usize);
+        let max_steps = if has_draft_layer { most_drafts.min(room) } else { 0 };
+        let drafters: Vec<_> =
+            streams.iter().map(|stream| (&stream.job.drafter, most_drafts.min(stream.allowance - 1))).collect();
+        let plan = self.policy.plan(&drafters, MAX_GENERATED_ROWS as usize, max_steps);
+
+        let mut inputs = Vec::new();
+        for (stream, mut tokens) in streams.iter_mut().zip(plan.drafts) {
+            match stream.job.constraint.as_mut().map(|constraint| constraint.masks(&mut tokens)).transpose() {
+                Ok(masks) => {
+                    tokens.insert(0, stream.pending);
+                    inputs.push((tokens, masks.unwrap_or_default()));
+                }
+                Err(error) => stream.fail(error),
+            }
+        }
+        streams.retain(|stream| stream.is_generating());
+        let masks: Vec<Vec<_>> = inputs
+            .iter()
+            .map(|(_, masks)| masks.iter().map(|mask| Some(mask.as_ref()?.as_slice())).collect())
+            .collect();
+        let mut runs = Vec::new();
+        for ((stream, (tokens, _)), masks) in streams.iter_mut().zip(&inputs).zip(&masks) {
+            if let State::Generating(sequence) = &mut stream.state {
+                runs.push(Run { sequence, tokens, sampling: &stream.job.sampling, masks, keep_all: false });
+            }
+        }
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let outcomes = self.backend.generate(&mut runs, plan.steps)?;
+
+        if !std::mem::take(&mut self.just_read) {
+            let drafts = inputs.iter().map(|(tokens, _)| tokens.len() - 1).sum();
+            self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, started.elapsed());
+        }
+        for ((stream, outcome), (tokens, _)) in streams.into_iter().zip(outcomes).zip(&inputs) {
+            stream.advance(outcome, tokens.len() - 1, most_drafts, &mut self.totals);
+        }
+        Ok(())
+    }
+
+    /// Reads a slice of the latest finished answer, and says whether there was one. Each slice ends in a checkpoint,
+    /// so a request that comes meanwhile finds the work done so far.
+    fn read_history(&mut self) -> Result<bool> {
+        let Some(history) = self.histories.pop_front() else { return Ok(false) };
+        let last = history.tokens.len() - 1;
+        if let Some((mut sequence, cached)) = self.cache.resume(self.backend, &history)? {
+            let length = last.min(cached + self.limits.slice);
+            if length > cached && self.cache.reserve(self.backend, &mut sequence, length)? {
+                self.backend.read(&mut sequence, &history, length)?;
+                self.cache.save(self.backend, &sequence, &history, Mark { length, shared: false })?;
+                self.just_read = true;
+                if (length..last).contains(&self.cache.cached_length(&history)) {
+                    self.histories.push_front(history);
+                }
+            }
+        }
+        Ok(true)
+    }
+}

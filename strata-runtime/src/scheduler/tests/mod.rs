@@ -1,0 +1,319 @@
+//! The scheduler and the prefix cache, on a stand-in for the device.
+
+mod mock;
+
+use mock::{Mock, PAGE, Step, VOCABULARY, reply};
+
+use super::*;
+use crate::drafting::Drafter;
+use crate::runner::Sampling;
+
+const LIMITS: Limits = Limits {
+    context: 4096,
+    parallel: 8,
+    chunk: 512,
+    slice: 64,
+    chunk_cost: 16,
+    drafts: 7,
+    has_draft_layer: true,
+    cache_bytes: 1000,
+};
+const AMPLE: usize = 100_000;
+
+fn text(seed: u64, length: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..length).map(|_| random.u32(..VOCABULARY)).collect()
+}
+
+fn prompt(tokens: &[u32], boundaries: &[usize]) -> Prompt {
+    Prompt { tokens: tokens.to_vec(), boundaries: boundaries.to_vec(), ..Prompt::default() }
+}
+
+struct Client {
+    expected: Vec<u32>,
+    updates: flume::Receiver<Update>,
+}
+
+impl Client {
+    /// Checks the whole reply, and returns how much of the prompt was cached.
+    fn check(self) -> usize {
+        let (mut tokens, mut cached, mut ended) = (Vec::new(), 0, false);
+        for update in self.updates.try_iter() {
+            match update {
+                Update::Reading(progress, _) => cached = progress.cached,
+                Update::Tokens(more) => {
+                    ended = more.end.is_some();
+                    tokens.extend(more.tokens);
+                }
+                Update::Failed(error) => panic!("{error}"),
+            }
+        }
+        assert_eq!(tokens, self.expected);
+        assert!(ended);
+        cached
+    }
+}
+
+fn job(prompt: Prompt, max_tokens: usize) -> (Job, Client) {
+    let (sender, updates) = flume::unbounded();
+    let client = Client { expected: reply(&prompt.tokens, max_tokens), updates };
+    let job = Job {
+        drafter: Drafter::new(&prompt.tokens, true),
+        prompt: Arc::new(prompt),
+        max_tokens,
+        sampling: Sampling::default(),
+        stop_tokens: Vec::new(),
+        constraint: None,
+        updates: sender,
+    };
+    (job, client)
+}
+
+impl Scheduler<'_, Mock> {
+    fn ask(&mut self, prompt: Prompt, max_tokens: usize) -> Client {
+        let (job, client) = job(prompt, max_tokens);
+        self.add(job);
+        client
+    }
+
+    fn take_steps(&mut self, count: usize) {
+        (0..count).for_each(|_| assert!(self.step().unwrap()));
+    }
+
+    fn drain(&mut self) {
+        assert!((0..100_000).any(|_| !self.step().unwrap()), "the scheduler never came to rest");
+    }
+
+    /// Serves one request alone, and returns how much of its prompt was cached.
+    fn serve(&mut self, tokens: &[u32], boundaries: &[usize]) -> usize {
+        let client = self.ask(prompt(tokens, boundaries), 5);
+        self.drain();
+        client.check()
+    }
+
+    /// The lengths of the chunks read since the last call.
+    fn reads(&mut self) -> Vec<usize> {
+        let steps = self.backend.steps.drain(..);
+        steps.filter_map(|step| if let Step::Read(tokens) = step { Some(tokens) } else { None }).collect()
+    }
+}
+
+#[test]
+fn a_lone_request_reads_whole_chunks_and_then_drafts() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let client = scheduler.ask(prompt(&text(1, 1201), &[]), 200);
+    scheduler.drain();
+    assert_eq!(client.check(), 0);
+    assert_eq!(scheduler.reads(), [512, 512, 176]);
+    let stats = scheduler.stats();
+    assert_eq!((stats.running, stats.prompt_tokens, stats.output_tokens), (0, 1201, 200));
+    assert!(stats.drafts_accepted > 0 && stats.drafts_accepted < stats.drafts_offered);
+}
+
+#[test]
+fn a_reply_ends_at_its_first_stop_token_even_among_drafts() {
+    for length in 1..30 {
+        let mut mock = Mock::new(AMPLE);
+        let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+        let (mut job, mut client) = job(prompt(&[7], &[]), 100);
+        job.stop_tokens = vec![client.expected[length - 1]];
+        client.expected.truncate(1 + client.expected.iter().position(|token| *token == job.stop_tokens[0]).unwrap());
+        scheduler.add(job);
+        scheduler.drain();
+        client.check();
+    }
+}
+
+#[test]
+fn a_reply_can_fill_the_context() {
+    let mut mock = Mock::new(1 + 256 / PAGE);
+    let mut scheduler = Scheduler::new(&mut mock, Limits { context: 256, ..LIMITS });
+    let client = scheduler.ask(prompt(&text(1, 100), &[]), 156);
+    scheduler.drain();
+    client.check();
+}
+
+#[test]
+fn requests_share_windows_up_to_the_limit() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let clients: Vec<_> = (0..20).map(|seed| scheduler.ask(prompt(&text(seed, 30), &[]), 300)).collect();
+    scheduler.take_steps(20);
+    assert_eq!((scheduler.stats().running, scheduler.stats().waiting), (8, 12));
+    scheduler.drain();
+    clients.into_iter().for_each(|client| assert_eq!(client.check(), 0));
+    assert!(mock.steps.iter().all(|step| !matches!(step, Step::Window { runs: 9.. })));
+    assert!(mock.steps.contains(&Step::Window { runs: 8 }));
+}
+
+#[test]
+fn a_long_prompt_holds_up_neither_answers_nor_short_prompts() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let answering = scheduler.ask(prompt(&[1], &[]), 4000);
+    scheduler.take_steps(1);
+    let long = scheduler.ask(prompt(&text(2, 2000), &[]), 5);
+    let short = scheduler.ask(prompt(&text(3, 20), &[]), 5);
+    scheduler.take_steps(40);
+    short.check();
+    let steps = &scheduler.backend.steps;
+    assert!(
+        steps
+            .windows(2)
+            .all(|pair| matches!(pair, [Step::Window { .. }, _] | [Step::Read(..=64), Step::Window { .. }]))
+    );
+    scheduler.drain();
+    long.check();
+    answering.check();
+}
+
+#[test]
+fn requests_wait_or_are_parked_when_memory_is_short() {
+    let mut mock = Mock::new(40);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let clients: Vec<_> = (0..6).map(|seed| scheduler.ask(prompt(&text(seed, 100), &[]), 400)).collect();
+    scheduler.drain();
+    assert!(scheduler.stats().preemptions > 0);
+    clients.into_iter().for_each(|client| assert_eq!(client.check(), 0));
+}
+
+#[test]
+fn a_request_that_can_never_fit_fails_and_the_next_is_served() {
+    let mut mock = Mock::new(10);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let clients = [scheduler.ask(prompt(&text(1, 500), &[]), 5), scheduler.ask(prompt(&text(2, 20), &[]), 500)];
+    scheduler.serve(&text(3, 20), &[]);
+    for client in clients {
+        assert!(matches!(client.updates.try_iter().last(), Some(Update::Failed(Error::OutOfMemory { .. }))));
+    }
+}
+
+#[test]
+fn a_cancelled_request_stops_at_once_and_its_retry_resumes() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, Limits { chunk: 100, parallel: 1, ..LIMITS });
+    let tokens = text(1, 2000);
+    let clients = [scheduler.ask(prompt(&tokens, &[]), 5), scheduler.ask(prompt(&text(2, 50), &[]), 5)];
+    scheduler.take_steps(3);
+    drop(clients);
+    assert!(!scheduler.step().unwrap());
+    assert_eq!(scheduler.serve(&tokens, &[]), 300);
+}
+
+#[test]
+fn a_device_fault_ends_the_scheduler() {
+    let mut mock = Mock::new(AMPLE);
+    mock.broken = true;
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let _client = scheduler.ask(prompt(&[1], &[]), 5);
+    assert!(scheduler.step().is_err());
+}
+
+#[test]
+fn a_repeated_prompt_is_not_read_again() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    assert_eq!(scheduler.serve(&text(1, 100), &[]), 0);
+    assert_eq!(scheduler.serve(&text(1, 100), &[]), 99);
+    assert_eq!(scheduler.reads(), [99]);
+}
+
+#[test]
+fn with_the_cache_off_nothing_is_kept_or_cut() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, Limits { cache_bytes: 0, ..LIMITS });
+    assert_eq!([0, 1].map(|_| scheduler.serve(&text(1, 400), &[100, 200, 390])), [0, 0]);
+    assert_eq!(scheduler.reads(), [399, 399]);
+    assert_eq!(scheduler.stats().memory_used, 0.0);
+}
+
+#[test]
+fn a_short_cold_prompt_is_one_chunk_however_many_turns_it_has() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, Limits { chunk_cost: 256, ..LIMITS });
+    scheduler.serve(&text(1, 400), &Vec::from_iter((20..400).step_by(20)));
+    assert_eq!(scheduler.reads(), [399]);
+}
+
+#[test]
+fn conversations_share_their_system_prompt() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let cached = [1, 2].map(|seed| scheduler.serve(&[text(0, 200), text(seed, 30)].concat(), &[200, 225]));
+    assert_eq!(cached, [0, 200]);
+}
+
+#[test]
+fn a_change_deep_in_a_long_prompt_costs_little_and_then_nothing() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let cached = [1, 2, 3].map(|seed| scheduler.serve(&[text(0, 2900), text(seed, 100)].concat(), &[]));
+    assert_eq!(cached, [0, 2560, 2900]);
+}
+
+#[test]
+fn a_finished_answer_is_read_while_idle() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let conversation = text(1, 400);
+    scheduler.serve(&conversation[..50], &[]);
+    scheduler.remember(prompt(&conversation[..300], &[]));
+    scheduler.drain();
+    assert_eq!(scheduler.serve(&conversation, &[]), 299);
+    assert_eq!(scheduler.reads().iter().sum::<usize>(), 399);
+}
+
+#[test]
+fn a_side_request_does_not_cost_a_conversation_its_history() {
+    for (budget, expected) in [(1000, 399), (10, 0)] {
+        let mut mock = Mock::new(40);
+        let mut scheduler = Scheduler::new(&mut mock, Limits { cache_bytes: budget, ..LIMITS });
+        let conversation = text(1, 450);
+        scheduler.serve(&conversation[..400], &[]);
+        scheduler.serve(&text(2, 450), &[]);
+        assert!(scheduler.stats().parked_bytes <= budget);
+        assert_eq!(scheduler.serve(&conversation, &[]), expected);
+    }
+}
+
+#[test]
+fn a_long_conversation_keeps_few_checkpoints() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let conversation = text(1, 4000);
+    for length in (40..=4000).step_by(20) {
+        assert_eq!(scheduler.serve(&conversation[..length], &[]), if length == 40 { 0 } else { length - 21 });
+    }
+    assert!(scheduler.stats().checkpoints < 20, "{}", scheduler.stats().checkpoints);
+    assert!(scheduler.serve(&[&conversation[..3000], &[1, 2, 3]].concat(), &[]) >= 2000);
+}
+
+#[test]
+fn random_traffic_gets_the_right_replies() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut mock = Mock::new(random.usize(33..200));
+        let (parallel, cache_bytes) = (random.usize(1..40), random.usize(..300));
+        let mut scheduler = Scheduler::new(&mut mock, Limits { context: 512, parallel, cache_bytes, ..LIMITS });
+        let mut clients = Vec::new();
+        for _ in 0..100 {
+            let mut tokens = text(random.u64(..3), random.usize(1..300));
+            tokens.extend(text(random.u64(..3), random.usize(..100)));
+            let request = prompt(&tokens, &[tokens.len() / 3, tokens.len() / 2]);
+            match random.u8(..8) {
+                0 => scheduler.remember(request),
+                1 if !clients.is_empty() => drop(clients.swap_remove(random.usize(..clients.len()))),
+                _ => clients.push(scheduler.ask(request, random.usize(1..=512 - tokens.len()))),
+            }
+            for _ in 0..random.usize(..100) {
+                scheduler.step().unwrap();
+            }
+        }
+        scheduler.drain();
+        clients.into_iter().for_each(|client| _ = client.check());
+        assert!(scheduler.stats().parked_bytes <= cache_bytes, "seed {seed}");
+        drop(scheduler);
+        assert_eq!((mock.memory_used(), mock.parked_bytes()), (0.0, 0), "seed {seed}");
+    }
+}

@@ -1,0 +1,53 @@
+//! Scoring text, and the benchmark's plan.
+
+use strata_runtime::bench::{self, Measurement, Plan};
+use strata_runtime::score::{Pass, score};
+use strata_runtime::{Error, Runner};
+
+use super::*;
+
+fn runner() -> Runner {
+    Runner::load(&model(), &options(DeviceChoice::Cpu).runner, &|_, _| {}).unwrap()
+}
+
+#[test]
+fn perplexity_agrees_between_chunks_and_windows() {
+    let mut runner = runner();
+    let text =
+        "def mean(values):\n    \"\"\"Return the mean of the values.\"\"\"\n    return sum(values) / len(values)\n";
+    let tokens = model().tokenizer().unwrap().encode(text);
+    let [whole, cut, single, wide] =
+        [Pass::Chunks(512), Pass::Chunks(7), Pass::Windows(1), Pass::Windows(8)].map(|pass| {
+            let mut rows = 0;
+            let score = score(&mut runner, &tokens, pass, |logits| rows += usize::from(logits.len() == 3072)).unwrap();
+            assert_eq!((rows, score.tokens), (tokens.len(), tokens.len() - 1));
+            score.perplexity
+        });
+    assert_eq!((whole, single), (cut, wide));
+    assert!((1.0..100.0).contains(&whole) && (whole / single - 1.0).abs() < 0.01, "{whole} and {single}");
+    assert!(matches!(score(&mut runner, &[1, 5000], Pass::Chunks(8), |_| {}), Err(Error::TokenOutOfRange { .. })));
+    assert!(matches!(score(&mut runner, &tokens, Pass::Windows(9), |_| {}), Err(Error::Invalid(_))));
+}
+
+#[test]
+fn a_benchmark_reports_each_part_of_its_plan() {
+    let mut runner = runner();
+    let plan = Plan {
+        prompts: vec![16],
+        depths: vec![20],
+        rows: vec![2],
+        streams: vec![1, 3],
+        alone: (8, 24),
+        together: (8, 24),
+        profile: true,
+        ..Plan::for_runner(&runner)
+    };
+    let mut kinds = Vec::new();
+    let report = |measurement: &Measurement| kinds.push(json!(measurement)["kind"].as_str().unwrap().to_owned());
+    bench::run(&mut runner, &plan, report).unwrap();
+    let expected = "prompt profile window profile window window profile generation generation generation generation";
+    assert_eq!(kinds.join(" "), expected);
+
+    let too_deep = Plan { depths: vec![16_384], ..plan };
+    assert!(matches!(bench::run(&mut runner, &too_deep, |_| panic!()), Err(Error::ContextOverflow { .. })));
+}
