@@ -130,6 +130,17 @@ DEVICE void mma_s8(int (&c)[4], const uint32_t (&a0)[2], const uint32_t (&a1)[2]
 #endif
 }
 
+/// The sum of a full warp's values.
+DEVICE uint32_t warp_total(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_add_sync(~0u, value);
+#else
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+    return value;
+#endif
+}
+
 /// The largest of a full warp's values.
 DEVICE uint32_t warp_max(uint32_t value) {
 #if __CUDA_ARCH__ >= 800

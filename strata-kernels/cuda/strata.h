@@ -308,6 +308,10 @@ static const uint32_t BLOCK_TOKENS = 4;
 static const uint32_t INDEXER_WIDTH = 128;
 /// The most query heads in an indexer.
 static const uint32_t MAX_INDEXER_HEADS = 8;
+/// The most blocks that an indexer may choose.
+static const uint32_t MAX_BUDGET_BLOCKS = 1024;
+/// The most tokens that an indexer may choose from.
+static const uint32_t MAX_SPARSE_DEPTH = 1048576;
 /// Entries in an indexer's ring: enough for a run of drafts that is then undone, and the open block before it.
 static const uint32_t RECENT_KEYS = 16;
 
@@ -336,7 +340,7 @@ typedef struct Indexer {
 
 /// Causal attention, dense or sparse, from its input projections to its gated heads. Appends to the cache.
 ///
-/// The launch just before it must write neither rows nor page tables. A prompt window has no padding rows.
+/// The launch just before it must not write rows, page tables or this layer's cache and state. A prompt window has no padding rows.
 typedef struct Attention {
     Window window;
     /// If `gated`, each head's query is followed by as many gate values.

@@ -1,5 +1,6 @@
 //! Kernel benchmarks at Flash-Next's sizes, on the first GPU or else on the CPU. Each checks its result first.
 
+mod attention;
 mod harness;
 #[path = "../../tests/ops/kit.rs"]
 mod kit;
@@ -23,6 +24,7 @@ use strata_kernels::Device;
 /// Each module's name and entry point. Setting one up is slow, so a filter that starts with a name skips the others.
 const MODULES: &[(&str, fn(&mut Criterion, &kit::Rig))] = &[
     // modules
+    ("attention", attention::run),
     ("gdn", recurrent::gdn),
     ("ple", recurrent::ple),
     ("sample", sample::run),

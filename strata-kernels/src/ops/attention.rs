@@ -1,6 +1,9 @@
 //! The sizes of attention's cache and state. They are the same on both devices, though each orders the bytes its own way.
 
-use super::{Attention, BLOCK_TOKENS, INDEXER_WIDTH, Indexer, MAX_INDEXER_HEADS, PAGE_TOKENS, RECENT_KEYS, RecentKey};
+use super::{
+    Attention, BLOCK_TOKENS, INDEXER_WIDTH, Indexer, MAX_BUDGET_BLOCKS, MAX_INDEXER_HEADS, MAX_SPARSE_DEPTH,
+    PAGE_TOKENS, RECENT_KEYS, RecentKey,
+};
 
 const F16_BYTES: usize = 2;
 
@@ -30,4 +33,15 @@ impl Indexer {
     pub const PAGE_BYTES: usize = (PAGE_TOKENS / BLOCK_TOKENS * INDEXER_WIDTH) as usize * F16_BYTES;
     /// One layer's share of [`Row::state`](super::Row). It starts on a multiple of 16 bytes.
     pub const STATE_BYTES: usize = RECENT_KEYS as usize * size_of::<RecentKey>();
+
+    /// Whether the kernels can choose that many blocks from that long a context, or else what they need.
+    pub fn check_reach(budget_blocks: usize, context: usize) -> Result<(), String> {
+        if !(1..=MAX_BUDGET_BLOCKS as usize).contains(&budget_blocks) {
+            Err(format!("the indexer chooses {budget_blocks} blocks, and only 1 to {MAX_BUDGET_BLOCKS} are supported"))
+        } else if context > MAX_SPARSE_DEPTH as usize {
+            Err(format!("sparse attention reaches {MAX_SPARSE_DEPTH} tokens, not {context}: ask for a shorter context"))
+        } else {
+            Ok(())
+        }
+    }
 }
