@@ -1,3 +1,37 @@
-pub(crate) unsafe fn run(_: &crate::ops::Embed) {
-    unimplemented!()
+//! Decodes each row's embedding into all of its streams.
+
+use std::slice;
+
+use rayon::prelude::*;
+
+use super::norm::TASK_VALUES;
+use crate::ops::Embed;
+use crate::pack::{packed_bytes, unpack_row};
+
+enum Source<'a> {
+    Token(u32),
+    Picture(&'a [f32]),
+}
+
+pub(crate) unsafe fn run(op: &Embed) {
+    let (count, format, width) = (op.window.count as usize, op.table.format, op.table.inputs as usize);
+    let wide = op.stream_count as usize * width;
+    // SAFETY: the caller vouches for the operation's pointers.
+    let (table, streams, sources) = unsafe {
+        let source = |at: usize| match &*op.window.rows.add(at) {
+            _ if !op.tokens.is_null() => Source::Token(*op.tokens.add(at)),
+            row if row.embedding.is_null() => Source::Token(row.token),
+            row => Source::Picture(slice::from_raw_parts(row.embedding, width)),
+        };
+        let table = slice::from_raw_parts(op.table.data, packed_bytes(format, width, op.table.outputs as usize));
+        (table, slice::from_raw_parts_mut(op.streams, count * wide), (0..count).map(source).collect::<Vec<_>>())
+    };
+    streams.par_chunks_mut(wide).zip(sources).with_min_len(TASK_VALUES.div_ceil(wide)).for_each(|(streams, source)| {
+        let (first, others) = streams.split_at_mut(width);
+        match source {
+            Source::Token(token) => unpack_row(format, table, token as usize, first),
+            Source::Picture(values) => first.copy_from_slice(values),
+        }
+        others.chunks_mut(width).for_each(|stream| stream.copy_from_slice(first));
+    });
 }
