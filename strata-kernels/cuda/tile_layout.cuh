@@ -1,0 +1,122 @@
+// What each format's tiles hold, and the tables of those that have them. `src/pack.rs` writes this layout.
+#pragma once
+
+#include "ptx.cuh"
+#include "strata.h"
+
+enum class Coding {
+    FLOAT,
+    /// Integers from zero, with an offset for each group.
+    UNSIGNED,
+    /// Integers in two's complement.
+    CENTRED,
+    /// Nibbles that choose among 16 levels.
+    LEVELS,
+    /// Indices that choose several weights at once.
+    VECTORS,
+};
+
+/// The lines of `codebooks/levels.inc`.
+enum class Levels { IQ4, FP4, IQ1, IQ2, IQ3_XXS, IQ3_S };
+
+struct TileLayout {
+    Coding coding;
+    /// Of a float or a code; for vectors, the 32-bit planes that hold indices.
+    int bits;
+    int groups;
+    /// What one output has in each tile, and for each four tiles at the strip's end.
+    int code_words;
+    int scale_bytes;
+    int block_scale_bytes;
+    Levels levels = Levels::IQ4;
+};
+
+// clang-format off
+#define FOR_EACH_FORMAT(X)                              \
+    X(F32,     FLOAT,   32, 1, 64, 0, 0)                  \
+    X(F16,     FLOAT,   16, 1, 32, 0, 0)                  \
+    X(BF16,    FLOAT,   16, 1, 32, 0, 0)                  \
+    X(Q2_0,    CENTRED,  2, 1,  4, 2, 0)                  \
+    X(Q4_0,    CENTRED,  4, 2,  8, 4, 0)                  \
+    X(Q4_1,    UNSIGNED, 4, 2,  8, 8, 0)                  \
+    X(Q5_0,    CENTRED,  5, 2, 10, 4, 0)                  \
+    X(Q5_1,    UNSIGNED, 5, 2, 10, 8, 0)                  \
+    X(Q8_0,    CENTRED,  8, 2, 16, 4, 0)                  \
+    X(Q2_K,    UNSIGNED, 2, 4,  4, 4, 4)                  \
+    X(Q3_K,    CENTRED,  3, 1,  6, 3, 2)                  \
+    X(Q4_K,    UNSIGNED, 4, 2,  8, 4, 4)                  \
+    X(Q5_K,    UNSIGNED, 5, 2, 10, 4, 4)                  \
+    X(Q6_K,    CENTRED,  6, 4, 12, 4, 2)                  \
+    X(IQ4_NL,  LEVELS,   4, 2,  8, 4, 0, Levels::IQ4)     \
+    X(IQ4_XS,  LEVELS,   4, 2,  8, 2, 2, Levels::IQ4)     \
+    X(MXFP4,   LEVELS,   4, 2,  8, 2, 0, Levels::FP4)     \
+    X(NVFP4,   LEVELS,   4, 4,  8, 4, 0, Levels::FP4)     \
+    X(IQ1_S,   VECTORS,  2, 2,  2, 4, 2, Levels::IQ1)     \
+    X(IQ1_M,   VECTORS,  2, 4,  3, 1, 4, Levels::IQ1)     \
+    X(IQ2_XXS, VECTORS,  2, 2,  4, 0, 2, Levels::IQ2)     \
+    X(IQ2_XS,  VECTORS,  2, 4,  4, 2, 2, Levels::IQ2)     \
+    X(IQ2_S,   VECTORS,  2, 4,  4, 4, 2, Levels::IQ2)     \
+    X(IQ3_XXS, VECTORS,  4, 2,  6, 0, 2, Levels::IQ3_XXS) \
+    X(IQ3_S,   VECTORS,  4, 2,  6, 3, 2, Levels::IQ3_S)
+// clang-format on
+
+__host__ __device__ constexpr TileLayout layout_of(Format format) {
+#define LAYOUT_CASE(name, coding, ...) \
+    if (format == FORMAT_##name) return {Coding::coding, __VA_ARGS__};
+    FOR_EACH_FORMAT(LAYOUT_CASE)
+#undef LAYOUT_CASE
+    return {};
+}
+
+/// Calls `body.operator()<F>()` with `format` as the constant `F`, on the host or the device.
+#pragma nv_exec_check_disable
+template <typename Body>
+__host__ __device__ __forceinline__ void dispatch_format(Format format, Body&& body) {
+    switch (format) {
+#define DISPATCH_CASE(name, ...) \
+    case FORMAT_##name:          \
+        return body.template operator()<FORMAT_##name>();
+        FOR_EACH_FORMAT(DISPATCH_CASE)
+#undef DISPATCH_CASE
+    }
+}
+
+/// Levels `4 word` to `4 word + 3`, as signed bytes.
+__host__ __device__ constexpr uint32_t level_word(Levels levels, int word) {
+    constexpr int all[] = {
+#include "codebooks/levels.inc"
+    };
+    uint32_t bytes = 0;
+    for (int b = 0; b < 4; ++b) bytes |= uint32_t(all[16 * int(levels) + 4 * word + b] & 255) << 8 * b;
+    return bytes;
+}
+
+static __device__ const uint32_t IQ1_VECTORS[2048] = {
+#include "codebooks/iq1.inc"
+};
+static __device__ const uint32_t IQ2_XXS_VECTORS[256] = {
+#include "codebooks/iq2_xxs.inc"
+};
+static __device__ const uint32_t IQ2_XS_VECTORS[512] = {
+#include "codebooks/iq2_xs.inc"
+};
+static __device__ const uint32_t IQ2_S_VECTORS[1024] = {
+#include "codebooks/iq2_s.inc"
+};
+static __device__ const uint16_t IQ3_XXS_VECTORS[256] = {
+#include "codebooks/iq3_xxs.inc"
+};
+static __device__ const uint16_t IQ3_S_VECTORS[512] = {
+#include "codebooks/iq3_s.inc"
+};
+
+/// A vector's places among its format's levels, a nibble each. The index's bits above the table's size are ignored.
+template <Format F>
+DEVICE uint32_t vector_entry(uint32_t index) {
+    if constexpr (F == FORMAT_IQ2_XXS) return IQ2_XXS_VECTORS[index % 256];
+    if constexpr (F == FORMAT_IQ2_XS) return IQ2_XS_VECTORS[index % 512];
+    if constexpr (F == FORMAT_IQ2_S) return IQ2_S_VECTORS[index % 1024];
+    if constexpr (F == FORMAT_IQ3_XXS) return IQ3_XXS_VECTORS[index % 256];
+    if constexpr (F == FORMAT_IQ3_S) return IQ3_S_VECTORS[index % 512];
+    if constexpr (F == FORMAT_IQ1_S || F == FORMAT_IQ1_M) return IQ1_VECTORS[index % 2048];
+}
