@@ -170,9 +170,14 @@ fn best(values: impl Iterator<Item = f64>) -> usize {
 mod tests {
     use super::*;
 
-    /// Generates 512 tokens on a simulated clock with 10% noise, and returns tokens per plain window's time.
+    /// Tokens per plain window's time, over several fresh starts.
     fn simulate(acceptance: f64, per_draft: f64, per_step: f64) -> f64 {
-        let mut random = fastrand::Rng::with_seed(1);
+        (0..20).map(|seed| generate(seed, acceptance, per_draft, per_step)).sum::<f64>() / 20.0
+    }
+
+    /// Generates 512 tokens on a simulated clock that is noisy, and now and then far out.
+    fn generate(seed: u64, acceptance: f64, per_draft: f64, per_step: f64) -> f64 {
+        let mut random = fastrand::Rng::with_seed(seed);
         let (mut policy, mut drafter) = (Policy::default(), Drafter::new(&[], false));
         let (mut next, mut clock) = (0, 0.0);
         while next < 512 {
@@ -184,7 +189,8 @@ mod tests {
             drafter.advance(&tokens, guesses.collect(), 7);
 
             let time = 1.0 + per_draft * drafts[0].len() as f64 + per_step * steps as f64;
-            let measured = Duration::from_secs_f64(time * (0.95 + 0.1 * random.f64()));
+            let noise = if random.f64() < 0.02 { 5.0 } else { 0.95 + 0.1 * random.f64() };
+            let measured = Duration::from_secs_f64(time * noise);
             policy.observe(Shape { runs: 1, drafts: drafts[0].len(), steps }, measured);
             clock += time;
         }
