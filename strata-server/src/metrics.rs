@@ -1,0 +1,87 @@
+//! Prometheus metrics, under vLLM's names so that its dashboards and routers work.
+
+use prometheus_client::encoding::text;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use strata_runtime::{Engine, Finish, FinishReason};
+
+pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Measure = fn(&Finish) -> f64;
+
+const LATENCIES: [(&str, &str, Measure); 6] = [
+    ("request_queue_time", "Time spent waiting for a place", |finish| finish.timings.queued.as_secs_f64()),
+    ("request_prefill_time", "Time spent reading the prompt", |finish| finish.timings.prompt.as_secs_f64()),
+    ("request_decode_time", "Time from the first token to the last", |finish| finish.timings.generation.as_secs_f64()),
+    ("time_to_first_token", "Time from submission to the first token", |finish| {
+        (finish.timings.queued + finish.timings.prompt).as_secs_f64()
+    }),
+    ("request_time_per_output_token", "A request's mean time between tokens", |finish| {
+        finish.timings.generation.as_secs_f64() / (finish.usage.output_tokens.max(2) - 1) as f64
+    }),
+    ("e2e_request_latency", "Time from submission to the last token", |finish| {
+        (finish.timings.queued + finish.timings.prompt + finish.timings.generation).as_secs_f64()
+    }),
+];
+
+/// What is counted of finished requests. The rest is read from the engine at each scrape.
+pub(crate) struct Metrics {
+    model: String,
+    finished: Family<[(&'static str, &'static str); 1], Counter>,
+    latencies: [Histogram; LATENCIES.len()],
+}
+
+impl Metrics {
+    pub fn new(model: &str) -> Self {
+        Self {
+            // The name comes from a downloaded file, and the encoder does not escape labels.
+            model: model.replace(|c: char| c.is_control() || "\"\\".contains(c), "_"),
+            finished: Family::default(),
+            latencies: LATENCIES.map(|_| Histogram::new(exponential_buckets(0.001, 2.0, 21))),
+        }
+    }
+
+    pub fn record(&self, finish: &Finish) {
+        let reason = if finish.reason == FinishReason::Length { "length" } else { "stop" };
+        self.finished.get_or_create(&[("finished_reason", reason)]).inc();
+        for (histogram, (_, _, measure)) in self.latencies.iter().zip(LATENCIES) {
+            histogram.observe(measure(finish));
+        }
+    }
+
+    pub fn scrape(&self, engine: Option<&Engine>) -> String {
+        let mut registry = Registry::with_labels([("model_name".into(), self.model.clone().into())].into_iter());
+        let stats = engine.map(Engine::stats).unwrap_or_default();
+        for (name, help, value) in [
+            ("vllm:num_requests_running", "Requests being read or answered", stats.running as f64),
+            ("vllm:num_requests_waiting", "Requests waiting for a place or for memory", stats.waiting as f64),
+            ("vllm:kv_cache_usage_perc", "Share of the memory for sequences in use, 0 to 1", stats.memory_used),
+            ("strata:model_loaded", "Whether the model is loaded", f64::from(engine.is_some())),
+            ("strata:checkpoints", "Checkpoints in the prefix cache", stats.checkpoints as f64),
+            ("strata:parked_bytes", "RAM held by parked conversations", stats.parked_bytes as f64),
+        ] {
+            registry.register(name, help, ConstGauge::new(value));
+        }
+        for (name, help, value) in [
+            ("vllm:prompt_tokens", "Prompt tokens, cached or not", stats.prompt_tokens),
+            ("vllm:generation_tokens", "Tokens generated", stats.output_tokens),
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache", stats.prompt_tokens),
+            ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache", stats.cached_tokens),
+            ("vllm:spec_decode_num_draft_tokens", "Draft tokens checked", stats.drafts_offered),
+            ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right", stats.drafts_accepted),
+            ("vllm:num_preemptions", "Requests moved to RAM for a while", stats.preemptions),
+        ] {
+            registry.register(name, help, ConstCounter::new(value));
+        }
+        registry.register("vllm:request_success", "Requests answered to their end", self.finished.clone());
+        for (histogram, (name, help, _)) in self.latencies.iter().zip(LATENCIES) {
+            registry.register(format!("vllm:{name}_seconds"), help, histogram.clone());
+        }
+        let mut page = String::new();
+        text::encode(&mut page, &registry).expect("writing to a string cannot fail");
+        page
+    }
+}

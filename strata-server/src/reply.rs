@@ -1,0 +1,126 @@
+//! A reply as the protocols see it: blocks of reasoning, text and calls that open, grow and close.
+
+use std::sync::Arc;
+
+use strata_model::{Delta, Tokenizer};
+use strata_runtime::{Event, Finish, FinishReason, TokenLogprobs};
+
+pub(crate) struct Reply {
+    /// The unique part of the response's id.
+    pub id: String,
+    /// The model's name as the request gave it.
+    pub model: String,
+    pub created: u64,
+    pub prompt_tokens: usize,
+    pub blocks: Vec<Block>,
+    /// Those of the answer's tokens, if asked for.
+    pub logprobs: Vec<TokenLogprobs>,
+    pub tokenizer: Arc<Tokenizer>,
+}
+
+pub(crate) struct Block {
+    pub kind: Kind,
+    /// The unique part of the block's id.
+    pub id: String,
+    /// The text so far, or a call's arguments.
+    pub text: String,
+    /// A call that was cut off is never closed.
+    pub closed: bool,
+}
+
+#[derive(PartialEq)]
+pub(crate) enum Kind {
+    Reasoning,
+    Text,
+    /// A call to the function of this name.
+    Call(String),
+}
+
+/// What has just happened to a reply. `Open`, `Append` and `Close` concern its last block.
+#[derive(Clone, Copy)]
+pub(crate) enum Step<'a> {
+    Start,
+    Open,
+    Append(&'a str),
+    Close,
+    Finish(&'a Finish),
+    /// Nothing has happened for a while.
+    Heartbeat,
+}
+
+impl Reply {
+    /// Takes in an event and reports each step that it causes. Returns how the reply ended, once it has.
+    pub fn advance(&mut self, event: Event, mut report: impl FnMut(&Self, Step)) -> Option<Finish> {
+        let (kind, text) = match event {
+            Event::Reading(_) => return None,
+            Event::Logprobs(logprobs) => {
+                self.keep(logprobs);
+                return None;
+            }
+            Event::Delta(Delta::Reasoning(text)) => (Some(Kind::Reasoning), text),
+            Event::Delta(Delta::Text(text)) => (Some(Kind::Text), text),
+            Event::Delta(Delta::CallStart { name }) => (Some(Kind::Call(name)), String::new()),
+            Event::Delta(Delta::CallArguments(text)) => (None, text),
+            Event::Delta(Delta::CallEnd) => {
+                self.close(&mut report);
+                return None;
+            }
+            Event::Finished(mut finish) => {
+                match self.open_kind() {
+                    Some(Kind::Call(_)) => finish.reason = FinishReason::Length,
+                    _ => self.close(&mut report),
+                }
+                report(self, Step::Finish(&finish));
+                return Some(finish);
+            }
+        };
+        if let Some(kind) = kind.filter(|kind| self.open_kind() != Some(kind)) {
+            self.close(&mut report);
+            self.blocks.push(Block { kind, id: unique_id(), text: String::new(), closed: false });
+            report(self, Step::Open);
+        }
+        if let Some(block) = self.blocks.last_mut().filter(|_| !text.is_empty()) {
+            block.text.push_str(&text);
+            report(self, Step::Append(&text));
+        }
+        None
+    }
+
+    /// The index of the last block, and the block.
+    pub fn last(&self) -> (usize, &Block) {
+        (self.blocks.len() - 1, self.blocks.last().expect("a block's steps come after it opens"))
+    }
+
+    /// The blocks that are whole.
+    pub fn closed(&self) -> impl Iterator<Item = &Block> {
+        self.blocks.iter().filter(|block| block.closed)
+    }
+
+    /// The text of all blocks of one kind.
+    pub fn joined(&self, kind: Kind) -> String {
+        self.blocks.iter().filter(|block| block.kind == kind).map(|block| block.text.as_str()).collect()
+    }
+
+    fn open_kind(&self) -> Option<&Kind> {
+        self.blocks.last().filter(|block| !block.closed).map(|block| &block.kind)
+    }
+
+    fn close(&mut self, report: &mut impl FnMut(&Self, Step)) {
+        if let Some(block) = self.blocks.last_mut().filter(|block| !block.closed) {
+            block.closed = true;
+            report(self, Step::Close);
+        }
+    }
+
+    fn keep(&mut self, logprobs: TokenLogprobs) {
+        let is_blank = self.tokenizer.bytes(logprobs.token).trim_ascii().is_empty();
+        let pads_reasoning = is_blank && self.open_kind() == Some(&Kind::Reasoning);
+        if !(logprobs.reasoning || pads_reasoning || self.tokenizer.is_control(logprobs.token)) {
+            self.logprobs.push(logprobs);
+        }
+    }
+}
+
+pub(crate) fn unique_id() -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(24).collect()
+}

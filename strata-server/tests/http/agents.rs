@@ -1,0 +1,1 @@
+//! The shapes of the requests that coding agents send.

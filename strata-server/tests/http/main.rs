@@ -1,0 +1,10 @@
+//! The server over loopback, with mini-next on the CPU.
+
+mod agents;
+mod chat;
+mod guards;
+mod harness;
+mod life;
+mod messages;
+mod responses;
+mod soak;
