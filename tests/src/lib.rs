@@ -1,1 +1,58 @@
-//! End-to-end tests and their fixtures.
+//! What the end-to-end tests share: their fixtures, a measure of error, and models made on the spot.
+
+mod weights;
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+pub use weights::{Checkpoint, Weights};
+
+/// The path of a file under `fixtures`. Tests run in their crate's folder.
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new("../tests/fixtures").join(name)
+}
+
+/// Parses a JSON fixture.
+pub fn read_json<T: DeserializeOwned>(name: &str) -> T {
+    serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()
+}
+
+/// The values of a `.npy` file of little-endian f32.
+pub fn read_npy(path: &Path) -> Vec<f32> {
+    let bytes = std::fs::read(path).unwrap();
+    let data = 10 + usize::from(u16::from_le_bytes([bytes[8], bytes[9]]));
+    assert!(String::from_utf8_lossy(&bytes[..data]).contains("'<f4'"), "{} does not hold f32", path.display());
+    bytemuck::pod_collect_to_vec(&bytes[data..])
+}
+
+/// Bounds on the relative error of rows. The worst row is not bounded, since rounding can flip a selection.
+#[derive(Clone, Copy, Debug)]
+pub struct Tolerance {
+    /// For the median row.
+    pub median: f32,
+    /// For the 90th percentile.
+    pub p90: f32,
+}
+
+impl Tolerance {
+    /// Activations, or only a cache, in f16.
+    pub const F16: Self = Self { median: 0.002, p90: 0.003 };
+    /// Activations in blocks of 8-bit integers.
+    pub const INT8: Self = Self { median: 0.04, p90: 0.06 };
+
+    /// Panics unless the rows of `actual` are this close to those of `expected`.
+    pub fn check(self, what: &str, actual: &[f32], expected: &[f32], width: usize) {
+        assert_eq!(actual.len(), expected.len(), "{what}");
+        let error = |(actual, expected): (&[f32], &[f32])| {
+            let difference: f32 = actual.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
+            (difference / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+        };
+        let mut errors: Vec<_> = actual.chunks(width).zip(expected.chunks(width)).map(error).collect();
+        assert!(errors.iter().all(|error| error.is_finite()), "{what}: errors by row: {errors:?}");
+        errors.sort_by(f32::total_cmp);
+        let (median, p90) = (errors[errors.len() / 2], errors[errors.len() * 9 / 10]);
+        println!("{what}: median {median:.6}, p90 {p90:.6}");
+        assert!(median <= self.median && p90 <= self.p90, "{what}: median {median}, p90 {p90}, beyond {self:?}");
+    }
+}

@@ -7,7 +7,7 @@ use strata_kernels::Format;
 use super::*;
 
 fn value() -> impl Strategy<Value = Value> {
-    fn one_or_many<T: Into<Value> + std::fmt::Debug>(
+    fn one_or_many<T: Into<Value> + std::fmt::Debug + 'static>(
         one: impl Strategy<Value = T> + Clone + 'static,
     ) -> BoxedStrategy<Value> {
         let many = prop::collection::vec(one.clone(), 0..4);

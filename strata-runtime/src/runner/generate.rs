@@ -123,7 +123,8 @@ impl Runner {
             let end = run.sequence.len() + run.tokens.len();
             self.reserve(run.sequence, end + depth)?;
             self.add_run(run, &mut table)?;
-            depth = depth.min(run.sequence.capacity().min(self.info.context) - end);
+            // The last draft comes `depth` after the new token, and must fit in the context to be of use.
+            depth = depth.min(run.sequence.capacity().min(self.info.context - 1).saturating_sub(end));
         }
         self.send_table(&mut table)?;
 

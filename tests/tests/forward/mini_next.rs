@@ -1,0 +1,60 @@
+//! A tiny trained model of the real architecture gives its reference outputs.
+
+use strata_runtime::runner::{DeviceChoice, Sampling};
+
+use crate::kit::*;
+
+on_each_device!(
+    every_case_with_the_reference_draft_acceptance,
+    drafts_never_change_the_text,
+    chunks_and_windows_agree_on_perplexity,
+);
+
+fn every_case_with_the_reference_draft_acceptance(device: DeviceChoice) {
+    let (mut runner, greedy, reference) = (load(MINI_NEXT, device), Sampling::default(), Cases::read());
+    let (mut right, mut offered) = ([0.0; 3], [0.0; 3]);
+    for Case { name, prompt_ids, greedy_ids } in &reference.cases {
+        let mut sequence = prompted(&mut runner, prompt_ids);
+        for (at, token) in prompt_ids.last().into_iter().chain(greedy_ids).take(greedy_ids.len()).enumerate() {
+            let outcome = runner.generate(&mut [run(&mut sequence, &[*token], &greedy)], 3, None).unwrap().remove(0);
+            assert_eq!(outcome.tokens, [greedy_ids[at]], "{name}, token {at}");
+            for depth in 1..=3.min(greedy_ids.len() - at - 1) {
+                offered[depth - 1] += 1.0;
+                right[depth - 1] += f64::from(outcome.drafts[..depth] == greedy_ids[at + 1..][..depth]);
+            }
+        }
+    }
+    let acceptance = [0, 1, 2].map(|depth| right[depth] / offered[depth]);
+    println!("acceptance {acceptance:.4?}, reference {:?}", reference.draft_acceptance);
+    assert!(acceptance.iter().zip(reference.draft_acceptance).all(|(ours, theirs)| (ours - theirs).abs() < 0.03));
+}
+
+fn drafts_never_change_the_text(device: DeviceChoice) {
+    let (mut runner, story, count) = (load(MINI_NEXT, device), Cases::named("story"), 100);
+    let seeded = Sampling { temperature: 2.5, top_k: 20, presence_penalty: 1.5, seed: 7, ..Sampling::default() };
+    let sampled = first_tokens(&speculate(&mut runner, &story.prompt_ids, &seeded, 0, count), count);
+    assert_ne!(sampled, story.greedy_ids[..count]);
+    for (sampling, expected) in [(Sampling::default(), &story.greedy_ids), (seeded, &sampled)] {
+        for depth in [1, 3, 7] {
+            let windows = speculate(&mut runner, &story.prompt_ids, &sampling, depth, count);
+            assert_eq!(first_tokens(&windows, count), expected[..count], "depth {depth}");
+            let kept = |rows: usize| windows[1..].iter().any(|window| window.tokens.len() == rows);
+            assert!(kept(1) && kept(2), "depth {depth} should see both right and wrong drafts");
+        }
+    }
+}
+
+fn chunks_and_windows_agree_on_perplexity(device: DeviceChoice) {
+    let mut runner = load(MINI_NEXT, device);
+    let (width, text) = (runner.info().vocabulary, &Cases::named("recall-1000").prompt_ids[..400]);
+    let perplexity = |logits: Vec<f32>| {
+        let surprise = |(row, &next): (&[f32], &u32)| {
+            row.iter().map(|logit| f64::from(logit - row[next as usize]).exp()).sum::<f64>().ln()
+        };
+        (logits.chunks(width).zip(&text[1..]).map(surprise).sum::<f64>() / (text.len() - 1) as f64).exp()
+    };
+    let (chunks, windows) =
+        (perplexity(chunk_logits(&mut runner, text, 512)), perplexity(window_logits(&mut runner, text, 8)));
+    println!("perplexity {chunks:.4} by chunks, {windows:.4} by windows");
+    assert!((chunks / windows - 1.0).abs() < 0.01);
+}
