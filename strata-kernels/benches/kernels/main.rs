@@ -1,20 +1,23 @@
 //! Kernel benchmarks at Flash-Next's sizes, on the first GPU or else on the CPU. Each checks its result first.
 
 mod attention;
+#[path = "../../tests/ops/gdn_layer.rs"]
+mod gdn_layer;
 mod harness;
 #[path = "../../tests/ops/kit.rs"]
 mod kit;
-#[path = "../../tests/ops/gdn_layer.rs"]
-mod gdn_layer;
 #[path = "../../tests/ops/ple_layer.rs"]
 mod ple_layer;
+mod products;
+mod recurrent;
+mod sample;
 #[path = "../../tests/ops/sample_reference.rs"]
 mod sample_reference;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/ops/sequences.rs"]
 mod sequences;
-mod recurrent;
-mod sample;
+#[path = "../../tests/ops/weights.rs"]
+mod weights;
 
 use std::time::Duration;
 
@@ -23,6 +26,9 @@ use strata_kernels::Device;
 
 /// Each module's name and entry point. Setting one up is slow, so a filter that starts with a name skips the others.
 const MODULES: &[(&str, fn(&mut Criterion, &kit::Rig))] = &[
+    ("experts", products::experts),
+    ("mix", products::mix),
+    ("project", products::project),
     // modules
     ("attention", attention::run),
     ("gdn", recurrent::gdn),

@@ -1,15 +1,19 @@
 //! Each operation against a plain reference, on both devices.
 
 mod attention;
-mod kit;
 mod chain;
+mod experts;
 mod gdn;
+mod gdn_layer;
+mod kit;
+mod mix;
 mod norm;
+mod packs;
 mod ple;
+mod ple_layer;
+mod project;
 mod sample;
+mod sample_reference;
 mod sequences;
 mod swiglu;
-mod gdn_layer;
-mod ple_layer;
-mod sample_reference;
-mod packs;
+mod weights;

@@ -1,0 +1,3 @@
+#include "products.cuh"
+
+void project_prompt(const Project& op, Launch& launch) { project_generated(op, launch); }

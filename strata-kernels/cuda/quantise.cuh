@@ -1,0 +1,60 @@
+// Activations as blocks of 64 signed bytes and a scale, interleaved as the integer MMA reads them.
+//
+// Byte 16 t + 4 j + b of a block holds input 16 j + 2 t + b % 2 + 8 (b / 2), so a lane reads its 16 bytes at once.
+#pragma once
+
+#include "math.cuh"
+
+/// Neighbouring lanes that share a block. Each brings eight consecutive values, an *octet*.
+constexpr int BLOCK_LANES = 8;
+
+struct Octet {
+    float values[8];
+};
+
+DEVICE Octet load_octet(const __half* from) {
+    const uint4 words = *reinterpret_cast<const uint4*>(from);
+    const float2 a = unpack_halves(words.x), b = unpack_halves(words.y);
+    const float2 c = unpack_halves(words.z), d = unpack_halves(words.w);
+    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+}
+
+DEVICE Octet load_octet(const float* from) {
+    const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+}
+
+DEVICE void store_octet(__half* to, const Octet& octet) {
+    const float* v = octet.values;
+    *reinterpret_cast<uint4*>(to) = {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]),
+                                     pack_halves(v[6], v[7])};
+}
+
+/// Quantises four blocks a warp, and all lanes call it. Those that are `active` write their block.
+DEVICE void quantise(const Octet& octet, uint8_t* codes, float* scale, bool active = true) {
+    float largest = 0.f;
+#pragma unroll
+    for (const float value : octet.values) largest = fmaxf(largest, fabsf(value));
+#pragma unroll
+    for (int distance = 1; distance < BLOCK_LANES; distance *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
+    const float factor = largest < 1e-30f ? 0.f : 127.f / largest;
+
+    uint32_t bytes[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) bytes[i] = __float_as_uint(octet.values[i] * factor + ROUNDER);
+    const uint32_t low =
+        __byte_perm(__byte_perm(bytes[0], bytes[1], 0x40), __byte_perm(bytes[2], bytes[3], 0x40), 0x5410);
+    const uint32_t high =
+        __byte_perm(__byte_perm(bytes[4], bytes[5], 0x40), __byte_perm(bytes[6], bytes[7], 0x40), 0x5410);
+
+    // Two lanes hold a group of 16. The even one writes its words for t = 0 and 1, the odd one for t = 2 and 3.
+    const uint32_t place = threadIdx.x % BLOCK_LANES, odd = place % 2;
+    const uint32_t other = __shfl_xor_sync(~0u, odd ? low : high, 1);
+    const uint32_t first = odd ? other : low, second = odd ? high : other;
+    if (!active) return;
+    uint32_t* words = reinterpret_cast<uint32_t*>(codes) + 8 * odd + place / 2;
+    words[0] = __byte_perm(first, second, 0x5410);
+    words[4] = __byte_perm(first, second, 0x7632);
+    if (place == 0) *scale = largest / 127.f;
+}

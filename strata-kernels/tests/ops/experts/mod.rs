@@ -1,0 +1,67 @@
+//! The mixture of experts against its formula in f64, and its one contract for both kinds of row on both devices.
+
+mod case;
+
+use case::{Case, Sizes};
+use strata_kernels::Format;
+use strata_kernels::ops::RowKind;
+
+use crate::kit::{Rig, assert_same};
+
+fn every_format_matches_the_reference_at_real_widths(rig: &Rig) {
+    for format in Format::ALL {
+        // Blocks of 256 do not divide the real hidden width, so real files pair them with another type.
+        let down = if 640 % format.block_weights() == 0 { format } else { Format::Q2_0 };
+        let shared = if format.is_float() { format } else { Format::Q5_0 };
+        Case::random(
+            rig,
+            [format, format, down, shared],
+            Sizes { width: 2560, hidden: 640, count: 3, active: 2, rows: 3 },
+        )
+        .check(rig);
+    }
+}
+
+fn odd_sizes_and_mixed_formats_match_the_reference(rig: &Rig) {
+    use Format::*;
+    for (formats, width, hidden, count, active, rows) in [
+        ([BF16, BF16, BF16, BF16], 96, 32, 7, 3, 19),
+        ([F16, Q8_0, F32, Q4_0], 160, 96, 9, 5, 8),
+        ([Q4_K, IQ3_S, Q6_K, F16], 256, 256, 4, 4, 2),
+        ([Q8_0, Q4_1, IQ4_NL, Q8_0], 96, 32, 600, 16, 10),
+        ([Q2_0, Q2_0, Q2_0, IQ4_NL], 64, 64, 512, 10, 1),
+    ] {
+        Case::random(rig, formats, Sizes { width, hidden, count, active, rows }).check(rig);
+    }
+}
+
+fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
+    let sizes = Sizes { width: 256, hidden: 128, count: 12, active: 4, rows: 300 };
+    let case = Case::random(rig, [Format::Q2_0, Format::Q2_0, Format::Q2_0, Format::Q8_0], sizes);
+    for (kind, all) in [(RowKind::Generated, 128), (RowKind::Prompt, 300)] {
+        let whole = case.run(rig, kind, 0..all);
+        for rows in [0..1, 3..5, 9..16, 20..28, 31..100] {
+            let what = format!("{kind:?} rows {rows:?}");
+            assert_same(&case.run(rig, kind, rows.clone()), &whole[rows.start * 1024..rows.end * 1024], &what);
+        }
+    }
+}
+
+fn routed_experts_give_the_bits_of_the_cpu(rig: &Rig) {
+    for format in Format::ALL.into_iter().filter(|format| !format.is_float()) {
+        let sizes = Sizes { width: 512, hidden: 256, count: 5, active: 3, rows: 21 };
+        let mut case = Case::random(rig, [format, format, format, Format::Q8_0], sizes);
+        // The shared expert is outside the contract.
+        case.shared_up.fill(0.0);
+        let expected = case.run(&Rig::cpu(), RowKind::Generated, 0..21);
+        assert_same(&case.run(rig, RowKind::Prompt, 0..21), &expected, &format!("{format} prompt"));
+        assert_same(&case.run(rig, RowKind::Generated, 0..5), &expected[..5 * 2048], &format!("{format} generated"));
+    }
+}
+
+crate::on_both_devices!(
+    every_format_matches_the_reference_at_real_widths,
+    odd_sizes_and_mixed_formats_match_the_reference,
+    a_row_does_not_depend_on_its_companions,
+    routed_experts_give_the_bits_of_the_cpu,
+);
