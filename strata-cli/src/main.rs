@@ -1,3 +1,103 @@
-//! The strata command.
+//! The `strata` command: arguments, downloads, progress and printing around the library crates.
+//!
+//! Results go to stdout and everything else to stderr.
 
-fn main() {}
+mod bench;
+mod chat;
+mod doctor;
+mod hub;
+mod input;
+mod inspect;
+mod load;
+mod machine;
+mod models;
+mod reply;
+mod run;
+mod score;
+mod terminal;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+/// What a shell reports for a program ended by a closed pipe.
+const BROKEN_PIPE: u8 = 141;
+
+const EXAMPLES: &str = "Examples:
+  strata doctor
+  strata run -m smollm2 \"What is the capital of France?\"
+  strata chat -m flash-next
+  strata serve -m flash-next";
+
+#[derive(Parser)]
+#[command(name = "strata", version, after_help = EXAMPLES)]
+#[command(about = "Run Qwen3.8-Flash-Next on one NVIDIA GPU plus RAM, or on the CPU")]
+enum Command {
+    /// Answer one prompt
+    Run(run::Args),
+    /// Talk with a model in the terminal
+    Chat(chat::Args),
+    /// Download a model
+    Pull(models::PullArgs),
+    /// List the downloaded models
+    #[command(alias = "ls")]
+    List,
+    /// Delete a downloaded model
+    Rm {
+        /// A name from `strata list`
+        name: String,
+    },
+    /// Check this machine, and say which model fits it
+    Doctor,
+    /// Show a model's layers and storage types
+    Inspect(inspect::Args),
+    /// Measure a text's perplexity, and save its logits
+    Score(score::Args),
+    /// Time prompts and decoding
+    Bench(bench::Args),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    if let Some(first) = arguments.get_mut(1).filter(|first| *first == "--serve") {
+        *first = "serve".into();
+    }
+    let command = Command::parse_from(arguments);
+    terminal::start_logging();
+    match dispatch(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_broken_pipe(&error) => ExitCode::from(BROKEN_PIPE),
+        Err(error) => {
+            terminal::report(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(command: Command) -> Result<()> {
+    match command {
+        Command::Run(args) => run::run(args),
+        Command::Chat(args) => chat::run(args),
+        Command::Pull(args) => models::pull(&args),
+        Command::List => models::list(),
+        Command::Rm { name } => models::remove(&name),
+        Command::Doctor => doctor::run(),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Score(args) => score::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Completions { shell } => {
+            // The generator panics on a closed pipe, so it writes to memory.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "strata", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}

@@ -41,8 +41,8 @@ impl GpuInfo {
     }
 }
 
-/// The machine's GPUs. It is an error if the driver is missing or too old.
-pub fn gpus() -> Result<Vec<GpuInfo>> {
+/// The newest CUDA version that the driver supports, such as 13010 for 13.1.
+pub fn driver_version() -> Result<i32> {
     // SAFETY: this loads the driver's library, whose initialisers have no preconditions.
     if !unsafe { sys::is_culib_present() } {
         return Err(Error::NoDriver);
@@ -50,6 +50,12 @@ pub fn gpus() -> Result<Vec<GpuInfo>> {
     let mut version = 0;
     // SAFETY: the pointer is to a live integer.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    Ok(version)
+}
+
+/// The machine's GPUs. It is an error if the driver is missing or too old.
+pub fn gpus() -> Result<Vec<GpuInfo>> {
+    let version = driver_version()?;
     if version < CUDA_VERSION {
         return Err(Error::OldDriver(version));
     }

@@ -15,7 +15,7 @@ pub mod pack;
 
 pub use cpu::matmul;
 pub use device::{Device, Fence, Recording};
-pub use driver::{GpuInfo, gpus};
+pub use driver::{GpuInfo, driver_version, gpus};
 pub use error::{Error, Result};
 pub use format::UnknownFormat;
 pub use memory::Buffer;

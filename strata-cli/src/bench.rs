@@ -1,0 +1,73 @@
+//! `strata bench`: chooses the measurements and prints them.
+
+use anyhow::Result;
+use serde_json::json;
+use strata_runtime::bench::{self, Plan};
+
+use crate::load::ModelArgs;
+use crate::terminal::{note, out};
+
+#[derive(clap::Args)]
+#[command(after_help = "With any of --prompts, --depths and --streams, only those are measured.")]
+pub struct Args {
+    /// Print the results as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also show launches and time by operation
+    #[arg(long)]
+    profile: bool,
+    /// Time prompts of these lengths
+    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    prompts: Vec<usize>,
+    /// Time decode windows at these depths
+    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    depths: Vec<usize>,
+    /// The rows in those windows
+    #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1,4,8")]
+    rows: Vec<usize>,
+    /// Reach a depth by copying a short prompt's cache, not by reading a long one
+    #[arg(long)]
+    synthetic: bool,
+    /// Time whole replies with these numbers of streams at once
+    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    streams: Vec<usize>,
+    /// The prompt's length in each of those streams
+    #[arg(long, value_name = "N")]
+    stream_prompt: Option<usize>,
+    /// The reply's length in each
+    #[arg(short = 'n', long, value_name = "N")]
+    stream_reply: Option<usize>,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let prepared = args.model.prepare()?;
+    let mut runner = prepared.load_runner()?;
+    let (spec, synthetic, profile) = (prepared.options.spec, args.synthetic, args.profile);
+    let mut plan = Plan { rows: args.rows, spec, synthetic, profile, ..Plan::for_runner(&runner) };
+    if [&args.prompts, &args.depths, &args.streams].iter().any(|chosen| !chosen.is_empty()) {
+        (plan.prompts, plan.depths, plan.streams) = (args.prompts, args.depths, args.streams);
+    }
+    for (prompt, reply) in [&mut plan.alone, &mut plan.together] {
+        (*prompt, *reply) = (args.stream_prompt.unwrap_or(*prompt), args.stream_reply.unwrap_or(*reply));
+    }
+
+    let (mut measurements, mut printed) = (Vec::new(), Ok(()));
+    bench::run(&mut runner, &plan, |measurement| {
+        if args.json {
+            note!("{measurement}");
+            measurements.push(measurement.clone());
+        } else if printed.is_ok() {
+            printed = out!("{measurement}");
+        }
+    })?;
+    if args.json {
+        let (model, info) = (&prepared.model.name, runner.info());
+        let (device, threads) = (&info.device, info.threads);
+        let report =
+            json!({"version": 1, "model": model, "device": device, "threads": threads, "measurements": measurements});
+        printed = out!("{report:#}");
+    }
+    Ok(printed?)
+}

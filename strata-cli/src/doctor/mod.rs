@@ -1,0 +1,169 @@
+//! `strata doctor`: what this machine has, how fast it is, which file fits it, and the cure for each problem.
+
+mod rates;
+
+use std::fmt::Display;
+use std::io;
+
+use anyhow::Result;
+use console::style;
+use indicatif::DecimalBytes;
+use strata_kernels::{Device, Error, GpuInfo};
+
+use crate::hub::Hub;
+use crate::hub::names::{self, FLASH_NEXT, Name};
+use crate::machine::{self, Fit, Machine};
+use crate::terminal::out;
+
+/// What a Flash-Next download holds besides its weights: the n-gram table, the draft layer and the tower.
+const OTHER_FILES: u64 = 32_500_000_000;
+/// Bytes a second. PCIe 3.0 x16 and 4.0 x8 give about 12e9.
+const SLOW_LINK: f64 = 8e9;
+/// Bytes a second. One channel of DDR4 gives about 20e9.
+const SLOW_RAM: f64 = 22e9;
+/// Seconds. An SSD answers in a tenth of this, and a hard disk in ten times it.
+const SLOW_DISK_READ: f64 = 1e-3;
+
+/// Prints facts as they are found, and keeps the problems for the end.
+#[derive(Default)]
+struct Report {
+    problems: Vec<String>,
+}
+
+impl Report {
+    fn problem_if(&mut self, holds: bool, cure: impl Display) {
+        self.problems.extend(holds.then(|| cure.to_string()));
+    }
+}
+
+fn fact(label: &str, text: impl Display) -> io::Result<()> {
+    out!("{:<8}{text}", style(label).bold())
+}
+
+fn gibibytes(bytes: u64) -> String {
+    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+pub fn run() -> Result<()> {
+    let (machine, hub, mut report) = (Machine::probe()?, Hub::from_env()?, Report::default());
+    let build = if strata_kernels::HAS_CUDA { "with CUDA" } else { "built without CUDA" };
+    fact(
+        "Strata",
+        format_args!("{}, {build}{}", env!("CARGO_PKG_VERSION"), if machine.is_wsl { ", on WSL2" } else { "" }),
+    )?;
+    check_gpus(&machine, &mut report)?;
+    check_host(&machine, &mut report)?;
+    check_disk(&hub, &mut report)?;
+    let name = check_models(&machine, &hub, &mut report)?;
+
+    out!("")?;
+    for problem in &report.problems {
+        out!("{} {problem}", style("!").yellow().bold())?;
+    }
+    if report.problems.is_empty() {
+        out!("{}", style("No problems found.").green())?;
+    }
+    Ok(out!("\nStart with: {}", style(format_args!("strata chat -m {name}")).bold())?)
+}
+
+fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
+    let gpus = machine.gpus.as_deref().unwrap_or_default();
+    let cure = match &machine.gpus {
+        Err(Error::NoDriver | Error::OldDriver(_)) if machine.is_wsl => {
+            "No usable NVIDIA driver. Install version 580 or later on Windows, not inside WSL2, then run `wsl --shutdown`."
+        }
+        Err(Error::NoDriver) => "No NVIDIA driver, so models run on the CPU. For a GPU, install version 580 or later.",
+        Err(error) => &format!("Models run on the CPU: {error}."),
+        Ok(_) => {
+            "The driver lists no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES; a container needs `--gpus all`."
+        }
+    };
+    report.problem_if(gpus.is_empty(), cure);
+    if gpus.is_empty() {
+        fact("GPU", "none")?;
+    } else if let Ok(version) = strata_kernels::driver_version() {
+        fact("Driver", format_args!("supports CUDA {}.{}", version / 1000, version % 1000 / 10))?;
+    }
+    for gpu in gpus {
+        let (memory, rate) = (gibibytes(gpu.memory as u64), gpu.bandwidth / 1e9);
+        fact(
+            "GPU",
+            format_args!("{} (cuda:{}, sm_{}), {memory} at {rate:.0} GB/s", gpu.name, gpu.ordinal, gpu.architecture),
+        )?;
+        match measure_gpu(gpu) {
+            Ok((free, link)) => {
+                fact("", format_args!("{} free; link measured at {:.1} GB/s", gibibytes(free as u64), link / 1e9))?;
+                let held = gibibytes((gpu.memory - free) as u64);
+                let cure = format!("Other programs hold {held} of the GPU. Close them: more experts then fit on it.");
+                report.problem_if(gpu.memory - free > gpu.memory / 4, cure);
+                let cure = "The link to the GPU is slow. Put the card in the x16 slot that is wired to the CPU.";
+                report.problem_if(link < SLOW_LINK, cure);
+            }
+            Err(error) => report.problems.push(format!("The {} cannot be used: {error}.", gpu.name)),
+        }
+    }
+    Ok(())
+}
+
+/// Its free bytes, and the rate of its link.
+fn measure_gpu(gpu: &GpuInfo) -> strata_kernels::Result<(usize, f64)> {
+    let device = Device::cuda(gpu.ordinal)?;
+    Ok((device.free_memory()?.unwrap_or(0), rates::link(&device)?))
+}
+
+fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {
+    let (threads, features) = (std::thread::available_parallelism()?.get(), machine::cpu_features());
+    let listed = if features.is_empty() { "no AVX2".to_owned() } else { features.join(", ") };
+    fact("CPU", format_args!("{}, {threads} threads; {listed}", machine.cpu))?;
+    report.problem_if(
+        features.is_empty(),
+        "Without AVX2 the CPU is slow. In a virtual machine, pass the host's CPU through.",
+    );
+
+    let (total, available, rate) = (gibibytes(machine.ram), gibibytes(machine.available_ram), rates::ram(threads));
+    fact("RAM", format_args!("{total}, {available} available; measured at {:.1} GB/s", rate / 1e9))?;
+    // A few threads cannot use all of the RAM's rate.
+    let cure = "The RAM is slow. Fill both memory channels, and turn XMP or EXPO on in the firmware.";
+    report.problem_if(threads >= 6 && rate < SLOW_RAM, cure);
+    let cure = "WSL2 gets half of the PC's RAM by default, and can pin only part of that for the GPU. Raise `memory=` \
+                under [wsl2] in %UserProfile%\\.wslconfig, then run `wsl --shutdown`.";
+    report.problem_if(machine.is_wsl, cure);
+    Ok(())
+}
+
+fn check_disk(hub: &Hub, report: &mut Report) -> Result<()> {
+    fact("Disk", format_args!("{}, {} free", hub.root.display(), DecimalBytes(machine::free_disk(&hub.root)?)))?;
+    match rates::disk(machine::existing_folder(&hub.root)) {
+        Ok((rate, wait)) => {
+            fact("", format_args!("measured at {:.2} GB/s, and {:.0} µs a random read", rate / 1e9, wait * 1e6))?;
+            let cure = "The disk is slow, and each token reads 16 rows from it. Set HF_HOME to a folder on an SSD \
+                        (in WSL2, not under /mnt).";
+            report.problem_if(wait > SLOW_DISK_READ, cure);
+        }
+        Err(error) => report.problems.push(format!("Models cannot be saved ({error}). Set HF_HOME to another folder.")),
+    }
+    Ok(())
+}
+
+/// Returns the name of the model to start with.
+fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<String> {
+    out!("\n{}", style(format_args!("{:<20}{:>9}  On this machine", "Model", "Download")).bold())?;
+    for (quant, weights) in FLASH_NEXT {
+        let fit = match machine.fit(weights) {
+            Fit::Gpu => "all on the GPU".to_owned(),
+            Fit::GpuAndRam => "on the GPU, with experts in RAM".to_owned(),
+            Fit::Ram => "on the CPU".to_owned(),
+            Fit::Needs(ram) => format!("needs {} of RAM", gibibytes(ram)),
+        };
+        let (name, download) = (names::flash_next(quant), weights + OTHER_FILES);
+        out!("{name:<20}{:>6.0} GB  {fit}", download as f64 / 1e9)?;
+        if machine.suitable_quant() == Some(quant) && hub.find(&Name::parse(&name)?).is_none() {
+            let cure = format!("The disk has no room for {name}. Make some, or set HF_HOME to another disk.");
+            report.problem_if(machine::free_disk(&hub.root)? < download, cure);
+        }
+    }
+    out!("{:<20}{:>6} GB  fits; a tiny model for trying Strata", "smollm2", 0.3)?;
+    let suitable = machine.suitable_quant();
+    report.problem_if(suitable.is_none(), "Flash-Next's experts do not fit in this machine's RAM. With 48 GB they do.");
+    Ok(suitable.map_or_else(|| "smollm2".to_owned(), names::flash_next))
+}

@@ -1,0 +1,64 @@
+//! Quick measurements of the RAM, the link to the GPU and the disk. Rates are in bytes a second.
+
+use std::hint::black_box;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::thread;
+use std::time::Instant;
+
+use strata_kernels::Device;
+
+use crate::machine;
+
+/// More than the caches of a desktop CPU.
+const RAM_BYTES: usize = 512 << 20;
+const TRANSFER_BYTES: usize = 128 << 20;
+const RANDOM_READS: u32 = 64;
+
+fn seconds<E>(work: impl FnOnce() -> Result<(), E>) -> Result<f64, E> {
+    let started = Instant::now();
+    work().map(|()| started.elapsed().as_secs_f64())
+}
+
+pub fn ram(threads: usize) -> f64 {
+    let words = vec![1u64; RAM_BYTES / 8];
+    let passes = 4;
+    let started = Instant::now();
+    thread::scope(|scope| {
+        for part in words.chunks(words.len().div_ceil(threads)) {
+            scope.spawn(move || (0..passes).map(|_| black_box(black_box(part).iter().fold(0, |a, b| a ^ b))).max());
+        }
+    });
+    (passes * RAM_BYTES) as f64 / started.elapsed().as_secs_f64()
+}
+
+pub fn link(device: &Device) -> strata_kernels::Result<f64> {
+    let (from, to) = (device.allocate_host(TRANSFER_BYTES)?, device.allocate(TRANSFER_BYTES)?);
+    // SAFETY: both buffers have this size, and the copy ends before they are dropped.
+    let copy = || unsafe { device.copy(to.pointer(), from.pointer(), TRANSFER_BYTES) }.and(device.synchronize());
+    // An idle link runs at a lower speed until it is used.
+    copy()?;
+    Ok(TRANSFER_BYTES as f64 / seconds(copy)?)
+}
+
+/// The rate of reading a file through, and the seconds that one small read at a random place takes.
+pub fn disk(folder: &Path) -> io::Result<(f64, f64)> {
+    let mut file = tempfile::tempfile_in(folder)?;
+    // Random bytes, which no file system can compress.
+    let mut block = vec![0; 4 << 20];
+    fastrand::fill(&mut block);
+    let blocks = TRANSFER_BYTES / block.len();
+    (0..blocks).try_for_each(|_| file.write_all(&block))?;
+
+    machine::forget_cached(&file)?;
+    file.rewind()?;
+    let through = seconds(|| (0..blocks).try_for_each(|_| file.read_exact(&mut block)))?;
+    machine::forget_cached(&file)?;
+    let random = seconds(|| {
+        (0..RANDOM_READS).try_for_each(|_| {
+            file.seek(SeekFrom::Start(fastrand::u64(..TRANSFER_BYTES as u64)))?;
+            file.read_exact(&mut block[..1])
+        })
+    })?;
+    Ok((TRANSFER_BYTES as f64 / through, random / f64::from(RANDOM_READS)))
+}

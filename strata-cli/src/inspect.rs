@@ -1,0 +1,106 @@
+//! `strata inspect`: what a model is made of, from its headers alone.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use indicatif::DecimalBytes;
+use strata_model::gguf::Value;
+use strata_model::layers::{Ffn, Layer, Mixer};
+use strata_model::{Model, Tensor};
+
+use crate::load::FileArgs;
+use crate::terminal::{out, printable};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also list every tensor
+    #[arg(long)]
+    tensors: bool,
+    /// Also list every metadata key
+    #[arg(long)]
+    metadata: bool,
+    #[command(flatten)]
+    files: FileArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let model = args.files.open(true)?;
+    let mut lines: Vec<_> = facts(&model).iter().map(|(label, fact)| format!("{label:<14}{fact}")).collect();
+
+    lines.push(format!("\n{:<14}{:>8}{:>12}{:>16}", "type", "tensors", "size", "bits a weight"));
+    let mut by_format = BTreeMap::<_, Vec<_>>::new();
+    model.tensors().iter().for_each(|tensor| by_format.entry(tensor.format().name()).or_default().push(tensor));
+    for (format, tensors) in by_format.into_iter().chain([("all", model.tensors().iter().collect())]) {
+        let bytes: usize = tensors.iter().map(|tensor| tensor.bytes()).sum();
+        let bits = 8.0 * bytes as f64 / tensors.iter().copied().map(weights).sum::<usize>() as f64;
+        lines.push(format!("{format:<14}{:>8}{:>12}{bits:>16.2}", tensors.len(), size(bytes)));
+    }
+    if args.metadata {
+        lines.push(String::new());
+        lines.extend(model.metadata().iter().map(|(key, value)| format!("{key} = {}", brief(value))));
+    }
+    if args.tensors {
+        let line = |tensor: &Tensor| format!("{:<48}{:<9}{:?}", tensor.name(), tensor.format().name(), tensor.shape());
+        lines.push(String::new());
+        lines.extend(model.tensors().iter().map(line));
+    }
+    Ok(out!("{}", printable(&lines.join("\n")))?)
+}
+
+fn facts(model: &Model) -> Vec<(&'static str, String)> {
+    let parameters = model.tensors().iter().map(weights).sum::<usize>() as f64;
+    let mut facts = vec![
+        ("name", model.name.clone()),
+        ("architecture", model.architecture.to_string()),
+        (
+            "weights",
+            if parameters < 1e9 { format!("{:.1} M", parameters / 1e6) } else { format!("{:.1} B", parameters / 1e9) },
+        ),
+        ("width", model.width.to_string()),
+        ("vocabulary", model.vocabulary.to_string()),
+        ("context", model.context_length.to_string()),
+    ];
+    let mut kinds = BTreeMap::<_, usize>::new();
+    model.layers.iter().for_each(|layer| *kinds.entry(describe(layer)).or_default() += 1);
+    facts.extend(kinds.iter().map(|(kind, count)| ("layers", format!("{count} × {kind}"))));
+    facts.extend(model.ple().map(|ple| ("n-gram table", format!("{}, read from disk", size(ple.table.bytes())))));
+    facts.extend(model.files().iter().map(|file| ("file", file.display().to_string())));
+    let draft = match (&model.draft_file, &model.draft) {
+        (Some(file), _) => file.display().to_string(),
+        (None, Some(_)) => "in the model's file".to_owned(),
+        (None, None) => "none".to_owned(),
+    };
+    facts.push(("draft layer", draft));
+    facts
+}
+
+fn describe(layer: &Layer) -> String {
+    let mixer = match &layer.mixer {
+        Mixer::Gdn(gdn) => format!("gated delta net ({} key and {} value heads)", gdn.key_heads, gdn.value_heads),
+        Mixer::Attention(attention) => {
+            let kind = if attention.indexer.is_some() { "sparse attention" } else { "attention" };
+            format!("{kind} ({} heads of {}, {} kv)", attention.heads, attention.head_width, attention.kv_heads)
+        }
+    };
+    match &layer.ffn {
+        Ffn::Dense(ffn) => format!("{mixer}, feed-forward of {}", ffn.up.outputs()),
+        Ffn::Moe(moe) => format!("{mixer}, {} of {} experts", moe.active, moe.count),
+    }
+}
+
+fn weights(tensor: &Tensor) -> usize {
+    tensor.shape().iter().product()
+}
+
+fn size(bytes: usize) -> String {
+    DecimalBytes(bytes as u64).to_string()
+}
+
+/// A value on one line. Vocabularies and templates are too long to be worth printing.
+fn brief(value: &Value) -> String {
+    match value {
+        Value::Array(values) if values.len() > 16 => format!("{} values", values.len()),
+        Value::String(text) if text.len() > 200 => format!("{} bytes of text", text.len()),
+        _ => format!("{value:?}"),
+    }
+}

@@ -1,0 +1,158 @@
+//! From the flags that commands share to an opened model, and then a loaded one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::DecimalBytes;
+use strata_model::{Draft, Model};
+use strata_runtime::runner::{DeviceChoice, Runner, RunnerInfo, RunnerOptions};
+use strata_runtime::{Engine, EngineOptions};
+
+use crate::hub::names::{self, Name};
+use crate::hub::{Hub, ModelFiles};
+use crate::machine::Machine;
+use crate::terminal::{self, dim, note};
+
+/// Which files to open.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct FileArgs {
+    /// A GGUF file, a folder, flash-next[:quant], smollm2 or owner/repo[:quant] [default: what suits this machine]
+    #[arg(short, long)]
+    model: Option<PathBuf>,
+    /// The draft layer's file [default: found beside the model, or by its name]
+    #[arg(long, value_name = "FILE")]
+    mtp: Option<PathBuf>,
+    /// Leave the draft layer out, which saves its memory
+    #[arg(long, conflicts_with = "mtp")]
+    no_mtp: bool,
+    /// Do not ask before a large download
+    #[arg(short, long)]
+    yes: bool,
+}
+
+/// Which files to open, and how to run them.
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    #[command(flatten)]
+    files: FileArgs,
+    /// cpu, cuda or cuda:N; auto takes the GPU with most free memory, or else the CPU
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+    /// CPU threads [default: all that the process may use]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// The most tokens in a conversation [default: the model's native length, or the most that fits]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
+    max_context: Option<u32>,
+    /// The most GPU memory to hold, such as 12GiB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    vram: Option<usize>,
+    /// The most rows in a window, a token and its drafts; 1 turns drafts off
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..=8))]
+    pub spec: u8,
+    /// Do not draft by copying from the context
+    #[arg(long)]
+    no_lookup: bool,
+}
+
+pub fn parse_size(text: &str) -> Result<usize> {
+    let advice = "expected a size with its unit, such as 12GiB or 500MB";
+    ensure!(text == "0" || text.ends_with(char::is_alphabetic), advice);
+    Ok(parse_size::parse_size(text).ok().context(advice)?.try_into()?)
+}
+
+impl FileArgs {
+    /// Downloads the model if need be, and checks its files.
+    pub fn open(&self, wants_drafts: bool) -> Result<Model> {
+        let files = self.locate()?;
+        let draft = match self.mtp.clone() {
+            Some(named) => Draft::File(named),
+            None if self.no_mtp || !wants_drafts => Draft::None,
+            None => files.draft.map_or(Draft::Find, Draft::File),
+        };
+        Ok(Model::open_with(files.model, draft)?)
+    }
+
+    fn locate(&self) -> Result<ModelFiles> {
+        if let Some(path) = self.model.as_deref().filter(|path| is_path(path)) {
+            return Ok(ModelFiles { model: path.to_owned(), draft: None, tower: None });
+        }
+        let hub = Hub::from_env()?;
+        let name = self.model.as_ref().map_or_else(|| default_name(&hub), |name| Ok(name.display().to_string()))?;
+        let name = Name::parse(&name).context("there is no such file")?;
+        hub.find(&name).map_or_else(|| hub.pull(&name, self.yes), Ok)
+    }
+}
+
+/// A mistyped path must be reported as one, and not sent to the hub as `owner/repo`.
+fn is_path(path: &Path) -> bool {
+    path.exists() || path.parent().is_some_and(Path::is_dir) || path.extension().is_some_and(|ending| ending == "gguf")
+}
+
+/// The model for a command that names none: a Flash-Next that is here already, or else what suits the machine.
+pub fn default_name(hub: &Hub) -> Result<String> {
+    let is_cached = |name: &String| Name::parse(name).is_ok_and(|name| hub.find(&name).is_some());
+    let machine = Machine::probe()?;
+    let suitable = machine.suitable_quant().map(names::flash_next);
+    let cached = suitable
+        .clone()
+        .into_iter()
+        .chain(names::FLASH_NEXT.map(|(quant, _)| names::flash_next(quant)))
+        .find(is_cached);
+    let Some(name) = cached.or(suitable) else {
+        let ram = DecimalBytes(machine.ram);
+        note!("Flash-Next does not fit well in {ram} of RAM (see `strata doctor`), so this is the small smollm2.");
+        return Ok("smollm2".to_owned());
+    };
+    note!("Using {name}; -m chooses another model.");
+    Ok(name)
+}
+
+impl ModelArgs {
+    pub fn prepare(&self) -> Result<Prepared> {
+        let runner = RunnerOptions {
+            device: self.device,
+            threads: self.threads.map_or(0, usize::from),
+            max_context: self.max_context.map(|tokens| tokens as usize),
+            vram: self.vram,
+            ..RunnerOptions::default()
+        };
+        let options = EngineOptions { runner, spec: self.spec.into(), lookup: !self.no_lookup, ..Default::default() };
+        Ok(Prepared { model: self.files.open(self.spec > 1)?, options })
+    }
+}
+
+/// A model that is ready to load.
+#[derive(Clone)]
+pub struct Prepared {
+    pub model: Model,
+    pub options: EngineOptions,
+}
+
+impl Prepared {
+    pub fn load(&self) -> Result<Engine> {
+        self.with_progress(|progress| Ok(Engine::load(&self.model, &self.options, progress)?), Engine::info)
+    }
+
+    /// Loads the model without a scheduler, for a command that drives it itself.
+    pub fn load_runner(&self) -> Result<Runner> {
+        self.with_progress(|progress| Ok(Runner::load(&self.model, &self.options.runner, progress)?), Runner::info)
+    }
+
+    fn with_progress<T>(
+        &self,
+        load: impl FnOnce(&(dyn Fn(u64, u64) + Sync)) -> Result<T>,
+        info: impl FnOnce(&T) -> &RunnerInfo,
+    ) -> Result<T> {
+        let (started, bar) = (std::time::Instant::now(), terminal::bytes_bar("Loading", 0));
+        let loaded = load(&|done, total| {
+            bar.set_length(total);
+            bar.set_position(done);
+        })?;
+        bar.finish_and_clear();
+        let (name, seconds) = (terminal::printable(&self.model.name), started.elapsed().as_secs_f64());
+        note!("{}", dim(format_args!("model:   {name}, loaded in {seconds:.1} s\n{}", info(&loaded))));
+        Ok(loaded)
+    }
+}

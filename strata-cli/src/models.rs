@@ -1,0 +1,54 @@
+//! `strata pull`, `list` and `rm`.
+
+use anyhow::{Result, ensure};
+use indicatif::DecimalBytes;
+
+use crate::hub::Hub;
+use crate::hub::names::Name;
+use crate::load;
+use crate::terminal::{note, out};
+
+#[derive(clap::Args)]
+pub struct PullArgs {
+    /// flash-next[:q2_0|iq2_xs|iq3_xxs|iq3_s], smollm2, or owner/repo[:quant] [default: what suits this machine]
+    name: Option<String>,
+    /// Do not ask before a large download
+    #[arg(short, long)]
+    yes: bool,
+}
+
+pub fn pull(args: &PullArgs) -> Result<()> {
+    let hub = Hub::from_env()?;
+    let name = args.name.clone().map_or_else(|| load::default_name(&hub), Ok)?;
+    // Whoever names a model to pull has agreed to its download.
+    let files = hub.pull(&Name::parse(&name)?, args.yes || args.name.is_some())?;
+    out!("{}", files.model.display())?;
+    note!("Ready. Try: strata chat -m {name}");
+    Ok(())
+}
+
+pub fn list() -> Result<()> {
+    let hub = Hub::from_env()?;
+    let models = hub.list();
+    let width = models.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    for (name, bytes) in &models {
+        out!("{name:width$}  {:>10}", DecimalBytes(*bytes).to_string())?;
+    }
+    if models.is_empty() {
+        note!("There are no models in {}. Try: strata pull smollm2", hub.root.display());
+    }
+    for (repo, bytes) in hub.unfinished() {
+        note!(
+            "{repo} has an unfinished download of {}: `strata pull` resumes it, `strata rm` drops it",
+            DecimalBytes(bytes)
+        );
+    }
+    Ok(())
+}
+
+pub fn remove(name: &str) -> Result<()> {
+    let freed = Hub::from_env()?.remove(&Name::parse(name)?)?;
+    ensure!(freed > 0, "{name} is not downloaded; `strata list` shows what is");
+    note!("Deleted {name}, which frees {}", DecimalBytes(freed));
+    Ok(())
+}

@@ -1,0 +1,86 @@
+//! Writing to the user: results, notes, progress bars and questions. Bars and colours appear only on a terminal.
+
+use std::fmt::{self, Display};
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::Result;
+use console::style;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::FmtContext;
+use tracing_subscriber::fmt::format::{FormatEvent, FormatFields, Writer};
+use tracing_subscriber::registry::LookupSpan;
+
+/// Like `println!`, but a closed stdout is an error to return and not a panic.
+macro_rules! out {
+    ($($text:tt)*) => { std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{}\n", format_args!($($text)*))) };
+}
+
+/// Like `eprintln!`, but goes on if stderr is closed.
+macro_rules! note {
+    ($($text:tt)*) => {{
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), (format!($($text)*) + "\n").as_bytes());
+    }};
+}
+
+pub(crate) use {note, out};
+
+/// Faint text, for stderr.
+pub fn dim(text: impl Display) -> impl Display {
+    style(text).for_stderr().dim()
+}
+
+pub fn report(error: &anyhow::Error) {
+    note!("{} {}", style("error:").for_stderr().red().bold(), printable(&format!("{error:#}")));
+}
+
+/// Drops control characters, so that text from a model or a file cannot command the terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().filter(|c| !c.is_control() || "\n\t".contains(*c)).collect()
+}
+
+/// Asks a question that needs a yes. With nobody to ask, the answer is no.
+pub fn confirm(question: &str) -> Result<bool> {
+    if !io::stdin().is_terminal() {
+        return Ok(false);
+    }
+    write!(io::stderr(), "{question} [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&&*answer.trim().to_lowercase()))
+}
+
+fn bar(message: &str, length: u64, figures: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar:.cyan/dim}} {figures}"));
+    let style = style.expect("the template is valid").progress_chars("━╸─");
+    ProgressBar::new(length).with_style(style).with_message(message.to_owned()).with_finish(ProgressFinish::AndClear)
+}
+
+pub fn bytes_bar(message: &str, bytes: u64) -> ProgressBar {
+    bar(message, bytes, "{decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}")
+}
+
+pub fn tokens_bar(message: &str, tokens: usize) -> ProgressBar {
+    bar(message, tokens as u64, "{human_pos}/{human_len} tokens {eta}")
+}
+
+/// Shows what the libraries log.
+pub fn start_logging() {
+    let logger = tracing_subscriber::fmt().with_max_level(Level::INFO).log_internal_errors(false);
+    logger.with_writer(io::stderr).event_format(Plain).init();
+}
+
+/// A log line with no time or module: just the message, marked if it is a warning or an error.
+struct Plain;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Plain {
+    fn format_event(&self, context: &FmtContext<S, N>, mut writer: Writer, event: &Event) -> fmt::Result {
+        match *event.metadata().level() {
+            Level::ERROR => write!(writer, "{} ", style("error:").for_stderr().red().bold())?,
+            Level::WARN => write!(writer, "{} ", style("warning:").for_stderr().yellow().bold())?,
+            _ => {}
+        }
+        context.format_fields(writer.by_ref(), event)?;
+        writeln!(writer)
+    }
+}

@@ -1,0 +1,120 @@
+//! What each command prints when all is well.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::{Outcome, Sandbox, fixture, mini_next};
+
+fn greedy(sandbox: &Sandbox, arguments: &[&str], stdin: &[u8]) -> Outcome {
+    Outcome::of(sandbox.command(&["run", "-m", &mini_next(), "-t", "0"]).args(arguments), stdin)
+}
+
+#[test]
+fn only_the_answer_goes_to_stdout() {
+    let outcome = greedy(&Sandbox::new(), &["What is the capital of France?"], b"");
+    assert_eq!(outcome.ok(), "The capital of France is Paris.\n");
+    for phrase in ["device:", "context:", "France", "drafts accepted"] {
+        assert!(outcome.stderr.contains(phrase), "{phrase} in {}", outcome.stderr);
+    }
+}
+
+#[test]
+fn drafts_change_no_text() {
+    let sandbox = Sandbox::new();
+    for temperature in ["0", "1.5"] {
+        let story = |spec| {
+            let flags = ["--seed", "7", "-n", "80", "--no-think", "--spec", spec, "-t", temperature];
+            sandbox.run(&[&["run", "-m", &mini_next(), "Tell me a story"], &flags[..]].concat())
+        };
+        let (plain, drafted) = (story("1"), story("4"));
+        assert_eq!(plain.ok(), drafted.ok());
+        assert!(!plain.stderr.contains("drafts") && drafted.stderr.contains("drafts"));
+    }
+}
+
+#[test]
+fn a_prompt_reads_the_same_however_it_was_saved() {
+    let (sandbox, text) = (Sandbox::new(), "Repeat: one\ntwo three\n");
+    let answer = |bytes: &[u8]| greedy(&sandbox, &["--no-think"], bytes);
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [text.as_bytes(), windows.as_bytes(), &utf16] {
+        assert_eq!(answer(bytes).ok(), "one\ntwo three\n");
+    }
+    answer(b"caf\xe9").fails(&["not UTF-8"]);
+    answer(&utf16[2..]).fails(&["not UTF-8"]);
+    answer(b" \n").fails(&["no prompt"]);
+}
+
+#[test]
+fn chat_remembers_earlier_turns_until_cleared() {
+    let script = b"My name is Grace.\nWhat is my name?\n/clear\nWhat is my name?\n";
+    let outcome = Outcome::of(&mut Sandbox::new().command(&["chat", "-m", &mini_next(), "-t", "0"]), script);
+    let knows: Vec<_> = outcome.ok().lines().map(|line| line.contains("Grace")).collect();
+    assert_eq!(knows, [true, true, false], "{}", outcome.stdout);
+    assert!(outcome.stderr.contains("cached"));
+}
+
+fn check_score(device: &str) {
+    let (sandbox, name) = (Sandbox::new(), |ending| fixture(&format!("conformance/qwen4exp.{ending}")));
+    let saved = |flag, count| {
+        let files = ["-m", &name("gguf"), "--tokens", &name("tokens.json"), "--logits", "out.npy"];
+        let outcome = sandbox.run(&[&["score", "--device", device, flag, count], &files[..]].concat());
+        assert!(outcome.ok().starts_with("perplexity "));
+        fs::read(sandbox.path("out.npy")).unwrap()
+    };
+    let (expected, chunks, windows) =
+        (fs::read(name("logits.npy")).unwrap(), saved("--chunk", "64"), saved("--window", "8"));
+    assert!(chunks == saved("--chunk", "7") && windows == saved("--window", "3"));
+    for actual in [chunks, windows] {
+        assert_eq!((&actual[..128], actual.len()), (&expected[..128], expected.len()), "NumPy's own header and size");
+        let floats = |bytes: &[u8]| bytemuck::pod_collect_to_vec::<_, f32>(&bytes[128..]);
+        let pairs = floats(&actual).into_iter().zip(floats(&expected));
+        let (error, size) = pairs.fold((0.0, 0.0), |(error, size), (a, b)| (error + (a - b).powi(2), size + b * b));
+        assert!((error / size).sqrt() < 0.015, "{}", (error / size).sqrt());
+    }
+}
+
+#[test]
+fn score_saves_the_reference_logits() {
+    check_score("cpu");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn score_saves_the_reference_logits_on_cuda() {
+    check_score("cuda");
+}
+
+#[test]
+fn bench_prints_only_the_chosen_measurements_as_json() {
+    let flags =
+        ["--json", "--profile", "--prompts", "32", "--streams", "1", "--stream-prompt", "8", "-n", "8", "--spec", "1"];
+    let outcome = Sandbox::new().run(&[&["bench", "-m", &mini_next()], &flags[..]].concat());
+    let report: Value = serde_json::from_str(outcome.ok()).unwrap();
+    let kinds: Vec<_> = report["measurements"].as_array().unwrap().iter().map(|entry| &entry["kind"]).collect();
+    assert_eq!(kinds, ["prompt", "profile", "generation"]);
+}
+
+#[test]
+fn inspect_describes_the_layers_and_finds_the_draft_file() {
+    let outcome = Sandbox::new().run(&["inspect", "-m", &fixture("mini-next"), "--tensors"]);
+    for phrase in ["qwen4exp", "3 × gated delta net", "4 of 16 experts", "mtp-mini-next-q8_0.gguf", "token_embd.weight"]
+    {
+        assert!(outcome.ok().contains(phrase), "{phrase} in {}", outcome.stdout);
+    }
+}
+
+#[test]
+fn doctor_reports_the_machine_and_a_next_step() {
+    let outcome = Sandbox::new().run(&["doctor"]);
+    for start in ["GPU", "CPU", "RAM", "Disk", "flash-next:q2_0", "Start with: strata chat -m "] {
+        assert!(outcome.ok().lines().any(|line| line.starts_with(start)), "{start} in {}", outcome.stdout);
+    }
+}
+
+#[test]
+fn completions_know_the_flags() {
+    assert!(Sandbox::new().run(&["completions", "bash"]).ok().contains("--max-context"));
+}

@@ -1,0 +1,85 @@
+//! Tests of the `strata` binary, run as a user runs it.
+
+mod commands;
+mod downloads;
+mod errors;
+mod mock_hub;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+/// A scratch folder, which is also the working folder and the Hugging Face home of the commands run in it.
+struct Sandbox(TempDir);
+
+/// What a command printed, and its exit code.
+#[derive(Debug)]
+struct Outcome {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+fn fixture(name: &str) -> String {
+    std::fs::canonicalize(Path::new("../tests/fixtures").join(name)).unwrap().to_str().unwrap().to_owned()
+}
+
+fn mini_next() -> String {
+    fixture("mini-next/mini-next-q8_0.gguf")
+}
+
+impl Sandbox {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), bytes).unwrap();
+    }
+
+    /// The command is offline, and knows nothing of the user's own cache or token.
+    fn command(&self, arguments: &[&str]) -> Command {
+        // Packed GPU tests run away from where they were built, and are told where the binary is.
+        let binary = std::env::var_os("CARGO_BIN_EXE_strata").unwrap_or_else(|| env!("CARGO_BIN_EXE_strata").into());
+        let mut command = Command::new(binary);
+        command.args(arguments).current_dir(self.0.path()).env("HF_HOME", self.path("home")).env("HF_HUB_OFFLINE", "1");
+        command.env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    fn run(&self, arguments: &[&str]) -> Outcome {
+        Outcome::of(&mut self.command(arguments), b"")
+    }
+}
+
+impl Outcome {
+    fn of(command: &mut Command, stdin: &[u8]) -> Self {
+        let mut child = command.spawn().unwrap();
+        child.stdin.take().unwrap().write_all(stdin).unwrap();
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    /// The stdout of a command that must have succeeded.
+    #[track_caller]
+    fn ok(&self) -> &str {
+        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        &self.stdout
+    }
+
+    /// Checks for a failure with nothing on stdout and one message that holds all of `phrases`.
+    #[track_caller]
+    fn fails(&self, phrases: &[&str]) {
+        let errors: Vec<_> = self.stderr.lines().filter(|line| line.starts_with("error: ")).collect();
+        assert!(self.code == Some(1) && self.stdout.is_empty() && errors.len() == 1, "{self:#?}");
+        assert!(phrases.iter().all(|phrase| errors[0].contains(phrase)), "{phrases:?} in {}", errors[0]);
+    }
+}
