@@ -1,5 +1,6 @@
 //! The project's chores, run as `cargo xtask CHORE`.
 
+mod bench;
 mod cargo;
 mod ci;
 mod codegen;
@@ -7,7 +8,7 @@ mod dist;
 mod gpu_tests;
 mod setup;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -30,11 +31,17 @@ enum Chore {
         #[arg(long)]
         pack: bool,
     },
+    /// Write a synthetic model with Flash-Next's shapes and routing; see `cargo xtask twin --help`
+    #[command(disable_help_flag = true)]
+    Twin {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Run the kernel benchmarks, then `strata bench`
     Bench {
-        /// The model to time
+        /// The model to time [default: the twin, written to target/twin the first time (43 GB)]
         #[arg(short, long)]
-        model: String,
+        model: Option<PathBuf>,
         /// Passed on to `strata bench`
         #[arg(last = true)]
         arguments: Vec<String>,
@@ -53,23 +60,19 @@ enum Chore {
 
 fn main() -> Result<()> {
     let chore = Chore::parse();
-    let sh = Shell::new()?;
-    let manifest = PathBuf::from(cmd!(sh, "cargo locate-project --workspace --message-format plain").read()?);
-    let root: &Path = manifest.parent().context("the workspace has no folder")?;
-    // Paths that the user typed count from where the user stands.
-    if let Chore::Bench { model, arguments } = chore {
-        cmd!(sh, "cargo bench --workspace --bench *").run()?;
-        return Ok(cmd!(sh, "cargo run --release --package strata-cli -- bench --model {model} {arguments...}").run()?);
-    }
-    sh.change_dir(root);
+    // Paths that the user typed count from `here`, and the project's own from `root`.
+    let (here, root) = (Shell::new()?, Shell::new()?);
+    let manifest = PathBuf::from(cmd!(here, "cargo locate-project --workspace --message-format plain").read()?);
+    root.change_dir(manifest.parent().context("the workspace has no folder")?);
     match chore {
-        Chore::Setup => setup::run(&sh),
-        Chore::Codegen { check } => codegen::run(&sh, check),
-        Chore::GpuTests { pack: false } => gpu_tests::run(&sh),
-        Chore::GpuTests { pack: true } => gpu_tests::pack(&sh),
-        Chore::Clients { arguments } => ci::test_clients(&sh, &cargo::strata(&sh, "dev")?, &arguments),
-        Chore::Ci => ci::run(&sh),
-        Chore::Dist => dist::run(&sh),
-        Chore::Bench { .. } => Ok(()),
+        Chore::Setup => setup::run(&root),
+        Chore::Codegen { check } => codegen::run(&root, check),
+        Chore::GpuTests { pack: false } => gpu_tests::run(&root),
+        Chore::GpuTests { pack: true } => gpu_tests::pack(&root),
+        Chore::Twin { arguments } => bench::twin(&here, &arguments),
+        Chore::Bench { model, arguments } => bench::run(&here, &root, model, &arguments),
+        Chore::Clients { arguments } => ci::test_clients(&root, &cargo::strata(&root, "dev")?, &arguments),
+        Chore::Ci => ci::run(&root),
+        Chore::Dist => dist::run(&root),
     }
 }
