@@ -17,3 +17,4 @@ mod sample_reference;
 mod sequences;
 mod swiglu;
 mod weights;
+mod embed;
