@@ -6,7 +6,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use strata_runtime::{Engine, Finish, FinishReason};
+use strata_runtime::{Engine, Finish, FinishReason, RunnerInfo};
 
 pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -55,6 +55,7 @@ impl Metrics {
     pub fn scrape(&self, engine: Option<&Engine>) -> String {
         let mut registry = Registry::with_labels([("model_name".into(), self.model.clone().into())].into_iter());
         let stats = engine.map(Engine::stats).unwrap_or_default();
+        let bytes = |pick: fn(&RunnerInfo) -> usize| engine.map_or(0, |engine| pick(engine.info())) as f64;
         for (name, help, value) in [
             ("vllm:num_requests_running", "Requests being read or answered", stats.running as f64),
             ("vllm:num_requests_waiting", "Requests waiting for a place or for memory", stats.waiting as f64),
@@ -62,6 +63,10 @@ impl Metrics {
             ("strata:model_loaded", "Whether the model is loaded", f64::from(engine.is_some())),
             ("strata:checkpoints", "Checkpoints in the prefix cache", stats.checkpoints as f64),
             ("strata:parked_bytes", "RAM held by parked conversations", stats.parked_bytes as f64),
+            ("strata:dense_bytes", "Weights on the device, routed experts apart", bytes(|info| info.dense_bytes)),
+            ("strata:expert_bytes", "Routed experts on the device", bytes(|info| info.expert_bytes)),
+            ("strata:disk_bytes", "Weights that are read from disk", bytes(|info| info.disk_bytes)),
+            ("strata:sequence_pool_bytes", "Memory that sequences may take", bytes(|info| info.pool_bytes)),
         ] {
             registry.register(name, help, ConstGauge::new(value));
         }

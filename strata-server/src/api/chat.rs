@@ -25,7 +25,7 @@ pub(super) fn read_chat(body: &Field) -> Result<(Chat, Toolbox, ToolChoice)> {
     for message in History::entries(&body.at("messages"))? {
         let (role, content) = (message.at("role"), message.at("content"));
         if let "tool" | "function" = role.required()? {
-            history.result(message.at("tool_call_id").or_default()?, parts(&content)?);
+            history.result(&message.at("tool_call_id"), parts(&content)?)?;
             continue;
         }
         history.say(&role, &content)?;

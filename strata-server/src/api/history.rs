@@ -9,6 +9,7 @@ use crate::body::Field;
 use crate::error::Result;
 
 const MAX_MESSAGES: usize = 20_000;
+const MAX_CALLS_PER_TURN: usize = 1024;
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 #[derive(Default)]
@@ -71,12 +72,17 @@ impl<'a> History<'a> {
     }
 
     /// The model matches results with calls by their order alone, so results are put in the order of their calls.
-    pub fn result(&mut self, id: &str, parts: Vec<Part>) {
-        let place = self.call_ids.iter().take(MAX_MESSAGES).position(|&call| call == id).unwrap_or(usize::MAX);
+    pub fn result(&mut self, id: &Field, parts: Vec<Part>) -> Result<()> {
+        if self.result_places.len().max(self.call_ids.len()) > MAX_CALLS_PER_TURN {
+            return Err(id.error(format!("at most {MAX_CALLS_PER_TURN} calls and results are allowed in one turn")));
+        }
+        let id: &str = id.or_default()?;
+        let place = self.call_ids.iter().position(|&call| call == id).unwrap_or(usize::MAX);
         let rank = self.result_places.partition_point(|&earlier| earlier <= place);
         let first = self.messages.len() - self.result_places.len();
         self.messages.insert(first + rank, Message::with_parts(Role::Tool, parts));
         self.result_places.insert(rank, place);
+        Ok(())
     }
 
     /// The entries of the list that holds the conversation.

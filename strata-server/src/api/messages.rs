@@ -94,7 +94,7 @@ fn read_user<'a>(history: &mut History<'a>, content: &Field<'a>) -> Result<()> {
             if block.at("is_error").or_default()? {
                 result.insert(0, Part::Text("Error: ".into()));
             }
-            history.result(block.at("tool_use_id").or_default()?, result);
+            history.result(&block.at("tool_use_id"), result)?;
         } else {
             said.push(part(&block)?);
         }

@@ -117,7 +117,9 @@ fn read_input(body: &Field, toolbox: &Toolbox) -> Result<Vec<Message>> {
             "custom_tool_call" => {
                 history.call(call_id, &toolbox.own_name(&item)?, custom_arguments(&item.at("input"))?)
             }
-            "function_call_output" | "custom_tool_call_output" => history.result(call_id, parts(&item.at("output"))?),
+            "function_call_output" | "custom_tool_call_output" => {
+                history.result(&item.at("call_id"), parts(&item.at("output"))?)?
+            }
             "item_reference" => return Err(item.error(NOT_STORED)),
             // The rest are traces of tools that another provider ran.
             _ => {}
