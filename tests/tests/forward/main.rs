@@ -20,6 +20,7 @@ macro_rules! on_each_device {
     };
 }
 
+mod blocks;
 mod conformance;
 mod drafts;
 mod exactness;
