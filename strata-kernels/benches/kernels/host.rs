@@ -90,8 +90,10 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
             });
             if let Some((seconds, (shape, size))) = seconds.zip(expert) {
                 let each_second = (STEP_BYTES / size) as f64 / seconds;
-                let (rate, operations) = (each_second * size as f64, each_second * (6 * WIDTH * shape.hidden * rows) as f64);
-                let share = ram_rate.map_or(String::new(), |ram| format!(", {:.0}% of the RAM rate", 100.0 * rate / ram));
+                let (rate, operations) =
+                    (each_second * size as f64, each_second * (6 * WIDTH * shape.hidden * rows) as f64);
+                let share =
+                    ram_rate.map_or(String::new(), |ram| format!(", {:.0}% of the RAM rate", 100.0 * rate / ram));
                 println!("=> {name}: {:.1} GB/s, {:.2} TOP/s{share}", rate / 1e9, operations / 1e12);
             }
         }

@@ -4,6 +4,7 @@ mod attention;
 #[path = "../../tests/ops/gdn_layer.rs"]
 mod gdn_layer;
 mod harness;
+mod host;
 #[path = "../../tests/ops/kit.rs"]
 mod kit;
 #[path = "../../tests/ops/ple_layer.rs"]
@@ -27,6 +28,8 @@ use strata_kernels::Device;
 /// Each module's name and entry point. Setting one up is slow, so a filter that starts with a name skips the others.
 const MODULES: &[(&str, fn(&mut Criterion, &kit::Rig))] = &[
     ("experts", products::experts),
+    ("host", host::experts),
+    ("packing", host::packing),
     ("mix", products::mix),
     ("project", products::project),
     // modules
