@@ -66,7 +66,7 @@ pub enum ToolChoice {
     None,
     /// It calls at least one, with arguments that fit the schema.
     Required,
-    /// It calls this one, with arguments that fit the schema.
+    /// It calls this one, once, with arguments that fit the schema.
     Named(String),
 }
 

@@ -17,7 +17,7 @@ use crate::drafting::Drafter;
 use crate::engine::prepare::{Defaults, invalid};
 use crate::event::rate;
 use crate::runner::{Run, Runner, RunnerError, Sampling, Sequence};
-use crate::scheduler::{Job, Limits, Scheduler, Tokens, Update};
+use crate::scheduler::{Job, Limits, Scheduler, SharedStats, Tokens, Update};
 use crate::{EngineOptions, Error, Result, SamplingOptions, Stats};
 
 /// The id that the first stream's prompt starts with.
@@ -136,7 +136,8 @@ impl Bench<'_> {
         let limits = Limits::new(self.runner.info(), &options(streams, spec));
         // Ids that have wrapped round would be copied from the context.
         let lookup = spec > 1 && prompt + max_tokens < self.ids.len();
-        let mut scheduler = Scheduler::new(self.runner, limits);
+        let stats = SharedStats::default();
+        let mut scheduler = Scheduler::new(self.runner, limits, stats.clone());
         let mut receivers = Vec::new();
         for tokens in prompts {
             let (updates, receiver) = flume::unbounded();
@@ -160,7 +161,7 @@ impl Bench<'_> {
             });
             updates.collect()
         };
-        Ok((receivers.iter().map(windows).collect::<Result<_>>()?, scheduler.stats()))
+        Ok((receivers.iter().map(windows).collect::<Result<_>>()?, stats.get()))
     }
 
     fn prompt(&mut self, tokens: usize) -> Result<()> {

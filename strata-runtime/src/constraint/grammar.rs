@@ -9,6 +9,8 @@ use crate::{Error, Result};
 
 /// The most text that a grammar may come to.
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// The most subschemas and required names in a request's schemas together. Compiling takes their square in time.
+const MAX_SCHEMA_PARTS: usize = 5000;
 /// The most references and alternatives that are followed for one value. They may form cycles.
 const MAX_ALTERNATIVES: usize = 256;
 const VALUE_END: &str = "\n</parameter>\n";
@@ -22,6 +24,8 @@ pub(crate) struct Calls<'a> {
 
 /// At least one of `schema` and `calls` is given.
 pub(super) fn lark(schema: Option<&Value>, calls: Option<&Calls>, after_thinking: bool) -> Result<String> {
+    let tools = calls.iter().flat_map(|calls| &calls.tools);
+    check_size(schema.into_iter().chain(tools.map(|tool| &tool.parameters)).collect())?;
     let mut rules = Rules::default();
     let mut answers = Vec::new();
     if let Some(schema) = schema {
@@ -35,6 +39,20 @@ pub(super) fn lark(schema: Option<&Value>, calls: Option<&Calls>, after_thinking
     }
     let gap = if after_thinking { r"/\n{1,2}/?" } else { "" };
     Ok(format!("start: {gap} ({})\n{}", answers.join(" | "), rules.text))
+}
+
+fn check_size(mut open: Vec<&Value>) -> Result<()> {
+    let mut count = 0;
+    while let Some(value) = open.pop() {
+        open.extend(value.as_array().into_iter().flatten());
+        open.extend(value.as_object().into_iter().flat_map(|object| object.values()));
+        count +=
+            usize::from(value.is_object() || value.is_boolean()) + value["required"].as_array().map_or(0, Vec::len);
+        if count > MAX_SCHEMA_PARTS {
+            return Err(Error::Schema(format!("it has more than {MAX_SCHEMA_PARTS} parts")));
+        }
+    }
+    Ok(())
 }
 
 #[derive(Default)]
@@ -101,7 +119,8 @@ impl Rules {
             for key in ["$defs", "definitions"].iter().filter(|key| has(root)(key)) {
                 schema[key] = root[key].clone();
             }
-            let options = json!({ "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?" });
+            // Lenient, since one keyword that cannot be enforced, in any tool, would otherwise forbid calling them all.
+            let options = json!({ "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?", "lenient": true });
             choices.push(format!("{} {end}", self.json(schema, options)?));
         }
         if choices.is_empty() {

@@ -5,6 +5,7 @@
 mod grammar;
 
 use std::sync::Arc;
+use std::thread;
 
 pub(crate) use grammar::Calls;
 use llguidance::api::TopLevelGrammar;
@@ -14,6 +15,9 @@ use serde_json::Value;
 use strata_model::Tokenizer;
 
 use crate::{Error, Result};
+
+/// llguidance recurses once for each property and reference, which an ordinary stack has no room for.
+const COMPILER_STACK: usize = 128 << 20;
 
 /// Compiles grammars for one vocabulary.
 pub(crate) struct Grammars(ParserFactory);
@@ -46,15 +50,27 @@ impl Grammars {
         after_thinking: bool,
     ) -> Result<Matcher> {
         let grammar = TopLevelGrammar::from_lark(grammar::lark(schema, calls, after_thinking)?);
-        let mut matcher = Matcher::new(self.0.create_parser(grammar));
-        // Some grammars are found wanting only by their first mask.
-        matcher.compute_mask().map_err(schema_error)?;
-        Ok(matcher)
+        let compile = || {
+            let mut matcher = Matcher::new(self.0.create_parser(grammar));
+            // Some grammars are found wanting only by their first mask.
+            matcher.compute_mask().map_err(schema_error)?;
+            Ok(matcher)
+        };
+        thread::scope(|scope| {
+            let compiler = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile);
+            compiler.map_err(schema_error)?.join().map_err(|_| schema_error("its compiler failed"))?
+        })
     }
 }
 
+/// Keeps what llguidance says, without the lines in which it quotes the grammar.
 fn schema_error(error: impl ToString) -> Error {
-    Error::Schema(error.to_string().lines().next().unwrap_or_default().into())
+    let text = error.to_string();
+    let mut lines = text.lines();
+    let first = lines.next().unwrap_or_default();
+    let first = first.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(first, |(_, rest)| rest);
+    let causes = lines.filter_map(|line| line.strip_prefix("error:"));
+    Error::Schema(first.chars().take(300).chain(causes.flat_map(str::chars)).collect())
 }
 
 /// Where a reply stands.

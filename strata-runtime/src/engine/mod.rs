@@ -5,7 +5,7 @@ pub(crate) mod prepare;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
 pub use generation::Generation;
@@ -15,7 +15,7 @@ use strata_model::{Chat, Model, Prompt, ReplyOptions, ReplyParser, Tokenizer};
 
 use crate::drafting::Drafter;
 use crate::runner::{Runner, RunnerError, RunnerInfo, RunnerOptions};
-use crate::scheduler::{Job, Limits, Scheduler};
+use crate::scheduler::{Job, Limits, Scheduler, SharedStats};
 use crate::{Error, Input, Request, Result, Stats};
 
 /// How an [`Engine`] is set up. None of these changes a reply.
@@ -76,7 +76,7 @@ struct Shared {
     frontend: Frontend,
     commands: flume::Sender<Command>,
     requests: AtomicUsize,
-    stats: Mutex<Stats>,
+    stats: SharedStats,
     fault: OnceLock<String>,
 }
 
@@ -114,13 +114,13 @@ impl Engine {
             frontend,
             commands,
             requests: 0.into(),
-            stats: Mutex::default(),
+            stats: SharedStats::default(),
             fault: OnceLock::new(),
         });
         let for_thread = shared.clone();
-        let drive = move || {
-            let mut scheduler = Scheduler::new(&mut runner, limits);
-            let fault = match catch_unwind(AssertUnwindSafe(|| for_thread.drive(&mut scheduler, &inbox))) {
+        let work = move || {
+            let mut scheduler = Scheduler::new(&mut runner, limits, for_thread.stats.clone());
+            let fault = match catch_unwind(AssertUnwindSafe(|| drive(&mut scheduler, &inbox))) {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) => error.to_string(),
                 Err(_) => "the device thread panicked".into(),
@@ -131,7 +131,7 @@ impl Engine {
             // A closed channel would keep the jobs that are in it, and their callers would wait for ever.
             inbox.iter().take_while(|command| !matches!(command, Command::Stop)).for_each(drop);
         };
-        let thread = thread::Builder::new().name("strata-device".into()).spawn(drive);
+        let thread = thread::Builder::new().name("strata-device".into()).spawn(work);
         let thread = Some(thread.map_err(|error| Error::Stopped(error.to_string()))?);
         Ok(Self { shared, info, options: options.clone(), thread, alive })
     }
@@ -207,7 +207,7 @@ impl Engine {
 
     /// The load and the totals, as of the device's last step.
     pub fn stats(&self) -> Stats {
-        *self.shared.stats.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared.stats.get()
     }
 
     /// What went wrong, if the device has failed. Every request then fails, and only a new process can go on.
@@ -230,22 +230,6 @@ impl Drop for Engine {
 }
 
 impl Shared {
-    /// The device thread: steps while there is work, and sleeps until a command comes when there is none.
-    fn drive(&self, scheduler: &mut Scheduler<Runner>, inbox: &flume::Receiver<Command>) -> Result<(), RunnerError> {
-        loop {
-            let busy = scheduler.step()?;
-            *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.stats();
-            let awaited = if busy { None } else { inbox.recv().ok() };
-            for command in awaited.into_iter().chain(inbox.try_iter()) {
-                match command {
-                    Command::Start(job) => scheduler.add(*job),
-                    Command::Remember(history) => scheduler.remember(history),
-                    Command::Stop => return Ok(()),
-                }
-            }
-        }
-    }
-
     fn stopped(&self) -> Error {
         Error::Stopped(self.fault.get().map_or("it was unloaded", String::as_str).into())
     }
@@ -258,5 +242,20 @@ impl Shared {
                 shared.commands.send(Command::Remember(history)).ok();
             }
         });
+    }
+}
+
+/// The device thread: steps while there is work, and sleeps until a command comes when there is none.
+fn drive(scheduler: &mut Scheduler<Runner>, inbox: &flume::Receiver<Command>) -> Result<(), RunnerError> {
+    loop {
+        let busy = scheduler.step()?;
+        let awaited = if busy { None } else { inbox.recv().ok() };
+        for command in awaited.into_iter().chain(inbox.try_iter()) {
+            match command {
+                Command::Start(job) => scheduler.add(*job),
+                Command::Remember(history) => scheduler.remember(history),
+                Command::Stop => return Ok(()),
+            }
+        }
     }
 }

@@ -113,7 +113,8 @@ impl Frontend {
             let grammars = grammars.as_ref().map_err(|error| invalid(error.to_string()))?;
             matcher = Some(grammars.compile(schema, calls.as_ref(), phase != Phase::Answering)?);
         }
-        let last_call_end = calls.filter(|_| !request.parallel_tool_calls).map(|calls| calls.markers.1);
+        let single = !request.parallel_tool_calls || matches!(request.tool_choice, ToolChoice::Named(_));
+        let last_call_end = calls.filter(|_| single).map(|calls| calls.markers.1);
         let needed = matcher.is_some() || last_call_end.is_some() || request.thinking_budget.is_some();
         let stop_tokens = self.tokenizer.stop_ids().to_vec();
         Ok(needed.then_some(Constraint { vocabulary: self.vocabulary, stop_tokens, phase, matcher, last_call_end }))

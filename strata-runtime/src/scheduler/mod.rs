@@ -11,7 +11,7 @@ mod stream;
 mod tests;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 pub(crate) use backend::Backend;
@@ -71,6 +71,16 @@ impl Limits {
     }
 }
 
+/// The statistics as other threads see them.
+#[derive(Clone, Default)]
+pub(crate) struct SharedStats(Arc<Mutex<Stats>>);
+
+impl SharedStats {
+    pub(crate) fn get(&self) -> Stats {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 pub(crate) struct Scheduler<'a, B: Backend> {
     backend: &'a mut B,
     limits: Limits,
@@ -89,10 +99,11 @@ pub(crate) struct Scheduler<'a, B: Backend> {
     /// Whether the device may still be reading, which would spoil the next window's time.
     just_read: bool,
     totals: Stats,
+    published: SharedStats,
 }
 
 impl<'a, B: Backend> Scheduler<'a, B> {
-    pub(crate) fn new(backend: &'a mut B, limits: Limits) -> Self {
+    pub(crate) fn new(backend: &'a mut B, limits: Limits, published: SharedStats) -> Self {
         Self {
             backend,
             limits,
@@ -105,10 +116,13 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             oldest_next: true,
             just_read: false,
             totals: Stats::default(),
+            published,
         }
     }
 
     pub(crate) fn add(&mut self, job: Job) {
+        // The request has overtaken the reading of its own history.
+        self.histories.retain(|history| !job.prompt.tokens.starts_with(&history.tokens));
         self.streams.push(Stream::new(job));
     }
 
@@ -123,6 +137,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
     /// Takes one step, and says whether there was one to take.
     pub(crate) fn step(&mut self) -> Result<bool> {
         self.retire()?;
+        self.publish();
         if self.streams.is_empty() {
             return Ok(self.read_history()? || self.cache.tidy(self.backend)?);
         }
@@ -133,20 +148,19 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             Some(index) => self.read_slice(index)?,
             None => self.generate()?,
         }
-        self.retire()?;
         Ok(true)
     }
 
-    pub(crate) fn stats(&self) -> Stats {
-        let running = self.running();
-        Stats {
-            running,
-            waiting: self.streams.len() - running,
+    fn publish(&self) {
+        let waiting = self.streams.iter().filter(|stream| matches!(stream.state, State::Queued | State::Parked(_)));
+        *self.published.0.lock().unwrap_or_else(PoisonError::into_inner) = Stats {
+            running: self.running(),
+            waiting: waiting.count(),
             memory_used: self.backend.memory_used(),
             checkpoints: self.cache.len(),
             parked_bytes: self.backend.parked_bytes(),
             ..self.totals
-        }
+        };
     }
 
     fn running(&self) -> usize {
@@ -225,6 +239,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         if self.place(index, sequence)? {
             self.totals.prompt_tokens += total as u64;
             self.totals.cached_tokens += cached as u64;
+            self.publish();
             self.streams[index].report_progress();
         }
         Ok(())
@@ -319,9 +334,14 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             let drafts = inputs.iter().map(|(tokens, _)| tokens.len() - 1).sum();
             self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, started.elapsed());
         }
+        let mut updates = Vec::new();
         for ((stream, outcome), (tokens, _)) in streams.into_iter().zip(outcomes).zip(&inputs) {
-            stream.advance(outcome, tokens.len() - 1, most_drafts, &mut self.totals);
+            let update = stream.advance(outcome, tokens.len() - 1, most_drafts, &mut self.totals);
+            updates.push((stream.job.updates.clone(), update));
         }
+        // A caller that has its reply must find it in the statistics.
+        self.publish();
+        updates.into_iter().for_each(|(caller, update)| drop(caller.send(update)));
         Ok(())
     }
 

@@ -111,8 +111,14 @@ impl<B: Backend> Stream<B> {
         self.send(Update::Failed(error));
     }
 
-    /// Takes a window's outcome, up to the first stop token, and passes it on.
-    pub(super) fn advance(&mut self, outcome: Outcome, drafts_offered: usize, most_drafts: usize, stats: &mut Stats) {
+    /// Takes a window's outcome, up to the first stop token, and returns what to tell the caller.
+    pub(super) fn advance(
+        &mut self,
+        outcome: Outcome,
+        drafts_offered: usize,
+        most_drafts: usize,
+        stats: &mut Stats,
+    ) -> Update {
         let Outcome { mut tokens, logprobs, drafts } = outcome;
         self.length += tokens.len();
         let stop = tokens.iter().position(|token| self.job.stop_tokens.contains(token));
@@ -127,10 +133,11 @@ impl<B: Backend> Stream<B> {
         if end.is_some() {
             self.state = State::Ended;
         } else if let Some(Err(error)) = self.job.constraint.as_mut().map(|constraint| constraint.advance(&tokens)) {
-            return self.fail(error);
+            self.state = State::Ended;
+            return Update::Failed(error);
         }
         self.job.drafter.advance(&tokens, drafts, most_drafts);
-        self.send(Update::Tokens(Tokens { tokens, logprobs, drafts_offered, end, at: Instant::now() }));
+        Update::Tokens(Tokens { tokens, logprobs, drafts_offered, end, at: Instant::now() })
     }
 
     fn send(&self, update: Update) {

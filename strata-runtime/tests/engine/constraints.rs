@@ -1,6 +1,6 @@
 //! Schemas, forced calls and thinking budgets. The model knows little, so it is the masks that make these pass.
 
-use strata_runtime::{FinishReason, ToolChoice};
+use strata_runtime::{Error, FinishReason, ToolChoice};
 
 use super::*;
 
@@ -119,4 +119,18 @@ fn a_schema_still_lets_the_model_call_tools() {
         greedy(Chat { tools: vec![weather()], ..chat("What is the weather in Oslo and New York for 2 days?", true) });
     let (message, _) = answer(&engine(), Request { json_schema: Some(json!({ "type": "object" })), ..request });
     assert_eq!(message.calls.len(), 2);
+}
+
+#[test]
+fn a_long_chain_of_references_is_served_and_a_huge_schema_refused() {
+    let engine = engine();
+    let request = |links: usize| {
+        let link = |index| (format!("d{index}"), json!({ "$ref": format!("#/$defs/d{}", index + 1) }));
+        let mut definitions: serde_json::Map<_, _> = (0..links).map(link).collect();
+        definitions.insert(format!("d{links}"), json!({ "const": 7 }));
+        let json_schema = Some(json!({ "$defs": definitions, "$ref": "#/$defs/d0" }));
+        Request { json_schema, ..greedy(chat("Hello!", false)) }
+    };
+    assert_eq!(answer(&engine, request(4900)).0.text(), "7");
+    assert!(matches!(engine.submit(request(5000)), Err(Error::Schema(_))));
 }

@@ -69,7 +69,15 @@ fn job(prompt: Prompt, max_tokens: usize) -> (Job, Client) {
     (job, client)
 }
 
-impl Scheduler<'_, Mock> {
+impl<'a> Scheduler<'a, Mock> {
+    fn on(mock: &'a mut Mock, limits: Limits) -> Self {
+        Self::new(mock, limits, SharedStats::default())
+    }
+
+    fn stats(&self) -> Stats {
+        self.published.get()
+    }
+
     fn ask(&mut self, prompt: Prompt, max_tokens: usize) -> Client {
         let (job, client) = job(prompt, max_tokens);
         self.add(job);
@@ -101,7 +109,7 @@ impl Scheduler<'_, Mock> {
 #[test]
 fn a_lone_request_reads_whole_chunks_and_then_drafts() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let client = scheduler.ask(prompt(&text(1, 1201), &[]), 200);
     scheduler.drain();
     assert_eq!(client.check(), 0);
@@ -115,7 +123,7 @@ fn a_lone_request_reads_whole_chunks_and_then_drafts() {
 fn a_reply_ends_at_its_first_stop_token_even_among_drafts() {
     for length in 1..30 {
         let mut mock = Mock::new(AMPLE);
-        let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+        let mut scheduler = Scheduler::on(&mut mock, LIMITS);
         let (mut job, mut client) = job(prompt(&[7], &[]), 100);
         job.stop_tokens = vec![client.expected[length - 1]];
         client.expected.truncate(1 + client.expected.iter().position(|token| *token == job.stop_tokens[0]).unwrap());
@@ -128,7 +136,7 @@ fn a_reply_ends_at_its_first_stop_token_even_among_drafts() {
 #[test]
 fn a_reply_can_fill_the_context() {
     let mut mock = Mock::new(1 + 256 / PAGE);
-    let mut scheduler = Scheduler::new(&mut mock, Limits { context: 256, ..LIMITS });
+    let mut scheduler = Scheduler::on(&mut mock, Limits { context: 256, ..LIMITS });
     let client = scheduler.ask(prompt(&text(1, 100), &[]), 156);
     scheduler.drain();
     client.check();
@@ -137,7 +145,7 @@ fn a_reply_can_fill_the_context() {
 #[test]
 fn requests_share_windows_up_to_the_limit() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let clients: Vec<_> = (0..20).map(|seed| scheduler.ask(prompt(&text(seed, 30), &[]), 300)).collect();
     scheduler.take_steps(20);
     assert_eq!((scheduler.stats().running, scheduler.stats().waiting), (8, 12));
@@ -150,7 +158,7 @@ fn requests_share_windows_up_to_the_limit() {
 #[test]
 fn a_long_prompt_holds_up_neither_answers_nor_short_prompts() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let answering = scheduler.ask(prompt(&[1], &[]), 4000);
     scheduler.take_steps(1);
     let long = scheduler.ask(prompt(&text(2, 2000), &[]), 5);
@@ -171,7 +179,7 @@ fn a_long_prompt_holds_up_neither_answers_nor_short_prompts() {
 #[test]
 fn requests_wait_or_are_parked_when_memory_is_short() {
     let mut mock = Mock::new(40);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let clients: Vec<_> = (0..6).map(|seed| scheduler.ask(prompt(&text(seed, 100), &[]), 400)).collect();
     scheduler.drain();
     assert!(scheduler.stats().preemptions > 0);
@@ -181,7 +189,7 @@ fn requests_wait_or_are_parked_when_memory_is_short() {
 #[test]
 fn a_request_that_can_never_fit_fails_and_the_next_is_served() {
     let mut mock = Mock::new(10);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let clients = [scheduler.ask(prompt(&text(1, 500), &[]), 5), scheduler.ask(prompt(&text(2, 20), &[]), 500)];
     scheduler.serve(&text(3, 20), &[]);
     for client in clients {
@@ -192,7 +200,7 @@ fn a_request_that_can_never_fit_fails_and_the_next_is_served() {
 #[test]
 fn a_cancelled_request_stops_at_once_and_its_retry_resumes() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, Limits { chunk: 100, parallel: 1, ..LIMITS });
+    let mut scheduler = Scheduler::on(&mut mock, Limits { chunk: 100, parallel: 1, ..LIMITS });
     let tokens = text(1, 2000);
     let clients = [scheduler.ask(prompt(&tokens, &[]), 5), scheduler.ask(prompt(&text(2, 50), &[]), 5)];
     scheduler.take_steps(3);
@@ -205,7 +213,7 @@ fn a_cancelled_request_stops_at_once_and_its_retry_resumes() {
 fn a_device_fault_ends_the_scheduler() {
     let mut mock = Mock::new(AMPLE);
     mock.broken = true;
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let _client = scheduler.ask(prompt(&[1], &[]), 5);
     assert!((0..2).any(|_| scheduler.step().is_err()));
 }
@@ -213,7 +221,7 @@ fn a_device_fault_ends_the_scheduler() {
 #[test]
 fn a_repeated_prompt_is_not_read_again() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     assert_eq!(scheduler.serve(&text(1, 100), &[]), 0);
     assert_eq!(scheduler.serve(&text(1, 100), &[]), 99);
     assert_eq!(scheduler.reads(), [99]);
@@ -222,7 +230,7 @@ fn a_repeated_prompt_is_not_read_again() {
 #[test]
 fn with_the_cache_off_nothing_is_kept_or_cut() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, Limits { cache_bytes: 0, ..LIMITS });
+    let mut scheduler = Scheduler::on(&mut mock, Limits { cache_bytes: 0, ..LIMITS });
     assert_eq!([0, 1].map(|_| scheduler.serve(&text(1, 400), &[100, 200, 390])), [0, 0]);
     assert_eq!(scheduler.reads(), [399, 399]);
     assert_eq!(scheduler.stats().memory_used, 0.0);
@@ -231,7 +239,7 @@ fn with_the_cache_off_nothing_is_kept_or_cut() {
 #[test]
 fn a_short_cold_prompt_is_one_chunk_however_many_turns_it_has() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, Limits { chunk_cost: 256, ..LIMITS });
+    let mut scheduler = Scheduler::on(&mut mock, Limits { chunk_cost: 256, ..LIMITS });
     scheduler.serve(&text(1, 400), &Vec::from_iter((20..400).step_by(20)));
     assert_eq!(scheduler.reads(), [399]);
 }
@@ -239,7 +247,7 @@ fn a_short_cold_prompt_is_one_chunk_however_many_turns_it_has() {
 #[test]
 fn conversations_share_their_system_prompt() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let cached = [1, 2].map(|seed| scheduler.serve(&[text(0, 200), text(seed, 30)].concat(), &[200, 225]));
     assert_eq!(cached, [0, 200]);
 }
@@ -247,7 +255,7 @@ fn conversations_share_their_system_prompt() {
 #[test]
 fn a_change_deep_in_a_long_prompt_costs_little_and_then_nothing() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let cached = [1, 2, 3].map(|seed| scheduler.serve(&[text(0, 2900), text(seed, 100)].concat(), &[]));
     assert_eq!(cached, [0, 2560, 2900]);
 }
@@ -255,7 +263,7 @@ fn a_change_deep_in_a_long_prompt_costs_little_and_then_nothing() {
 #[test]
 fn a_finished_answer_is_read_while_idle() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let conversation = text(1, 400);
     scheduler.serve(&conversation[..50], &[]);
     scheduler.remember(prompt(&conversation[..300], &[]));
@@ -268,7 +276,7 @@ fn a_finished_answer_is_read_while_idle() {
 fn a_side_request_does_not_cost_a_conversation_its_history() {
     for (budget, expected) in [(1000, 399), (10, 0)] {
         let mut mock = Mock::new(40);
-        let mut scheduler = Scheduler::new(&mut mock, Limits { cache_bytes: budget, ..LIMITS });
+        let mut scheduler = Scheduler::on(&mut mock, Limits { cache_bytes: budget, ..LIMITS });
         let conversation = text(1, 450);
         scheduler.serve(&conversation[..400], &[]);
         scheduler.serve(&text(2, 450), &[]);
@@ -280,7 +288,7 @@ fn a_side_request_does_not_cost_a_conversation_its_history() {
 #[test]
 fn a_long_conversation_keeps_few_checkpoints() {
     let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::new(&mut mock, LIMITS);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
     let conversation = text(1, 4000);
     for length in (40..=4000).step_by(20) {
         assert_eq!(scheduler.serve(&conversation[..length], &[]), if length == 40 { 0 } else { length - 21 });
@@ -295,7 +303,7 @@ fn random_traffic_gets_the_right_replies() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut mock = Mock::new(random.usize(33..200));
         let (parallel, cache_bytes) = (random.usize(1..40), random.usize(..300));
-        let mut scheduler = Scheduler::new(&mut mock, Limits { context: 512, parallel, cache_bytes, ..LIMITS });
+        let mut scheduler = Scheduler::on(&mut mock, Limits { context: 512, parallel, cache_bytes, ..LIMITS });
         let mut clients = Vec::new();
         for _ in 0..100 {
             let mut tokens = text(random.u64(..3), random.usize(1..300));
