@@ -77,19 +77,6 @@ impl Machine {
     }
 }
 
-/// The vector instructions that the CPU kernels can use, of those that this CPU has.
-pub fn cpu_features() -> Vec<&'static str> {
-    #[cfg(target_arch = "x86_64")]
-    let features = [
-        ("AVX2", is_x86_feature_detected!("avx2")),
-        ("AVX-VNNI", is_x86_feature_detected!("avxvnni")),
-        ("AVX-512 VNNI", is_x86_feature_detected!("avx512vnni")),
-    ];
-    #[cfg(not(target_arch = "x86_64"))]
-    let features: [(&str, bool); 0] = [];
-    features.into_iter().filter_map(|(name, present)| present.then_some(name)).collect()
-}
-
 /// The nearest folder that exists, at or above `path`.
 pub fn existing_folder(path: &Path) -> &Path {
     path.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new("."))

@@ -14,6 +14,7 @@ mod models;
 mod reply;
 mod run;
 mod score;
+mod serve;
 mod terminal;
 
 use std::io::{self, Write};
@@ -39,6 +40,8 @@ enum Command {
     Run(run::Args),
     /// Talk with a model in the terminal
     Chat(chat::Args),
+    /// Serve the OpenAI and Anthropic APIs, and a chat page
+    Serve(serve::Args),
     /// Download a model
     Pull(models::PullArgs),
     /// List the downloaded models
@@ -82,6 +85,7 @@ fn dispatch(command: Command) -> Result<()> {
     match command {
         Command::Run(args) => run::run(args),
         Command::Chat(args) => chat::run(args),
+        Command::Serve(args) => serve::run(args),
         Command::Pull(args) => models::pull(&args),
         Command::List => models::list(),
         Command::Rm { name } => models::remove(&name),

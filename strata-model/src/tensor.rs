@@ -27,6 +27,7 @@ impl MappedFile {
         let file = File::open(path).map_err(Error::io(path))?;
         // SAFETY: the mapping is only read, and a model's files must not change while it is open.
         let bytes = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
+        ensure!(!bytes.is_empty(), "{} is empty; download it again", path.display());
         let start = bytes[..bytes.len().min(64)].trim_ascii_start();
         ensure!(
             !start.starts_with(b"version https://git-lfs"),

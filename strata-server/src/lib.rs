@@ -26,6 +26,7 @@ mod reply;
 mod respond;
 mod server;
 mod slot;
+mod web;
 
 pub use server::{Server, ServerError, ServerOptions};
 pub use slot::LoadError;

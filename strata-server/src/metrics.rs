@@ -55,6 +55,10 @@ impl Metrics {
     pub fn scrape(&self, engine: Option<&Engine>) -> String {
         let mut registry = Registry::with_labels([("model_name".into(), self.model.clone().into())].into_iter());
         let stats = engine.map(Engine::stats).unwrap_or_default();
+        let info = engine.map(|engine| engine.info().clone()).unwrap_or_default();
+        let sequences = stats.memory_used * info.pool_bytes as f64;
+        let on_device = (info.dense_bytes + info.expert_bytes + info.workspace_bytes) as f64 + sequences;
+        let (on_gpu, on_cpu) = if info.gpu.is_some() { (on_device, 0.0) } else { (0.0, on_device) };
         let bytes = |pick: fn(&RunnerInfo) -> usize| engine.map_or(0, |engine| pick(engine.info())) as f64;
         for (name, help, value) in [
             ("vllm:num_requests_running", "Requests being read or answered", stats.running as f64),
@@ -63,6 +67,13 @@ impl Metrics {
             ("strata:model_loaded", "Whether the model is loaded", f64::from(engine.is_some())),
             ("strata:checkpoints", "Checkpoints in the prefix cache", stats.checkpoints as f64),
             ("strata:parked_bytes", "RAM held by parked conversations", stats.parked_bytes as f64),
+            ("strata:gpu_bytes", "GPU memory in use by weights, sequences and scratch", on_gpu),
+            (
+                "strata:ram_bytes",
+                "RAM in use by the same, and by parked conversations",
+                on_cpu + stats.parked_bytes as f64,
+            ),
+            ("strata:disk_bytes", "Weights that are read from disk", info.disk_bytes as f64),
             ("strata:dense_bytes", "Weights on the device, routed experts apart", bytes(|info| info.dense_bytes)),
             ("strata:expert_bytes", "Routed experts on the device", bytes(|info| info.expert_bytes)),
             ("strata:disk_bytes", "Weights that are read from disk", bytes(|info| info.disk_bytes)),

@@ -13,10 +13,10 @@ use strata_model::{ChatError, ChatTemplate, Model, Tokenizer};
 use strata_runtime::Engine;
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::api;
 use crate::guard::{self, Guard};
 use crate::metrics::Metrics;
 use crate::slot::{LoadError, Slot};
+use crate::{api, web};
 
 /// How long the requests that a fault has failed get to deliver their errors.
 const FAULT_GRACE: Duration = Duration::from_secs(3);
@@ -198,6 +198,7 @@ impl Server {
         api::routes()
             .route_layer(from_fn_with_state(self.guard.clone(), guard::require_key))
             .route("/health", get(api::health))
+            .merge(web::routes())
             .fallback(api::not_found)
             .with_state(self.app.clone())
             .layer(self.guard.cors())

@@ -8,6 +8,7 @@ use std::io;
 use anyhow::Result;
 use console::style;
 use indicatif::DecimalBytes;
+use strata_kernels::matmul::InstructionSet;
 use strata_kernels::{Device, Error, GpuInfo};
 
 use crate::hub::Hub;
@@ -112,13 +113,10 @@ fn measure_gpu(gpu: &GpuInfo) -> strata_kernels::Result<(usize, f64)> {
 }
 
 fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {
-    let (threads, features) = (std::thread::available_parallelism()?.get(), machine::cpu_features());
-    let listed = if features.is_empty() { "no AVX2".to_owned() } else { features.join(", ") };
-    fact("CPU", format_args!("{}, {threads} threads; {listed}", machine.cpu))?;
-    report.problem_if(
-        features.is_empty(),
-        "Without AVX2 the CPU is slow. In a virtual machine, pass the host's CPU through.",
-    );
+    let (threads, best) = (std::thread::available_parallelism()?.get(), InstructionSet::best());
+    fact("CPU", format_args!("{}, {threads} threads, {best}", machine.cpu))?;
+    let cure = "Without AVX2 the CPU is slow. In a virtual machine, pass the host's CPU type through.";
+    report.problem_if(best == InstructionSet::PORTABLE, cure);
 
     let (total, available, rate) = (gibibytes(machine.ram), gibibytes(machine.available_ram), rates::ram(threads));
     fact("RAM", format_args!("{total}, {available} available; measured at {:.1} GB/s", rate / 1e9))?;
