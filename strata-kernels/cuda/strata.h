@@ -363,6 +363,19 @@ typedef struct Attention {
     Activation* output;
 } Attention;
 
+/// Turns estimates of a product into exact values for its most promising outputs, and minus infinity for the rest.
+///
+/// Strip `s` belongs to group `s % groups`. Each group keeps the strip with its highest estimate, the first of equals.
+typedef struct Refine {
+    const Activation* input;
+    Matrix weights;
+    /// `weights.outputs` a row.
+    float* logits;
+    uint32_t rows;
+    /// At most the number of strips.
+    uint32_t groups;
+} Refine;
+
 /// Added to one token's logit. Minus infinity forbids the token.
 typedef struct TokenBias {
     uint32_t token;
@@ -497,6 +510,7 @@ void strata_experts(const Experts* op, Launch* launch);
 void strata_gdn(const Gdn* op, Launch* launch);
 void strata_ple(const Ple* op, Launch* launch);
 void strata_attention(const Attention* op, Launch* launch);
+void strata_refine(const Refine* op, Launch* launch);
 void strata_sample(const Sample* op, Launch* launch);
 void strata_pick(const Pick* op, Launch* launch);
 void strata_advance(const Advance* op, Launch* launch);

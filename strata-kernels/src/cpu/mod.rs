@@ -10,6 +10,7 @@ pub(crate) mod mix;
 pub(crate) mod norm;
 pub(crate) mod ple;
 pub(crate) mod project;
+pub(crate) mod refine;
 pub(crate) mod swiglu;
 pub(crate) mod vector;
 pub(crate) mod advance;

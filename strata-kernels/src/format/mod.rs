@@ -2,6 +2,7 @@
 
 pub(crate) mod codebook;
 mod random;
+mod sketch;
 pub(crate) mod span;
 
 use std::fmt;

@@ -530,6 +530,27 @@ impl Default for Attention {
         }
     }
 }
+#[doc = " Turns estimates of a product into exact values for its most promising outputs, and minus infinity for the rest.\n\n Strip `s` belongs to group `s % groups`. Each group keeps the strip with its highest estimate, the first of equals."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Refine {
+    pub input: *const Activation,
+    pub weights: Matrix,
+    #[doc = " `weights.outputs` a row."]
+    pub logits: *mut f32,
+    pub rows: u32,
+    #[doc = " At most the number of strips."]
+    pub groups: u32,
+}
+impl Default for Refine {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[doc = " Added to one token's logit. Minus infinity forbids the token."]
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -730,6 +751,9 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn strata_attention(op: *const Attention, launch: *mut Launch);
+}
+unsafe extern "C" {
+    pub fn strata_refine(op: *const Refine, launch: *mut Launch);
 }
 unsafe extern "C" {
     pub fn strata_sample(op: *const Sample, launch: *mut Launch);

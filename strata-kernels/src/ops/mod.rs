@@ -66,6 +66,7 @@ operations! {
     Pick: pick, strata_pick;
     Ple: ple, strata_ple;
     Project: project, strata_project;
+    Refine: refine, strata_refine;
     Sample: sample, strata_sample;
     Swiglu: swiglu, strata_swiglu;
 }

@@ -12,6 +12,7 @@ mod packs;
 mod ple;
 mod ple_layer;
 mod project;
+mod refine;
 mod sample;
 mod sample_reference;
 mod sequences;

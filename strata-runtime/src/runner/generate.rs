@@ -133,7 +133,6 @@ impl Runner {
         self.send_ngrams(&table.trigrams)?;
         self.launch(body)?;
         if let Some(logits) = logits {
-            logits.clear();
             self.download_logits(count, logits)?;
         }
         if depth > 0 {

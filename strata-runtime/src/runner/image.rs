@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::ThreadPool;
 use strata_kernels::ops::STRIP_ROWS;
-use strata_kernels::{Buffer, Device, pack};
+use strata_kernels::{Buffer, Device, Format, pack};
 use strata_model::Tensor;
 use strata_model::layers::Vector;
 
@@ -40,6 +40,11 @@ enum Source {
         outputs: Range<usize>,
         interleave: usize,
     },
+    /// Some outputs of a matrix, as rough two-bit copies.
+    Sketch {
+        matrix: Tensor,
+        outputs: Range<usize>,
+    },
 }
 
 impl Image {
@@ -57,13 +62,25 @@ impl Image {
 
     /// Appends a matrix's pack, with the rows of its `interleave` parts taken in turn, and gives its offset.
     pub fn add_matrix(&mut self, matrix: &Tensor, interleave: usize) -> usize {
+        self.add_strips(matrix, matrix.format(), |outputs| Source::Strips {
+            matrix: matrix.clone(),
+            outputs,
+            interleave,
+        })
+    }
+
+    /// Appends the pack of a matrix's [`Format::sketch`], and gives its offset.
+    pub fn add_sketch(&mut self, matrix: &Tensor) -> usize {
+        self.add_strips(matrix, Format::Q2_0, |outputs| Source::Sketch { matrix: matrix.clone(), outputs })
+    }
+
+    fn add_strips(&mut self, matrix: &Tensor, format: Format, source: impl Fn(Range<usize>) -> Source) -> usize {
         let start = self.bytes();
-        let offset = |output| start + pack::packed_bytes(matrix.format(), matrix.inputs(), output);
+        let offset = |output| start + pack::packed_bytes(format, matrix.inputs(), output);
         let step = PIECE_BYTES.div_ceil(pack::strip_bytes(matrix.format(), matrix.inputs())) * STRIP_ROWS as usize;
         for first in (0..matrix.outputs()).step_by(step) {
             let outputs = first..matrix.outputs().min(first + step);
-            let place = offset(outputs.start)..offset(outputs.end);
-            self.pieces.push(Piece { place, source: Source::Strips { matrix: matrix.clone(), outputs, interleave } });
+            self.pieces.push(Piece { place: offset(outputs.start)..offset(outputs.end), source: source(outputs) });
         }
         start
     }
@@ -125,6 +142,18 @@ fn fill(batch: &[Piece], bytes: &mut [u8], rows: &mut Vec<u8>) -> Result<()> {
                 }
                 let row = |row: usize| &rows[(row % interleave * count + row / interleave) * row_bytes..][..row_bytes];
                 pack::pack(matrix.format(), matrix.inputs(), 0..outputs.len(), row, bytes);
+            }
+            Source::Sketch { matrix, outputs } => {
+                rows.resize(outputs.len() * matrix.row_bytes(), 0);
+                matrix.read_rows(outputs.clone(), rows)?;
+                let row_bytes = Format::Q2_0.row_bytes(matrix.inputs());
+                let (mut values, mut sketch) = (vec![0.0; matrix.inputs()], vec![0; outputs.len() * row_bytes]);
+                for (row, sketch) in rows.chunks(matrix.row_bytes()).zip(sketch.chunks_mut(row_bytes)) {
+                    matrix.format().decode(row, &mut values);
+                    Format::sketch(&values, sketch);
+                }
+                let row = |row: usize| &sketch[row * row_bytes..][..row_bytes];
+                pack::pack(Format::Q2_0, matrix.inputs(), 0..outputs.len(), row, bytes);
             }
         }
     }

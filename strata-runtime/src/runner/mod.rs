@@ -180,13 +180,15 @@ impl Runner {
         unsafe { staging.send(self.workspace.at(self.workspace.ngrams), bytes) }
     }
 
-    /// Appends the first `rows` rows of logits to `output`, once the queued work has made them.
+    /// Replaces `output` by the first `rows` rows of logits, once the queued work has made them.
     fn download_logits(&self, rows: usize, output: &mut Vec<f32>) -> Result<()> {
-        let start = output.len();
-        output.resize(start + rows * self.info.vocabulary, 0.0);
-        let (target, source) = (&mut output[start..], self.workspace.at(self.workspace.logits));
-        // SAFETY: no window has more rows of logits than the workspace holds, and the copy ends before the borrow.
-        unsafe { self.device.copy(target.as_mut_ptr().cast(), source, size_of_val(target)) }?;
+        let (vocabulary, width) = (self.info.vocabulary, weights::logit_width(&self.program.model));
+        output.resize(rows * vocabulary, 0.0);
+        for (row, target) in output.chunks_mut(vocabulary).enumerate() {
+            let source = self.workspace.at(self.workspace.logits + row * width * size_of::<f32>());
+            // SAFETY: no window has more rows of logits than the workspace holds, and the copy ends before the borrow.
+            unsafe { self.device.copy(target.as_mut_ptr().cast(), source, size_of_val(target)) }?;
+        }
         self.synchronize()
     }
 }

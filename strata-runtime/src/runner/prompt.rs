@@ -133,7 +133,6 @@ impl Runner {
         let mut logits = Vec::new();
         for (rows, head) in heads {
             self.run(&head)?;
-            logits.clear();
             self.download_logits(rows, &mut logits)?;
             on_logits.iter_mut().for_each(|each| logits.chunks(self.info.vocabulary).for_each(each));
         }

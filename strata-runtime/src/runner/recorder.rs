@@ -15,6 +15,10 @@ use super::experts::Experts;
 use super::layout::{Layout, Offsets};
 use super::weights::Weights;
 
+/// The strips of the head that a draft reads in full. A token is missed only if another whose estimate is higher falls
+/// in its group, so one of rank `r` is missed about `r` times in this many.
+const REFINED_STRIPS: u32 = 256;
+
 /// A model and the places of its parts.
 pub(super) struct Program {
     pub model: Model,
@@ -83,10 +87,20 @@ impl<'a> Recorder<'a> {
 
     /// The logits of some of the rows.
     pub fn head(&mut self, input: *const Activation, rows: Range<usize>, logits: *mut f32) {
-        let Program { model, activation_bytes, .. } = self.program;
+        let Program { model, weights, activation_bytes, .. } = self.program;
         let input = input.wrapping_byte_add(rows.start * model.width * activation_bytes);
-        let part = self.part(&model.head, Sink::Floats, logits);
+        let part = Part { weights: weights.head(model), sink: Sink::Floats, output: logits.cast() };
         self.multiply("head", rows.len() as u32, input, &[part], Residual::default());
+    }
+
+    /// Logits that are exact for the likely tokens and rule out the rest, which is enough for a draft.
+    pub fn draft_head(&mut self, input: *const Activation, logits: *mut f32) {
+        let (Program { model, weights, .. }, rows) = (self.program, self.window.count);
+        let Some(sketch) = weights.head_sketch(model) else { return self.head(input, 0..rows as usize, logits) };
+        let part = Part { weights: sketch, sink: Sink::Floats, output: logits.cast() };
+        self.multiply("draft.head", rows, input, &[part], Residual::default());
+        let groups = sketch.outputs.div_ceil(4 * ops::STRIP_ROWS).min(REFINED_STRIPS);
+        self.push("refine", ops::Refine { input, weights: weights.head(model), logits, rows, groups });
     }
 
     /// Whether [`Self::draft_cache`] needs [`Self::head_input`] to have run.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rayon::ThreadPool;
 use strata_kernels::ops::{Matrix, STREAMS};
-use strata_kernels::{Buffer, Device, pack};
+use strata_kernels::{Buffer, Device, Format, pack};
 use strata_model::layers::{Ffn, Layer, Mixer, Read, Swiglu, Vector};
 use strata_model::{Model, Tensor};
 
@@ -21,7 +21,13 @@ pub(super) struct Weights {
     /// By the address of the description's copy.
     vectors: HashMap<usize, usize>,
     rope_frequencies: usize,
+    head_sketch: Option<usize>,
     buffer: Option<Buffer>,
+}
+
+/// The floats in a row of logits, which kernels want in whole groups of eight.
+pub(super) fn logit_width(model: &Model) -> usize {
+    model.vocabulary.next_multiple_of(8)
 }
 
 impl Weights {
@@ -35,6 +41,11 @@ impl Weights {
             weights.add_matrices([&draft.embedding_projection, &draft.hidden_projection]);
             weights.add_layer(&draft.layer);
             weights.add_read(&draft.head_read);
+            // The head is most of what a draft reads.
+            let whole_blocks = model.width.is_multiple_of(Format::Q2_0.block_weights());
+            if whole_blocks && 3 * Format::Q2_0.row_bytes(model.width) < 2 * model.head.row_bytes() {
+                weights.head_sketch = Some(weights.image.add_sketch(&model.head));
+            }
         }
         weights.rope_frequencies = weights.image.add_floats(&model.rope.frequencies().into());
         weights
@@ -57,6 +68,17 @@ impl Weights {
             outputs: matrix.outputs() as u32,
             strip_bytes: pack::strip_bytes(matrix.format(), matrix.inputs()) as u32,
         }
+    }
+
+    /// The head, with outputs of zero added up to [`logit_width`].
+    pub fn head(&self, model: &Model) -> Matrix {
+        Matrix { outputs: logit_width(model) as u32, ..self.matrix(&model.head) }
+    }
+
+    /// A rough copy of the head for drafts, if that is much smaller.
+    pub fn head_sketch(&self, model: &Model) -> Option<Matrix> {
+        let (data, format) = (self.address(self.head_sketch?), Format::Q2_0);
+        Some(Matrix { data, format, strip_bytes: pack::strip_bytes(format, model.width) as u32, ..self.head(model) })
     }
 
     pub fn vector(&self, vector: &Vector) -> *const f32 {

@@ -8,6 +8,7 @@ use strata_kernels::{Buffer, Device};
 use super::error::Result;
 use super::generate::MAX_LOGIT_BIAS;
 use super::recorder::{Listing, Program, Recorder};
+use super::weights::logit_width;
 
 pub(super) const MAX_ROWS: usize = MAX_GENERATED_ROWS as usize;
 /// A generated window's table holds its rows, then their sampling entries, then any masks and biases.
@@ -82,7 +83,7 @@ impl Workspace {
             table_bytes,
             ngrams: take(ngram_bytes),
             ngram_bytes,
-            logits: take(MAX_ROWS * model.vocabulary * size_of::<f32>()),
+            logits: take(MAX_ROWS * logit_width(model) * size_of::<f32>()),
             streams: take(rows * stream_bytes),
             samples: take(MAX_ROWS * size_of::<u32>()),
             chain_rows: take(MAX_ROWS * size_of::<Row>()),
@@ -150,7 +151,7 @@ impl Workspace {
             logits: self.at(self.logits),
             sampling: self.at(self.table + TABLE_SAMPLING),
             rows: rows as u32,
-            width: model.vocabulary as u32,
+            width: logit_width(model) as u32,
             vocabulary: model.sampled_vocabulary as u32,
             tokens: self.at(self.samples),
             ..Sample::default()
@@ -187,7 +188,7 @@ impl Workspace {
                 let (chain_rows, sampling) = (self.at::<Row>(self.chain_rows), self.at(self.chain_sampling));
                 (recorder.window.rows, recorder.streams) = (chain_rows, self.at(self.chain_streams));
                 let input = recorder.draft(draft);
-                recorder.head(input, 0..rows, sample.logits);
+                recorder.draft_head(input, sample.logits);
                 recorder.push("sample", Sample { sampling, ..sample });
                 let (samples, drafts) = (sample.tokens, result(std::mem::offset_of!(Results, drafts)).cast());
                 recorder.push("advance", Advance { rows: chain_rows, sampling, samples, count: rows as u32, drafts });

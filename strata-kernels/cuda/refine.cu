@@ -1,0 +1,67 @@
+// Makes the most promising strips of roughly estimated logits exactly: a block for each group of each row.
+#include "block.cuh"
+#include "launch.cuh"
+#include "tile.cuh"
+
+namespace {
+
+/// Enough that a strip of the usual width takes each warp three loads.
+constexpr uint32_t WARPS = 16, THREADS = WARPS * WARP;
+
+__global__ __launch_bounds__(THREADS, 2) void refine(Refine op) {
+    __shared__ float by_warp[WARPS][STRIP_ROWS];
+    const Matrix weights = op.weights;
+    const uint32_t strips = divide_up(weights.outputs, STRIP_ROWS), tiles = divide_up(weights.inputs, TILE_WIDTH);
+    const uint32_t warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, place = threadIdx.x % STRIP_ROWS;
+    float* logits = op.logits + size_t(blockIdx.y) * weights.outputs;
+    const __half* input = op.input + size_t(blockIdx.y) * weights.inputs;
+    wait_for_inputs();
+
+    unsigned long long best = 0;
+    const uint32_t first = blockIdx.x + threadIdx.x / STRIP_ROWS * op.groups;
+    for (uint32_t strip = first; strip < strips; strip += THREADS / STRIP_ROWS * op.groups) {
+        const uint32_t output = strip * STRIP_ROWS + place;
+        if (output >= weights.outputs) break;
+        const unsigned long long key = (unsigned long long)ordered_bits(logits[output] + 0.f) << 32 | ~strip;
+        best = key > best ? key : best;
+        logits[output] = -INFINITY;
+    }
+    const uint32_t chosen = ~uint32_t(block_max(best));
+
+    float sums[2] = {};
+    const uint8_t* strip = weights.data + size_t(chosen) * weights.strip_bytes;
+    for (uint32_t tile = warp; tile < tiles; tile += WARPS) {
+        float decoded[4][2][4];
+        dispatch_format(weights.format, [&]<Format F>() {
+            decode_floats<F>(Tile<F>::load(strip, tile, tiles, lane), tile, lane, decoded);
+        });
+#pragma unroll
+        for (uint32_t i = 0; i < 8; ++i) {
+            const uint32_t at = tile * TILE_WIDTH + 8 * i + lane % 4 * 2;
+            const float2 x = unpack_halves(at < weights.inputs ? *reinterpret_cast<const uint32_t*>(input + at) : 0);
+#pragma unroll
+            for (int row = 0; row < 2; ++row) {
+                const float* pair = decoded[i / 2][row] + i % 2 * 2;
+                sums[row] = fmaf(pair[1], x.y, fmaf(pair[0], x.x, sums[row]));
+            }
+        }
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+        sums[row] += __shfl_xor_sync(~0u, sums[row], 1);
+        sums[row] += __shfl_xor_sync(~0u, sums[row], 2);
+        if (lane % 4 == 0) by_warp[warp][lane / 4 * 2 + row] = sums[row];
+    }
+    __syncthreads();
+    if (const uint32_t output = chosen * STRIP_ROWS + place; threadIdx.x < STRIP_ROWS && output < weights.outputs) {
+        float total = 0.f;
+        for (uint32_t other = 0; other < WARPS; ++other) total += by_warp[other][place];
+        logits[output] = total;
+    }
+}
+
+}  // namespace
+
+void strata_refine(const Refine* op, Launch* launch) {
+    start(*launch, refine, {dim3(op->groups, op->rows), THREADS}, *op);
+}
