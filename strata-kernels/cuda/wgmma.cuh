@@ -1,0 +1,123 @@
+// Hopper's asynchronous matrix instructions, and the tensor copies and barriers that feed them.
+#pragma once
+
+#include <cuda.h>
+
+#include "ptx.cuh"
+
+#if __CUDA_ARCH__ == 900
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+#error "Build for Hopper as 90a, not 90"
+#endif
+
+/// A barrier in shared memory, which flips its phase when its arrivals and expected bytes are all in.
+struct PhaseBarrier {
+    uint64_t state;
+
+    DEVICE void initialise(uint32_t arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    /// Waits for the end of the latest phase with this parity. A new barrier counts as having ended an odd one.
+    DEVICE void wait(uint32_t parity) {
+        asm volatile(
+            "{ .reg .pred ended;\n"
+            "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+            "@!ended bra again; }" ::"r"(shared_address(this)),
+            "r"(parity)
+            : "memory");
+    }
+};
+
+/// Arrives at `barrier` and starts copying a box of `bytes` bytes, which the barrier then waits for too.
+DEVICE void copy_box(void* to, const CUtensorMap& map, uint32_t column, uint32_t row, uint32_t bytes,
+                     PhaseBarrier& barrier) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%4], %5;\n"
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            shared_address(to)),
+        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "r"(bytes)
+        : "memory");
+}
+
+/// A warpgroup gives up registers down to `COUNT` a thread, or takes them from those that others gave up.
+template <int COUNT>
+DEVICE void give_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+/// A barrier among `THREADS` of the block's threads.
+template <int THREADS>
+DEVICE void sync_some() {
+    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+/// Describes rows of 128 bytes under the 128-byte swizzle. Adding `n` to it moves `16 n` bytes on.
+DEVICE uint64_t describe_rows(const void* rows) {
+    constexpr uint64_t SWIZZLE = 1ull << 62, EIGHT_ROWS = 1024 / 16;
+    return SWIZZLE | EIGHT_ROWS << 32 | 1 << 16 | (shared_address(rows) & 0x3FFFF) / 16;
+}
+
+/// Comes between a thread's own use of registers and the matrix instructions that take them over.
+DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits for the committed instructions, and keeps the compiler from touching their sums any earlier.
+template <int GROUPS>
+DEVICE void wait_for_wgmma(float (&sums)[GROUPS][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (auto& c : sums) asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
+}
+
+/// `held = value`, if `zero` is. The assembler does not see that a running wgmma still reads `held`, and would drop
+/// a plain move and make `value` in its register. This form keeps the old one alive up to here.
+DEVICE void overwrite(uint32_t& held, uint32_t value, uint32_t zero) {
+    asm volatile("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(held) : "r"(zero), "r"(value));
+}
+
+#define SUMS_8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
+#define SUMS_32(n) SUMS_8(n), SUMS_8(n + 1), SUMS_8(n + 2), SUMS_8(n + 3)
+#define SUMS_64(n) SUMS_32(n), SUMS_32(n + 4)
+#define TEN(tens)                                                                                              \
+    ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens \
+    "8,%" #tens "9"
+#define FIRST_30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" TEN(1) TEN(2)
+#define WGMMA(rows, sums, factors, ...)                                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.f16.f16 {" sums "}, " factors ", 1, 1, 1, 0;" \
+                 : __VA_ARGS__                                                                                    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+/// Starts `mma_f16` for each group of eight rows of `b`, in all four warps of a warpgroup.
+template <int GROUPS>
+DEVICE void wgmma_f16(float (&c)[GROUPS][4], const uint32_t (&a)[4], uint64_t b) {
+    static_assert(GROUPS == 8 || GROUPS == 16 || GROUPS == 32);
+    if constexpr (GROUPS == 8)
+        WGMMA(64, FIRST_30 ",%30,%31", "{%32,%33,%34,%35}, %36", SUMS_64(0));
+    else if constexpr (GROUPS == 16)
+        WGMMA(128, FIRST_30 TEN(3) TEN(4) TEN(5) ",%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", SUMS_64(0), SUMS_64(8));
+    else
+        WGMMA(256,
+              FIRST_30 TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10)
+                  TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127",
+              "{%128,%129,%130,%131}, %132", SUMS_64(0), SUMS_64(8), SUMS_64(16), SUMS_64(24));
+}
+
+#undef WGMMA
+#undef FIRST_30
+#undef TEN
+#undef SUMS_64
+#undef SUMS_32
+#undef SUMS_8
+#endif
