@@ -115,9 +115,9 @@ def test_escape_stops_an_answer_and_the_chat_goes_on(page):
     expect(ask(page, "What is 7 + 5?")).to_contain_text("12")
 
 
-def test_markup_from_the_model_or_the_user_stays_text(page, server):
-    markup = f'<img src="{server}/a.png" onerror="document.title=1"><script>document.title=1</script>'
-    reply_with(page, f"{markup}\n\n**bold** ![cat]({server}/b.png) [link](javascript:document.title=1) `a<b`")
+def test_markup_from_the_model_or_the_user_stays_text(page):
+    markup = '<img src="/a.png" onerror="document.title=1"><script>document.title=1</script>'
+    reply_with(page, f"{markup}\n\n**bold** ![cat](/b.png) [link](javascript:document.title=1) `a<b`")
     answer = ask(page, markup)
     expect(answer).to_contain_text(markup)
     expect(page.locator(".bubble")).to_have_text(markup)
