@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
     wait_for_inputs();
     stage_octet<WIDTH>(keys[warp], from);
     commit_copies();
-    Softmax<WIDTH, CHUNKS> softmax;
+    Softmax<WIDTH, CHUNKS> softmax(WIDTH);
     // Values load while the scores are made, and the next keys while the values are summed. Each barrier says both
     // that one tile has arrived and that no warp still reads the other.
     for (uint32_t start = 0; start <= last; start += TILE_TOKENS) {

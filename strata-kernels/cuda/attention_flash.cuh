@@ -118,11 +118,12 @@ DEVICE const uint4* lane_slice(const uint4* block, uint32_t token) {
 /// `g` and `g + 8`, its two halves.
 template <uint32_t WIDTH, uint32_t CHUNKS>
 struct Softmax {
-    /// One over the square root of the width, for powers of two.
-    static constexpr float SCALE = 1.44269504f / (WIDTH == 64 ? 8.f : WIDTH == 128 ? 11.3137085f : 16.f);
-
+    /// From a score to the binary logarithm of its weight.
+    float scale;
     float largest[2] = {-INFINITY, -INFINITY}, totals[2] = {};
     float sums[CHUNKS * CHUNK_SLICES][4] = {};
+
+    DEVICE explicit Softmax(uint32_t head_width) : scale(1.44269504f / sqrtf(float(head_width))) {}
 
     /// Takes in a tile of tokens. Masked scores are minus infinity, and the first tile has some that are not.
     template <uint32_t OCTETS>
@@ -135,14 +136,14 @@ struct Softmax {
 #pragma unroll
             for (const auto& octet : scores) best = fmaxf(best, fmaxf(octet[2 * half], octet[2 * half + 1]));
             best = fmaxf(best, __shfl_xor_sync(~0u, best, 1));
-            best = fmaxf(fmaxf(best, __shfl_xor_sync(~0u, best, 2)) * SCALE, largest[half]);
+            best = fmaxf(fmaxf(best, __shfl_xor_sync(~0u, best, 2)) * scale, largest[half]);
             shrink[half] = approximate_exp2(largest[half] - best);
             largest[half] = best;
             totals[half] *= shrink[half];
 #pragma unroll
             for (int octet = 0; octet < OCTETS; ++octet) {
-                const float even = approximate_exp2(fmaf(scores[octet][2 * half], SCALE, -best));
-                const float odd = approximate_exp2(fmaf(scores[octet][2 * half + 1], SCALE, -best));
+                const float even = approximate_exp2(fmaf(scores[octet][2 * half], scale, -best));
+                const float odd = approximate_exp2(fmaf(scores[octet][2 * half + 1], scale, -best));
                 totals[half] += even + odd;
                 weights[octet / 2][octet % 2 * 2 + half] = pack_halves(even, odd);
             }

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
     };
     look_up(begin);
     const uint32_t first_chunk = warp * WARP_CHUNKS;
-    Softmax<WIDTH, WARP_CHUNKS> softmax;
+    Softmax<WIDTH, WARP_CHUNKS> softmax(WIDTH);
     for (uint32_t start = begin; start < end; start += TILE_TOKENS) {
         // Only one warp needs a key, so keys go straight to registers.
         uint4 keys[WARP_OCTETS][CHUNKS];

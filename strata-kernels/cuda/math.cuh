@@ -69,6 +69,8 @@ DEVICE void store_activations(__half* to, float4 values) {
     *reinterpret_cast<uint2*>(to) = {pack_halves(values.x, values.y), pack_halves(values.z, values.w)};
 }
 
+DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
 DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 
 DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }

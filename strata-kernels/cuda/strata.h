@@ -480,6 +480,70 @@ typedef struct Advance {
     uint32_t* drafts;
 } Advance;
 
+/// The widest head of a vision tower.
+static const uint32_t MAX_PATCH_HEAD_WIDTH = 96;
+
+/// A picture's patches, which are ordered as row-major groups of 2 x 2, each row-major inside. Both counts are even.
+typedef struct PatchGrid {
+    uint32_t rows;
+    uint32_t columns;
+} PatchGrid;
+
+/// Cuts a picture into patches, and starts each patch's stream with its position's embedding.
+typedef struct Patches {
+    PatchGrid grid;
+    /// Pixels along a patch's side.
+    uint32_t side;
+    /// Red, green and blue of each pixel of the whole picture.
+    const uint8_t* pixels;
+    /// Each colour becomes `scale * byte + offset`.
+    float scale[3];
+    float offset[3];
+    /// For each patch, its three colours' squares.
+    Activation* output;
+    /// A square of embeddings, which is stretched bilinearly so that its corners meet the grid's.
+    const float* positions;
+    uint32_t position_side;
+    uint32_t width;
+    float* stream;
+} Patches;
+
+/// Adds the bias of the product last added to the stream, and then takes the layer norm of each row.
+typedef struct LayerNorm {
+    float* stream;
+    const float* stream_bias;
+    const float* weight;
+    const float* bias;
+    Activation* output;
+    uint32_t rows;
+    uint32_t width;
+    float epsilon;
+} LayerNorm;
+
+/// `values = gelu(values + bias)`, row by row.
+typedef struct Gelu {
+    Activation* values;
+    const float* bias;
+    uint32_t rows;
+    uint32_t width;
+    /// Nonzero for the form with the error function; otherwise it is the one with tanh.
+    uint32_t exact;
+} Gelu;
+
+/// Attention from every patch of a picture to every other, with RoPE by row and column.
+typedef struct PatchAttention {
+    PatchGrid grid;
+    /// For each patch, all heads' queries, then keys, then values, without their bias.
+    const Activation* qkv;
+    const float* bias;
+    uint32_t heads;
+    uint32_t head_width;
+    /// Values `i` and `i + head_width / 2` turn together. The first half of the pairs turn with the row and the second
+    /// with the column, and the `j`th of each half's `n` does so at the frequency `rope_base^(-j / n)`.
+    float rope_base;
+    Activation* output;
+} PatchAttention;
+
 /// What a launcher is given, and what it reports.
 typedef struct Launch {
     /// A `CUstream`.
@@ -511,6 +575,10 @@ void strata_gdn(const Gdn* op, Launch* launch);
 void strata_ple(const Ple* op, Launch* launch);
 void strata_attention(const Attention* op, Launch* launch);
 void strata_refine(const Refine* op, Launch* launch);
+void strata_patches(const Patches* op, Launch* launch);
+void strata_layer_norm(const LayerNorm* op, Launch* launch);
+void strata_gelu(const Gelu* op, Launch* launch);
+void strata_patch_attention(const PatchAttention* op, Launch* launch);
 void strata_sample(const Sample* op, Launch* launch);
 void strata_pick(const Pick* op, Launch* launch);
 void strata_advance(const Advance* op, Launch* launch);

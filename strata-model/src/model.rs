@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use strata_kernels::ops::STREAMS;
 
-use crate::describe::{Describer, by_name, draft, hugging_face};
+use crate::describe::{Describer, by_name, draft, hugging_face, vision};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::gguf::{Gguf, Metadata, shard_name};
 use crate::layers::{DraftLayer, Layer, Ple, Read};
 use crate::rope::Rope;
 use crate::tensor::Tensor;
+use crate::vision::Vision;
 
 /// A family of models. It displays as its GGUF name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +105,8 @@ pub struct Model {
     pub draft: Option<DraftLayer>,
     /// The draft layer's file, if it has one of its own.
     pub draft_file: Option<PathBuf>,
+    /// The tower that reads pictures: a `*mmproj*.gguf` beside the model or one level up, if one fits.
+    pub vision: Option<Vision>,
     source: Arc<Gguf>,
     folder: Option<PathBuf>,
 }
@@ -127,7 +130,13 @@ impl Model {
         if let Some((path, layer)) = separate {
             (model.draft_file, model.draft) = (Some(path), Some(layer));
         }
+        model.vision = vision::find(&model);
         Ok(model)
+    }
+
+    /// Takes the vision tower from this file, which must fit.
+    pub fn with_vision(self, path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { vision: Some(vision::open_for(&self, path.as_ref())?), ..self })
     }
 
     fn describe(source: Gguf, folder: Option<PathBuf>, with_own_draft: bool) -> Result<Self> {
@@ -163,6 +172,7 @@ impl Model {
             head,
             draft: if with_own_draft { describer.draft()? } else { None },
             draft_file: None,
+            vision: None,
             source: source.clone(),
             folder,
         })

@@ -212,6 +212,12 @@ impl Tensor {
         Ok((first.clone(), Self { offset: first.offset + first.row_bytes(), ..first }))
     }
 
+    /// The same weights with all axes but the last, which has `outputs`, joined into rows.
+    pub(crate) fn into_matrix(self, outputs: usize) -> Self {
+        let (inputs, bytes) = (self.shape.iter().product::<usize>() / outputs, self.bytes());
+        Self { shape: vec![inputs, outputs], row_stride: bytes / outputs, matrix_stride: bytes, ..self }
+    }
+
     /// Presents stored rows `2j` and `2j + 1` of each head as rows `j` and `j + width / 2`.
     pub(crate) fn with_interleaved_heads(self, width: usize) -> Self {
         Self { interleaved_heads: Some(width), ..self }

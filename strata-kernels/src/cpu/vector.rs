@@ -52,3 +52,30 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
 pub(crate) fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
     (dot(values, values) / values.len() as f32 + epsilon).sqrt().recip()
 }
+
+/// Sums that [`add_weighted`] keeps in registers at once. Its rows are a multiple of this long.
+pub(crate) const SPAN: usize = 64;
+
+/// Adds each of `values`' rows to `sums`, times its weight.
+#[inline(always)]
+pub(crate) fn add_weighted(sums: &mut [f32], weights: &[f32], values: &[f32]) {
+    let (spans, values) = (sums.as_chunks_mut::<SPAN>().0, values.as_chunks::<SPAN>().0);
+    let stride = spans.len();
+    for (index, span) in spans.iter_mut().enumerate() {
+        let mut held = *span;
+        for (row, weight) in weights.iter().enumerate() {
+            for (sum, value) in held.iter_mut().zip(&values[row * stride + index]) {
+                *sum = weight.mul_add(*value, *sum);
+            }
+        }
+        *span = held;
+    }
+}
+
+/// Turns values `j` and `j + turns.len()` by the `j`th sine and cosine.
+pub(crate) fn rotate(values: &mut [f32], turns: &[(f32, f32)]) {
+    let (low, high) = values.split_at_mut(turns.len());
+    for ((low, high), (sin, cos)) in low.iter_mut().zip(high).zip(turns) {
+        (*low, *high) = (*low * cos - *high * sin, *low * sin + *high * cos);
+    }
+}

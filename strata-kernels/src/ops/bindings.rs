@@ -692,6 +692,109 @@ impl Default for Advance {
         }
     }
 }
+#[doc = " The widest head of a vision tower."]
+pub const MAX_PATCH_HEAD_WIDTH: u32 = 96;
+#[doc = " A picture's patches, which are ordered as row-major groups of 2 x 2, each row-major inside. Both counts are even."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct PatchGrid {
+    pub rows: u32,
+    pub columns: u32,
+}
+#[doc = " Cuts a picture into patches, and starts each patch's stream with its position's embedding."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Patches {
+    pub grid: PatchGrid,
+    #[doc = " Pixels along a patch's side."]
+    pub side: u32,
+    #[doc = " Red, green and blue of each pixel of the whole picture."]
+    pub pixels: *const u8,
+    #[doc = " Each colour becomes `scale * byte + offset`."]
+    pub scale: [f32; 3usize],
+    pub offset: [f32; 3usize],
+    #[doc = " For each patch, its three colours' squares."]
+    pub output: *mut Activation,
+    #[doc = " A square of embeddings, which is stretched bilinearly so that its corners meet the grid's."]
+    pub positions: *const f32,
+    pub position_side: u32,
+    pub width: u32,
+    pub stream: *mut f32,
+}
+impl Default for Patches {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " Adds the bias of the product last added to the stream, and then takes the layer norm of each row."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LayerNorm {
+    pub stream: *mut f32,
+    pub stream_bias: *const f32,
+    pub weight: *const f32,
+    pub bias: *const f32,
+    pub output: *mut Activation,
+    pub rows: u32,
+    pub width: u32,
+    pub epsilon: f32,
+}
+impl Default for LayerNorm {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " `values = gelu(values + bias)`, row by row."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Gelu {
+    pub values: *mut Activation,
+    pub bias: *const f32,
+    pub rows: u32,
+    pub width: u32,
+    #[doc = " Nonzero for the form with the error function; otherwise it is the one with tanh."]
+    pub exact: u32,
+}
+impl Default for Gelu {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " Attention from every patch of a picture to every other, with RoPE by row and column."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct PatchAttention {
+    pub grid: PatchGrid,
+    #[doc = " For each patch, all heads' queries, then keys, then values, without their bias."]
+    pub qkv: *const Activation,
+    pub bias: *const f32,
+    pub heads: u32,
+    pub head_width: u32,
+    #[doc = " Values `i` and `i + head_width / 2` turn together. The first half of the pairs turn with the row and the second\n with the column, and the `j`th of each half's `n` does so at the frequency `rope_base^(-j / n)`."]
+    pub rope_base: f32,
+    pub output: *mut Activation,
+}
+impl Default for PatchAttention {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[doc = " What a launcher is given, and what it reports."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -754,6 +857,18 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn strata_refine(op: *const Refine, launch: *mut Launch);
+}
+unsafe extern "C" {
+    pub fn strata_patches(op: *const Patches, launch: *mut Launch);
+}
+unsafe extern "C" {
+    pub fn strata_layer_norm(op: *const LayerNorm, launch: *mut Launch);
+}
+unsafe extern "C" {
+    pub fn strata_gelu(op: *const Gelu, launch: *mut Launch);
+}
+unsafe extern "C" {
+    pub fn strata_patch_attention(op: *const PatchAttention, launch: *mut Launch);
 }
 unsafe extern "C" {
     pub fn strata_sample(op: *const Sample, launch: *mut Launch);

@@ -61,8 +61,12 @@ operations! {
     Embed: embed, strata_embed;
     Experts: experts, strata_experts;
     Gdn: gdn, strata_gdn;
+    Gelu: gelu, strata_gelu;
+    LayerNorm: layer_norm, strata_layer_norm;
     Mix: mix, strata_mix;
     Norm: norm, strata_norm;
+    PatchAttention: patch_attention, strata_patch_attention;
+    Patches: patches, strata_patches;
     Pick: pick, strata_pick;
     Ple: ple, strata_ple;
     Project: project, strata_project;

@@ -5,6 +5,7 @@
 mod blocks;
 pub(crate) mod draft;
 pub(crate) mod hugging_face;
+pub(crate) mod vision;
 
 use std::collections::HashMap;
 
@@ -30,6 +31,8 @@ pub(crate) struct Describer<'a> {
     pub architecture: Architecture,
     pub width: usize,
     metadata: &'a Metadata,
+    /// What the keys start with.
+    prefix: String,
     tensors: Tensors,
     /// What the file subtracts from each norm weight.
     norm_offset: f32,
@@ -40,8 +43,18 @@ pub(crate) struct Describer<'a> {
 impl<'a> Describer<'a> {
     pub fn new(metadata: &'a Metadata, tensors: Tensors) -> Result<Self> {
         let architecture = Architecture::from_name(metadata.require("general.architecture")?)?;
+        Self::with_prefix(architecture, architecture.to_string(), metadata, tensors)
+    }
+
+    fn with_prefix(
+        architecture: Architecture,
+        prefix: String,
+        metadata: &'a Metadata,
+        tensors: Tensors,
+    ) -> Result<Self> {
         let interleaved_heads = architecture == Architecture::Llama;
-        let mut describer = Self { architecture, width: 0, metadata, tensors, norm_offset: 0.0, interleaved_heads };
+        let mut describer =
+            Self { architecture, width: 0, metadata, prefix, tensors, norm_offset: 0.0, interleaved_heads };
         describer.width = describer.width_key("embedding_length")?;
         Ok(describer)
     }
@@ -86,7 +99,7 @@ impl<'a> Describer<'a> {
     }
 
     fn key(&self, key: &str) -> String {
-        format!("{}.{key}", self.architecture)
+        format!("{}.{key}", self.prefix)
     }
 
     fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {

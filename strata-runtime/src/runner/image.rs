@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::ThreadPool;
+use rayon::prelude::*;
 use strata_kernels::ops::STRIP_ROWS;
 use strata_kernels::{Buffer, Device, Format, pack};
 use strata_model::Tensor;
@@ -83,6 +84,19 @@ impl Image {
             self.pieces.push(Piece { place: offset(outputs.start)..offset(outputs.end), source: source(outputs) });
         }
         start
+    }
+
+    /// Writes the contents to host memory, on the current thread pool.
+    pub fn write(&self, mut bytes: &mut [u8]) -> Result<()> {
+        let places = self.pieces.iter().rev().map(|piece| {
+            let own;
+            (bytes, own) = std::mem::take(&mut bytes).split_at_mut(piece.place.start);
+            (std::slice::from_ref(piece), own)
+        });
+        places
+            .collect::<Vec<_>>()
+            .into_par_iter()
+            .try_for_each_init(Vec::new, |rows, (piece, own)| fill(piece, own, rows))
     }
 
     /// Builds the buffer. `progress` is told of each further stretch of bytes.

@@ -28,7 +28,7 @@ pub(super) struct Offsets {
 }
 
 impl Layout {
-    pub fn new(model: &Model) -> Result<Self> {
+    pub fn new(model: &Model, context: usize) -> Result<Self> {
         let take = |end: &mut usize, bytes: usize| std::mem::replace(end, (*end + bytes).next_multiple_of(ALIGNMENT));
         let mut layout = Self::default();
         for layer in model.all_layers() {
@@ -48,7 +48,8 @@ impl Layout {
                         .map_err(RunnerError::Unsupported)?;
                     let bytes = Attention::page_bytes(attention.kv_heads as u32, attention.head_width as u32);
                     offsets.keys_values = take(&mut layout.keys_values_bytes, bytes);
-                    if indexer_heads > 0 {
+                    if let Some(indexer) = &attention.indexer {
+                        Indexer::check_reach(indexer.budget_blocks, context).map_err(RunnerError::Unsupported)?;
                         offsets.mixer_state = take(&mut layout.state_bytes, Indexer::STATE_BYTES);
                         offsets.pooled_keys = take(&mut layout.pooled_bytes, Indexer::PAGE_BYTES);
                     }

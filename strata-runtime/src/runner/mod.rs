@@ -18,6 +18,7 @@ mod prompt;
 mod recorder;
 mod sequence;
 mod staging;
+mod tower;
 mod weights;
 mod workspace;
 
@@ -28,7 +29,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use strata_kernels::ops::{Page, ROW_TILE};
 use strata_kernels::{Buffer, Device, Recording};
-use strata_model::{Model, Yarn};
+use strata_model::{Model, Pixels, Yarn};
 
 use self::budget::Budget;
 pub use self::error::RunnerError;
@@ -44,6 +45,7 @@ pub use self::prompt::Picture;
 use self::recorder::Program;
 pub use self::sequence::{Parked, Sequence};
 use self::staging::Staging;
+pub use self::tower::Tower;
 use self::weights::Weights;
 use self::workspace::{Stage, Workspace};
 
@@ -64,6 +66,8 @@ pub struct Runner {
     gatherer: Gatherer,
     pool: Pool,
     parked_bytes: Arc<AtomicUsize>,
+    /// Loaded for the first picture.
+    tower: Option<Tower>,
     /// Present while profiling.
     profile: Option<Vec<OpTime>>,
 }
@@ -86,7 +90,7 @@ impl Runner {
             .build()
             .map_err(|error| strata_kernels::Error::Threads(error.to_string()))?;
         let mut program = Program {
-            layout: Layout::new(&model)?,
+            layout: Layout::new(&model, wanted)?,
             weights: Weights::plan(&model),
             experts: Experts::plan(&model),
             activation_bytes: device.activation_bytes(),
@@ -134,6 +138,7 @@ impl Runner {
             recordings: HashMap::new(),
             gatherer: Gatherer::default(),
             parked_bytes: Arc::default(),
+            tower: None,
             profile: None,
             info,
             device,
@@ -156,6 +161,16 @@ impl Runner {
     /// The model, with YaRN if the context called for it.
     pub fn model(&self) -> &Model {
         &self.program.model
+    }
+
+    /// Turns a picture into the embeddings of a [`Picture`], with the model's vision tower.
+    pub fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>> {
+        let tower = match (&mut self.tower, &self.program.model.vision) {
+            (Some(tower), _) => tower,
+            (tower, Some(vision)) => tower.insert(self.threads.install(|| Tower::load(vision, &self.device))?),
+            (_, None) => return Err(RunnerError::Misuse("this model has no vision tower: give its file with --mmproj")),
+        };
+        tower.encode(pixels)
     }
 
     /// Waits for the work that [`Self::read`] has left running.

@@ -61,13 +61,7 @@ impl Weights {
     }
 
     pub fn matrix(&self, matrix: &Tensor) -> Matrix {
-        Matrix {
-            data: self.address(self.matrices[matrix]),
-            format: matrix.format(),
-            inputs: matrix.inputs() as u32,
-            outputs: matrix.outputs() as u32,
-            strip_bytes: pack::strip_bytes(matrix.format(), matrix.inputs()) as u32,
-        }
+        packed_matrix(matrix, self.address(self.matrices[matrix]))
     }
 
     /// The head, with outputs of zero added up to [`logit_width`].
@@ -145,5 +139,16 @@ impl Weights {
         for vector in vectors {
             self.vectors.insert(vector.as_ptr().addr(), self.image.add_floats(vector));
         }
+    }
+}
+
+/// A matrix whose pack is at `data`.
+pub(super) fn packed_matrix(matrix: &Tensor, data: *const u8) -> Matrix {
+    Matrix {
+        data,
+        format: matrix.format(),
+        inputs: matrix.inputs() as u32,
+        outputs: matrix.outputs() as u32,
+        strip_bytes: pack::strip_bytes(matrix.format(), matrix.inputs()) as u32,
     }
 }

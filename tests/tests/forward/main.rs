@@ -31,3 +31,4 @@ mod mini_next;
 mod random;
 mod smollm2;
 mod twin;
+mod vision;

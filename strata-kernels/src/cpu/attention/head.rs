@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use crate::cpu::vector::{inverse_rms, vectorised};
+use crate::cpu::vector::{inverse_rms, rotate, vectorised};
 
 /// RoPE's sines and cosines at one position.
 pub(super) struct Rotation(Vec<(f32, f32)>);
@@ -14,10 +14,7 @@ impl Rotation {
     }
 
     pub(super) fn apply(&self, values: &mut [f32]) {
-        let (low, high) = values.split_at_mut(self.0.len());
-        for ((low, high), (sin, cos)) in low.iter_mut().zip(high).zip(&self.0) {
-            (*low, *high) = (*low * cos - *high * sin, *low * sin + *high * cos);
-        }
+        rotate(values, &self.0);
     }
 }
 

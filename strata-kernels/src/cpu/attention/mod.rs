@@ -13,15 +13,13 @@ use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::math::{exp, sigmoid};
-use super::vector::{dot, vectorised};
+use super::vector::{add_weighted, dot, vectorised};
 use crate::ops::{Activation, Attention, PAGE_TOKENS, Row};
 use head::{Rotation, store};
 
 const SPLIT_TOKENS: usize = 128;
 /// Values are widened to f32 this many tokens at a time, which the first-level cache holds.
 const PIECE_TOKENS: usize = 16;
-/// Sums kept in registers at once. Every head's width is a multiple.
-const SPAN: usize = 64;
 
 /// An operation whose pointers `run`'s caller has vouched for. Only `run` makes one.
 struct Layer<'a> {
@@ -178,22 +176,6 @@ impl Layer<'_> {
             }
         }
         partials
-    }
-}
-
-/// Adds each of `values`' rows to `sums`, times its weight.
-#[inline(always)]
-fn add_weighted(sums: &mut [f32], weights: &[f32], values: &[f32]) {
-    let (spans, values) = (sums.as_chunks_mut::<SPAN>().0, values.as_chunks::<SPAN>().0);
-    let stride = spans.len();
-    for (index, span) in spans.iter_mut().enumerate() {
-        let mut held = *span;
-        for (row, weight) in weights.iter().enumerate() {
-            for (sum, value) in held.iter_mut().zip(&values[row * stride + index]) {
-                *sum = weight.mul_add(*value, *sum);
-            }
-        }
-        *span = held;
     }
 }
 

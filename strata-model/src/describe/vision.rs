@@ -1,0 +1,107 @@
+//! Finds and describes a vision tower's file.
+
+use std::path::Path;
+
+use strata_kernels::ops::MAX_PATCH_HEAD_WIDTH;
+
+use super::{Describer, by_name};
+use crate::error::{Result, ensure, invalid};
+use crate::gguf::{Gguf, shard_name};
+use crate::model::{Architecture, Model};
+use crate::vision::{Block, LayerNorm, Linear, Vision};
+
+pub(crate) fn open(path: &Path) -> Result<Vision> {
+    let file = Gguf::open(path)?;
+    describe(&file, path).map_err(|error| error.in_file(path))
+}
+
+/// The tower in a file, if it makes rows for this model.
+pub(crate) fn open_for(model: &Model, path: &Path) -> Result<Vision> {
+    let vision = open(path)?;
+    let width = vision.merger_down.weights.outputs();
+    ensure!(
+        width == model.width && model.architecture != Architecture::Llama,
+        "{} is a vision tower for a Qwen model of width {width}, not for {}. Give that model's own, or none",
+        path.display(),
+        model.name
+    );
+    Ok(vision)
+}
+
+/// The first fitting `*mmproj*.gguf` beside the model or one level up.
+pub(crate) fn find(model: &Model) -> Option<Vision> {
+    let path = std::path::absolute(&model.files()[0]).ok()?;
+    let stem = shard_name(&path).map(|(stem, _)| stem).or(path.file_stem()?.to_str())?;
+    path.ancestors().skip(1).take(2).find_map(|folder| {
+        let names = folder.read_dir().ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        let mut names: Vec<_> = names.filter(|name| name.contains("mmproj") && name.ends_with(".gguf")).collect();
+        names.sort_by_key(|name| (!name.contains(stem), name.clone()));
+        names.iter().find_map(|name| open_for(model, &folder.join(name)).ok())
+    })
+}
+
+fn describe(file: &Gguf, path: &Path) -> Result<Vision> {
+    let metadata = &file.metadata;
+    ensure!(
+        metadata.get("clip.projector_type")? == Some("qwen3vl_merger"),
+        "this is not a vision tower of type qwen3vl_merger; give the model's mmproj file"
+    );
+    let deepstack: Vec<bool> = metadata.get("clip.vision.is_deepstack_layers")?.unwrap_or_default();
+    ensure!(!deepstack.contains(&true), "towers with deepstack layers are not supported; give the model's mmproj file");
+    let tower = Describer::with_prefix(Architecture::Qwen4Exp, "clip.vision".into(), metadata, by_name(&file.tensors))?;
+    let (width, heads, hidden) =
+        (tower.width, tower.size("attention.head_count")?, tower.width_key("feed_forward_length")?);
+    ensure!(
+        width.is_multiple_of(8 * heads) && width / heads <= MAX_PATCH_HEAD_WIDTH as usize,
+        "{heads} heads share a width of {width}, but only multiples of 8 up to {MAX_PATCH_HEAD_WIDTH} each are supported"
+    );
+    let side = tower.fixed("patch_size", Vision::PATCH_SIDE)?;
+    tower.fixed("spatial_merge_size", Vision::CELL_SIDE / side)?;
+    let position_side = tower.size("image_size")? / side;
+    let colours = |key: &str| {
+        let values: Vec<f32> = tower.require(key)?;
+        values.try_into().map_err(|_| invalid!("{} must have three values; convert the tower again", tower.key(key)))
+    };
+    let patch_weights = |name| tower.tensor(name, &[side, side, 3, width]).map(|tensor| tensor.into_matrix(width));
+    let block = |index: usize| {
+        let stem = |name: &str| format!("v.blk.{index}.{name}");
+        Ok(Block {
+            attention_norm: tower.layer_norm(&stem("ln1"))?,
+            qkv: tower.linear(&stem("attn_qkv"), width, 3 * width)?,
+            attention_output: tower.linear(&stem("attn_out"), width, width)?,
+            ffn_norm: tower.layer_norm(&stem("ln2"))?,
+            up: tower.linear(&stem("ffn_up"), width, hidden)?,
+            down: tower.linear(&stem("ffn_down"), hidden, width)?,
+        })
+    };
+    Ok(Vision {
+        file: path.to_owned(),
+        width,
+        heads,
+        epsilon: tower.require("attention.layer_norm_epsilon")?,
+        colour_mean: colours("image_mean")?,
+        colour_deviation: colours("image_std")?,
+        patch_weights: [patch_weights("v.patch_embd.weight")?, patch_weights("v.patch_embd.weight.1")?],
+        patch_bias: tower.vector("v.patch_embd.bias", &[width])?,
+        positions: tower.vector("v.position_embd.weight", &[width, position_side * position_side])?,
+        position_side,
+        blocks: (0..tower.size("block_count")?).map(block).collect::<Result<_>>()?,
+        merger_norm: tower.layer_norm("v.post_ln")?,
+        merger_up: tower.linear("mm.0", 4 * width, 4 * width)?,
+        merger_down: tower.linear("mm.2", 4 * width, tower.width_key("projection_dim")?)?,
+    })
+}
+
+impl Describer<'_> {
+    fn linear(&self, stem: &str, inputs: usize, outputs: usize) -> Result<Linear> {
+        let weights = self.tensor(&format!("{stem}.weight"), &[inputs, outputs])?;
+        Ok(Linear { weights, bias: self.vector(&format!("{stem}.bias"), &[outputs])? })
+    }
+
+    fn layer_norm(&self, stem: &str) -> Result<LayerNorm> {
+        Ok(LayerNorm {
+            weight: self.norm(stem, self.width)?,
+            bias: self.vector(&format!("{stem}.bias"), &[self.width])?,
+        })
+    }
+}
