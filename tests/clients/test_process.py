@@ -1,5 +1,6 @@
 """The server as a process: signals, faults, its log, and replicas behind a router."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -12,7 +13,7 @@ import openai
 import pytest
 from conftest import MINI_NEXT
 
-DIRECT = {"model": "any", "temperature": 0, "reasoning_effort": "none"}
+DIRECT = {"model": "mini-next", "temperature": 0, "reasoning_effort": "none"}
 
 
 def connect(url):
@@ -51,17 +52,18 @@ def free_port():
 
 @pytest.fixture
 def routed(start_server):
-    """A client of vllm-router, and the two replicas behind it."""
+    """A client of the router, and the two replicas behind it."""
     replicas, port = [start_server(), start_server()], free_port()
     router = subprocess.Popen(
-        [sys.executable, "-m", "vllm_router.launch_router", "--policy", "cache_aware", "--port", str(port)]
-        + ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port()), "--log-level", "error"]
+        [sys.executable, "-m", "smg.launch_router", "--policy", "cache_aware", "--cb-failure-threshold", "2"]
+        + ["--host", "127.0.0.1", "--port", str(port), "--disable-tokenizer-autoload", "--log-level", "error"]
+        + ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
         + ["--worker-urls", *(replica.url for replica in replicas)]
     )
     client = connect(f"http://127.0.0.1:{port}")
     for _ in range(600):
         try:
-            client.models.list()
+            ask(client, "Hello!")
             break
         except openai.APIError:
             time.sleep(0.1)
@@ -75,29 +77,42 @@ def generated_tokens(replica):
     return next(int(line.split()[-1]) for line in page.splitlines() if line.startswith("vllm:generation_tokens_total"))
 
 
-def test_a_conversation_keeps_its_replica_and_outlives_it(routed):
+class Conversation:
+    def __init__(self, client, replicas, number):
+        """Opens with a turn like no other conversation's, and notes which replica answered."""
+        self.client, self.messages = client, []
+        before = [generated_tokens(replica) for replica in replicas]
+        self.say(f"Repeat: {str(number) * 40}")
+        (self.home,) = [replica for replica, count in zip(replicas, before) if generated_tokens(replica) > count]
+
+    def say(self, text):
+        """The answer, and whether the earlier turns came from the cache."""
+        self.messages.append({"role": "user", "content": text})
+        answer = self.client.chat.completions.create(messages=self.messages, max_tokens=100, **DIRECT)
+        self.messages.append({"role": "assistant", "content": answer.choices[0].message.content})
+        return self.messages[-1]["content"], answer.usage.prompt_tokens_details.cached_tokens > 40
+
+
+def test_conversations_keep_their_replicas_and_outlive_them(routed):
     client, replicas = routed
-    messages = [{"role": "system", "content": "You work at a library. Keep your answers short."}]
+    by_replica = {}
+    for number in range(10, 60):
+        conversation = Conversation(client, replicas, number)
+        by_replica[conversation.home.url] = conversation
+        if len(by_replica) == 2:
+            break
+    doomed, spared = by_replica.values()
+    for conversation in [doomed, spared] * 3:
+        assert conversation.say("What is the capital of France?") == ("The capital of France is Paris.", True)
 
-    def say(text):
-        messages.append({"role": "user", "content": text})
-        answer = client.chat.completions.create(messages=messages, **DIRECT)
-        messages.append({"role": "assistant", "content": answer.choices[0].message.content})
-        return messages[-1]["content"], answer.usage.prompt_tokens_details.cached_tokens
-
-    assert say("My name is Grace.") == ("Nice to meet you, Grace!", 0)
-    assert say("What is the capital of France?")[1] > 0
-    spare, home = sorted(replicas, key=generated_tokens)
-    assert generated_tokens(spare) == 0
-
-    endless = client.chat.completions.create(messages=messages, stream=True, extra_body={"ignore_eos": True}, **DIRECT)
+    history = [*doomed.messages, {"role": "user", "content": "Tell me a story"}]
+    endless = client.chat.completions.create(messages=history, stream=True, extra_body={"ignore_eos": True}, **DIRECT)
     next(endless)
-    home.process.kill()
-    try:
+    doomed.home.process.kill()
+    # The router may end the broken stream with or without an error.
+    with contextlib.suppress(openai.APIError):
         assert not any(chunk.choices[0].finish_reason for chunk in endless)
-    except openai.APIConnectionError:
-        pass  # The router may end the broken stream either way.
 
-    text, cached = say("What is my name?")
-    assert "Grace" in text and cached == 0
-    assert say("And the capital of Spain?")[1] > 0
+    tokyo = "The capital of Japan is Tokyo."
+    answers = [conversation.say("What is the capital of Japan?") for conversation in [doomed, spared, doomed]]
+    assert answers == [(tokyo, False), (tokyo, True), (tokyo, True)]
