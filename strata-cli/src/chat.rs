@@ -91,10 +91,13 @@ fn answer(engine: &Engine, args: &ReplyArgs, chat: &mut Chat) -> Result<()> {
         }
         submitted => submitted?,
     };
-    reply::print(&mut generation, &INTERRUPTED)?;
+    let is_whole = reply::print(&mut generation, &INTERRUPTED)?;
     match generation.message() {
         message if message.text().is_empty() && message.reasoning.is_empty() => drop(chat.messages.pop()),
         message => chat.messages.push(message),
+    }
+    if !is_whole {
+        engine.remember(chat.clone());
     }
     Ok(())
 }

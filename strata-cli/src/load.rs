@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::DecimalBytes;
 use strata_model::{Draft, Model};
 use strata_runtime::runner::{DeviceChoice, Runner, RunnerInfo, RunnerOptions};
 use strata_runtime::{Engine, EngineOptions};
@@ -93,16 +92,14 @@ fn is_path(path: &Path) -> bool {
 /// The model for a command that names none: a Flash-Next that is here already, or else what suits the machine.
 pub fn default_name(hub: &Hub) -> Result<String> {
     let is_cached = |name: &String| Name::parse(name).is_ok_and(|name| hub.find(&name).is_some());
-    let machine = Machine::probe()?;
-    let suitable = machine.suitable_quant().map(names::flash_next);
+    let suitable = Machine::probe()?.suitable_quant().map(names::flash_next);
     let cached = suitable
         .clone()
         .into_iter()
         .chain(names::FLASH_NEXT.map(|(quant, _)| names::flash_next(quant)))
         .find(is_cached);
     let Some(name) = cached.or(suitable) else {
-        let ram = DecimalBytes(machine.ram);
-        note!("Flash-Next does not fit well in {ram} of RAM (see `strata doctor`), so this is the small smollm2.");
+        note!("Using the tiny smollm2: Flash-Next needs more RAM (see `strata doctor`).");
         return Ok("smollm2".to_owned());
     };
     note!("Using {name}; -m chooses another model.");

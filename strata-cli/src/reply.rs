@@ -72,7 +72,8 @@ impl ReplyArgs {
 }
 
 /// Prints the answer to stdout and the rest to stderr, until the reply ends or `interrupted` is set.
-pub fn print(generation: &mut Generation, interrupted: &AtomicBool) -> Result<()> {
+/// Returns whether the model ended its turn itself.
+pub fn print(generation: &mut Generation, interrupted: &AtomicBool) -> Result<bool> {
     let mut printer = Printer::default();
     let mut finish = None;
     for event in generation.take_while(|_| !interrupted.load(Ordering::Relaxed)) {
@@ -89,7 +90,7 @@ pub fn print(generation: &mut Generation, interrupted: &AtomicBool) -> Result<()
     }
     printer.end()?;
     note!("{}", dim(finish.as_ref().map_or_else(|| "stopped".to_owned(), summary)));
-    Ok(())
+    Ok(finish.is_some_and(|finish| finish.reason != FinishReason::Length))
 }
 
 #[derive(Default)]
@@ -124,19 +125,17 @@ impl Printer {
 
 fn summary(finish: &Finish) -> String {
     let usage = finish.usage;
-    let mut prompt = format!("prompt {} tokens", usage.prompt_tokens);
+    let mut prompt = format!("read {}", usage.prompt_tokens);
     if usage.cached_tokens > 0 {
         prompt += &format!(" ({} cached)", usage.cached_tokens);
     }
     let mut parts = vec![
-        format!("{prompt} at {:.0}/s", finish.prompt_rate()),
-        format!("reply {} tokens at {:.1}/s", usage.output_tokens, finish.generation_rate()),
+        format!("{prompt} at {:.0} tokens/s", finish.prompt_rate()),
+        format!("wrote {} at {:.1} tokens/s", usage.output_tokens, finish.generation_rate()),
     ];
     if usage.drafts_offered > 0 {
-        parts.push(format!("{} of {} drafts accepted", usage.drafts_accepted, usage.drafts_offered));
+        parts.push(format!("{}/{} drafts accepted", usage.drafts_accepted, usage.drafts_offered));
     }
-    if finish.reason == FinishReason::Length {
-        parts.push("cut off by -n or the context".to_owned());
-    }
-    parts.join(" · ")
+    let cut = if finish.reason == FinishReason::Length { "\nThe reply was cut off by -n or the context." } else { "" };
+    parts.join(" · ") + cut
 }

@@ -37,7 +37,7 @@ pub fn run(args: Args) -> Result<()> {
     // Nothing follows this request, so nothing is kept for later ones.
     (prepared.options.parallel, prepared.options.cache_bytes) = (1, 0);
     let engine = prepared.load()?;
-    reply::print(&mut engine.submit(request)?, &AtomicBool::new(false))
+    reply::print(&mut engine.submit(request)?, &AtomicBool::new(false)).map(drop)
 }
 
 impl Args {

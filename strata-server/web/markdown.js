@@ -7,15 +7,16 @@ const parser = new marked.Marked({
   // With no rule for tags, they are ordinary text.
   tokenizer: { html() {}, tag() {} },
   renderer: {
-    image(token) {
-      return this.link({ ...token, text: token.text || token.href, tokens: [{ type: "text", text: token.text || token.href }] });
+    image({ href, text }) {
+      return this.link({ href, tokens: [{ type: "text", text: text || href }] });
     },
     checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
   },
 });
 
+const TAGS = "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre strong table tbody td th thead tr ul";
 const ALLOWED = {
-  ALLOWED_TAGS: "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_TAGS: TAGS.split(" "),
   ALLOWED_ATTR: ["href", "class", "start", "align"],
   RETURN_DOM_FRAGMENT: true,
 };

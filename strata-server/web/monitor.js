@@ -1,9 +1,9 @@
-// The monitor view: samples the server's metrics once a second while it is shown, and plots the last two minutes.
+// The monitor view: samples the server's metrics once a second while it is shown, and plots the last minute.
 
 import { call } from "./api.js";
 import { byId, element, notice } from "./dom.js";
 
-const SAMPLES = 120;
+const SAMPLES = 60;
 
 const count = (value) => Math.round(value).toLocaleString();
 const percent = (value) => `${Math.round(100 * value)}%`;
@@ -14,7 +14,7 @@ const gauge = (name) => (now) => now[name];
 const growth = (name, now, before) => Math.max(0, now[`${name}_total`] - before[`${name}_total`]);
 const rate = (name) => (now, before) => growth(name, now, before) / (now.seconds - before.seconds);
 const share = (part, whole) => (now, before) => growth(part, now, before) / growth(whole, now, before);
-const unless = (series, other) => (now, before) => series(now, before) - other(now, before);
+const minus = (series, other) => (now, before) => series(now, before) - other(now, before);
 
 const CHARTS = [
   {
@@ -25,7 +25,7 @@ const CHARTS = [
   {
     title: "Prompts, tokens/s",
     format: count,
-    series: { read: unless(rate("vllm:prompt_tokens"), rate("vllm:prefix_cache_hits")) },
+    series: { read: minus(rate("vllm:prompt_tokens"), rate("vllm:prefix_cache_hits")) },
   },
   {
     title: "Memory by tier",
@@ -65,7 +65,8 @@ function svg(tag, attributes, ...children) {
 
 function chart({ title, format, series, top }) {
   const lines = Object.values(series).map((value) => samples.slice(1).map((now, index) => value(now, samples[index])));
-  top ??= Math.max(1, ...lines.flat().filter(Number.isFinite));
+  // A power of two keeps the scale still while the figures wander.
+  top ??= 2 ** Math.floor(1 + Math.log2(Math.max(1, ...lines.flat().filter(Number.isFinite))));
   const path = (values, index) => {
     const step = (value, at) => {
       if (!Number.isFinite(value)) return "";

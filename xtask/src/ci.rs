@@ -16,19 +16,19 @@ pub fn run(sh: &Shell) -> Result<()> {
     codegen::run(sh, true)?;
     setup::run(sh)?;
 
-    // Clippy runs the build script apart from other builds, so it gets the target that compiles soonest.
+    // Clippy and rustdoc each run the kernels' build script anew, so they get as little CUDA as they need.
     let clippy = cmd!(sh, "cargo clippy --locked --workspace --all-targets -- --deny warnings");
     clippy.env("STRATA_CUDA_ARCHS", "75-ptx").run()?;
+    let rustdoc = cmd!(sh, "cargo doc --workspace --no-deps").env("RUSTDOCFLAGS", "--deny warnings");
+    rustdoc.env("STRATA_CUDA_ARCHS", "none").run()?;
 
     // From here on, one compilation of the kernels for every architecture serves all steps.
     sh.set_var("STRATA_CUDA_ARCHS", "all");
     let strata = cargo::find_strata(&cargo::build(sh, &["test", "--workspace", "--no-run"])?)?;
     cmd!(sh, "cargo test --workspace --no-fail-fast").run()?;
     let reference = sh.var_os("STRATA_REFERENCE_DIR").map(|_| "reference");
-    cmd!(sh, "cargo test --workspace --no-fail-fast -- --ignored --skip cuda smollm2 {reference...}").run()?;
-    test_clients(sh, &strata, &[])?;
-    cmd!(sh, "cargo doc --workspace --no-deps").env("RUSTDOCFLAGS", "--deny warnings").run()?;
-    Ok(())
+    cmd!(sh, "cargo test --workspace --tests --no-fail-fast -- --ignored --skip cuda smollm2 {reference...}").run()?;
+    test_clients(sh, &strata, &[])
 }
 
 fn check_formats(sh: &Shell) -> Result<()> {

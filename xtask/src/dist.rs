@@ -16,6 +16,8 @@ pub fn run(sh: &Shell) -> Result<()> {
     let strata = cargo::strata(sh, "release")?;
     let folder = empty_folder(sh, &format!("strata-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION")))?;
     cmd!(sh, "cp -r {strata} README.md CHANGELOG.md LICENSE docs {folder}").run()?;
+    // The binary embeds these libraries, so their licences travel with it.
+    cmd!(sh, "cp -r strata-server/web/vendor {folder}/web-libraries").run()?;
     for (shell, file) in COMPLETIONS {
         sh.write_file(folder.join("completions").join(file), cmd!(sh, "{strata} completions {shell}").read()? + "\n")?;
     }

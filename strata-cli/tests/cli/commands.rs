@@ -48,6 +48,16 @@ fn a_prompt_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn chat_retries_and_goes_on_after_an_answer_that_was_cut_short() {
+    let arguments = ["chat", "-m", &mini_next(), "-t", "0", "--no-think", "-n", "5"];
+    let outcome =
+        Outcome::of(&mut Sandbox::new().command(&arguments), b"Count from 1 to 60\n/retry\n/nonsense\nHello!\n");
+    let lines: Vec<_> = outcome.ok().lines().collect();
+    assert!(lines.len() == 3 && lines[0].starts_with("1, 2") && lines[0] == lines[1], "{outcome:?}");
+    assert!(outcome.stderr.contains("cut off") && outcome.stderr.contains("/clear"));
+}
+
+#[test]
 fn chat_remembers_earlier_turns_until_cleared() {
     let script = b"My name is Grace.\nWhat is my name?\n/clear\nWhat is my name?\n";
     let outcome = Outcome::of(&mut Sandbox::new().command(&["chat", "-m", &mini_next(), "-t", "0"]), script);

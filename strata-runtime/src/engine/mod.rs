@@ -205,6 +205,14 @@ impl Engine {
         Ok(generation)
     }
 
+    /// Reads a conversation into the prefix cache in the background. That happens by itself after an answer that the
+    /// model ended; this is for one that was cut short and will be kept.
+    pub fn remember(&self, chat: Chat) {
+        if self.options.cache_bytes > 0 {
+            self.shared.remember(chat);
+        }
+    }
+
     /// The load and the totals, as of the device's last step.
     pub fn stats(&self) -> Stats {
         self.shared.stats.get()
