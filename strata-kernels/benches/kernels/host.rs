@@ -58,6 +58,13 @@ fn checked_expert(rig: &Rig, format: Format, input: &[f32], blocks: &[Block]) ->
     (shape, blob)
 }
 
+/// Reads one word of each cache line. Eight streams at once keep more reads in flight than one would.
+fn touch_lines(words: &[u64]) -> u64 {
+    let length = words.len() / 8;
+    let across = |line: usize| (0..8).fold(0, |sum, stream| sum ^ words[stream * length + line]);
+    (0..length).step_by(8).fold(0, |sum, line| sum ^ across(line))
+}
+
 pub fn experts(criterion: &mut Criterion, rig: &Rig) {
     let buffer = Device::cpu(1).unwrap().allocate(RING_BYTES).unwrap();
     // SAFETY: the buffer is in RAM, and nothing else uses it.
@@ -66,8 +73,7 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
     ring.par_chunks_mut(1 << 21).for_each(|page| page.fill(1));
     let read = time(criterion, "host/read", |step| {
         let words: &[u64] = bytemuck::cast_slice(&ring[part(step)..][..STEP_BYTES]);
-        // One word a cache line leaves nothing but the memory to wait for.
-        black_box(words.par_chunks(1 << 16).map(|words| words.iter().step_by(8).sum::<u64>() & 1).sum::<u64>());
+        black_box(words.par_chunks(1 << 16).map(touch_lines).reduce(|| 0, |a, b| a ^ b));
     });
     let ram_rate = read.map(|seconds| STEP_BYTES as f64 / seconds);
     ram_rate.inspect(|rate| println!("=> host/read: {:.1} GB/s, {} threads", rate / 1e9, rayon::current_num_threads()));

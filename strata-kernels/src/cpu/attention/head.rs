@@ -1,6 +1,7 @@
 //! Arithmetic on one head's values, which attention and its indexer share.
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use crate::cpu::vector::{inverse_rms, rotate, vectorised};
 
@@ -30,7 +31,6 @@ pub(super) fn normalise(values: &mut [f32], weights: &[f32], epsilon: f32) {
 
 /// Rounds to f16, saturating as the GPU does, since one infinity in the cache would spoil every later row.
 pub(super) fn store(to: &mut [f16], values: &[f32]) {
-    for (to, value) in to.iter_mut().zip(values) {
-        *to = f16::from_f32(value.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
-    }
+    let (least, most) = (f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+    to.convert_from_f32_slice(&values.iter().map(|value| value.clamp(least, most)).collect::<Vec<_>>());
 }

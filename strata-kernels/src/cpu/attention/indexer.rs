@@ -66,11 +66,16 @@ impl Layer<'_> {
         store(unsafe { slice::from_raw_parts_mut(pooled, WIDTH) }, &key);
     }
 
+    /// Whether a row attends to every token up to itself.
+    pub(super) fn is_dense(&self, row: &Row) -> bool {
+        self.op.indexer.heads == 0 || (row.index + 1) / BLOCK_TOKENS <= self.op.indexer.budget_blocks
+    }
+
     /// The tokens that a row attends to, ascending.
     pub(super) fn attended_tokens(&self, at: usize, rotation: &Rotation) -> Vec<u32> {
         let (indexer, index) = (&self.op.indexer, self.rows[at].index);
         let (blocks, budget) = ((index + 1) / BLOCK_TOKENS, indexer.budget_blocks as usize);
-        if indexer.heads == 0 || blocks as usize <= budget {
+        if self.is_dense(&self.rows[at]) {
             return (0..=index).collect();
         }
         let heads = at * indexer.heads as usize..(at + 1) * indexer.heads as usize;

@@ -5,21 +5,25 @@
 
 mod head;
 mod indexer;
+mod softmax;
 
+use std::ops::Range;
 use std::slice;
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
-use super::math::{exp, sigmoid};
-use super::vector::{add_weighted, dot, vectorised};
+use super::math::sigmoid;
+use super::matmul::InstructionSet;
+use super::matmul::floats::Vector;
+use super::vector::vectorised;
 use crate::ops::{Activation, Attention, PAGE_TOKENS, Row};
+use crate::pack::ROWS as LANES;
 use head::{Rotation, store};
+use softmax::{Partial, Queries, SPLIT_TOKENS, Split};
 
-const SPLIT_TOKENS: usize = 128;
-/// Values are widened to f32 this many tokens at a time, which the first-level cache holds.
-const PIECE_TOKENS: usize = 16;
+/// Rows that attend densely share their reading of the cache, until they have this many queries a KV head.
+const BUNDLE_QUERIES: usize = 3 * LANES;
 
 /// An operation whose pointers `run`'s caller has vouched for. Only `run` makes one.
 struct Layer<'a> {
@@ -30,13 +34,6 @@ struct Layer<'a> {
 
 // SAFETY: parallel tasks write only their own row's output and cache entries, and nothing reads those meanwhile.
 unsafe impl Sync for Layer<'_> {}
-
-/// One head's softmax over some of the tokens, not yet divided by its total.
-struct Partial {
-    largest: f32,
-    total: f32,
-    sums: Vec<f32>,
-}
 
 /// # Safety
 /// The operation's pointers must be valid in host memory, for the sizes that it states.
@@ -50,8 +47,10 @@ pub(crate) unsafe fn run(op: &Attention) {
     }
     let row_values = op.heads as usize * layer.width;
     // SAFETY: as above, and no input overlaps the output.
-    let output = unsafe { slice::from_raw_parts_mut(op.output.cast::<f32>(), rows.len() * row_values) };
-    output.par_chunks_mut(row_values).enumerate().for_each(|(row, output)| layer.attend(row, output));
+    let mut output = unsafe { slice::from_raw_parts_mut(op.output.cast::<f32>(), rows.len() * row_values) };
+    let bundles = layer.bundles().map(|rows| (output.split_off_mut(..rows.len() * row_values), rows));
+    let bundles: Vec<_> = bundles.map(|(output, rows)| (rows, output.expect("bundles cover the window"))).collect();
+    bundles.into_par_iter().with_max_len(1).for_each(|(rows, output)| layer.attend(rows, output));
 }
 
 impl Layer<'_> {
@@ -108,87 +107,84 @@ impl Layer<'_> {
         }
     }
 
-    fn attend(&self, at: usize, output: &mut [f32]) {
-        let (op, row, width) = (self.op, &self.rows[at], self.width);
-        if row.state.is_null() {
+    /// Cuts the window into rows whose lists of tokens are all prefixes of the last one's.
+    fn bundles(&self) -> impl Iterator<Item = Range<usize>> {
+        let most = BUNDLE_QUERIES.div_ceil((self.op.heads / self.op.kv_heads) as usize);
+        let follows = |_: &Row, row: &Row| !row.state.is_null() && row.run_offset > 0 && self.is_dense(row);
+        self.rows.chunk_by(follows).flat_map(move |rows| rows.chunks(most)).scan(0, |end, rows| {
+            *end += rows.len();
+            Some(*end - rows.len()..*end)
+        })
+    }
+
+    fn attend(&self, rows: Range<usize>, output: &mut [f32]) {
+        let (op, last, width) = (self.op, rows.end - 1, self.width);
+        if self.rows[last].state.is_null() {
             return output.fill(0.0);
         }
-        let rotation = self.rotation(row.position);
-        let tokens = self.attended_tokens(at, &rotation);
-        let group = (op.heads / op.kv_heads) as usize;
-        output.par_chunks_mut(group * width).enumerate().for_each(|(kv_head, output)| {
-            let op = self.op;
-            let first = at * op.heads as usize + kv_head * group;
-            let inputs = (first..first + group)
-                .map(|head| self.input(op.query, head, if op.gated == 0 { width } else { 2 * width }).split_at(width));
-            let queries: Vec<_> =
-                inputs.clone().map(|(query, _)| self.prepare(query, op.query_norm, &rotation)).collect();
-            let splits: Vec<_> = tokens
-                .par_chunks(SPLIT_TOKENS)
-                .map(|tokens| {
-                    vectorised(
-                        #[inline(always)]
-                        || self.attend_split(&self.rows[at], kv_head, &queries, tokens),
-                    )
-                })
-                .collect();
-            for (head, (output, (_, gates))) in output.chunks_mut(width).zip(inputs).enumerate() {
-                vectorised(
-                    #[inline(always)]
-                    || merge(splits.iter().map(|split| &split[head]), gates, output),
-                );
+        let rotations: Vec<_> = self.rows[rows.clone()].iter().map(|row| self.rotation(row.position)).collect();
+        let tokens = self.attended_tokens(last, &rotations[rows.len() - 1]);
+        let (heads, group) = (op.heads as usize, (op.heads / op.kv_heads) as usize);
+        let query_and_gates = |row: usize, head: usize| {
+            let index = (rows.start + row) * heads + head;
+            self.input(self.op.query, index, if self.op.gated == 0 { width } else { 2 * width }).split_at(width)
+        };
+        let attend_group = |kv_head: usize| {
+            let empty = |_| Queries { values: vec![Vector::default(); width], counts: [0; LANES] };
+            let mut queries: Vec<_> = (0..rows.len() * group).step_by(LANES).map(empty).collect();
+            let scale = (width as f32).sqrt().recip();
+            for place in 0..rows.len() * group {
+                let (row, queries, lane) = (place / group, &mut queries[place / LANES], place % LANES);
+                let query = query_and_gates(row, kv_head * group + place % group).0;
+                let query = self.prepare(query, self.op.query_norm, &rotations[row]);
+                queries.values.iter_mut().zip(query).for_each(|(vector, value)| vector.0[lane] = scale * value);
+                queries.counts[lane] = (tokens.len() + row + 1 - rows.len()) as u32;
             }
-        });
+            self.attend_splits(last, kv_head, &queries, &tokens)
+        };
+        let groups: Vec<_> = (0..op.kv_heads as usize).into_par_iter().map(attend_group).collect();
+        vectorised(
+            #[inline(always)]
+            || {
+                for (index, output) in output.chunks_mut(width).enumerate() {
+                    let (row, head) = (index / heads, index % heads);
+                    let place = row * group + head % group;
+                    let (partial, lane) = (&groups[head / group][place / LANES], place % LANES);
+                    let factor = partial.total[lane].recip();
+                    for (value, sums) in output.iter_mut().zip(&partial.sums) {
+                        *value = sums.0[lane] * factor;
+                    }
+                    for (value, &gate) in output.iter_mut().zip(query_and_gates(row, head).1) {
+                        *value *= sigmoid(gate);
+                    }
+                }
+            },
+        );
     }
 
-    #[inline(always)]
-    fn attend_split(&self, row: &Row, kv_head: usize, queries: &[Vec<f32>], tokens: &[u32]) -> Vec<Partial> {
-        let width = self.width;
-        // SAFETY: every listed token has been appended, and nothing writes the cache now.
-        let entry = |token| unsafe { slice::from_raw_parts(self.cache_entry(row, kv_head, token), 2 * width) };
-        let scale = (width as f32).sqrt().recip();
-        let mut piece = vec![0.0; PIECE_TOKENS * width];
-        let mut weights = vec![[0.0; SPLIT_TOKENS]; queries.len()];
-        for (place, &token) in tokens.iter().enumerate() {
-            let key = &mut piece[..width];
-            entry(token)[..width].convert_to_f32_slice(key);
-            for (weights, query) in weights.iter_mut().zip(queries) {
-                weights[place] = scale * dot(query, key);
-            }
-        }
-
-        let mut partials = Vec::with_capacity(queries.len());
-        for weights in &mut weights {
-            let weights = &mut weights[..tokens.len()];
-            let largest = weights.iter().copied().fold(f32::MIN, f32::max);
-            for weight in weights.iter_mut() {
-                *weight = exp(*weight - largest);
-            }
-            partials.push(Partial { largest, total: weights.iter().sum(), sums: vec![0.0; width] });
-        }
-
-        for (index, tokens) in tokens.chunks(PIECE_TOKENS).enumerate() {
-            for (&token, value) in tokens.iter().zip(piece.chunks_exact_mut(width)) {
-                entry(token)[width..].convert_to_f32_slice(value);
-            }
-            for (partial, weights) in partials.iter_mut().zip(&weights) {
-                add_weighted(&mut partial.sums, &weights[index * PIECE_TOKENS..][..tokens.len()], &piece);
-            }
-        }
-        partials
-    }
-}
-
-/// Joins a head's splits, and applies its gates if it has any.
-#[inline(always)]
-fn merge<'a>(splits: impl Iterator<Item = &'a Partial> + Clone, gates: &[f32], output: &mut [f32]) {
-    let largest = splits.clone().map(|split| split.largest).fold(f32::MIN, f32::max);
-    let total: f32 = splits.clone().map(|split| split.total * exp(split.largest - largest)).sum();
-    output.fill(0.0);
-    for split in splits {
-        add_weighted(output, &[exp(split.largest - largest) / total], &split.sums);
-    }
-    for (value, &gate) in output.iter_mut().zip(gates) {
-        *value *= sigmoid(gate);
+    /// One softmax over `tokens` for each of `queries`, from the cache of the row `at`.
+    fn attend_splits(&self, at: usize, kv_head: usize, queries: &[Queries], tokens: &[u32]) -> Vec<Partial> {
+        let attend_split = |(split, tokens): (usize, &[u32])| {
+            let entries = tokens.iter().map(|&token| self.cache_entry(&self.rows[at], kv_head, token));
+            // SAFETY: every listed token has been appended, and nothing writes the cache now.
+            let entries: Vec<_> = entries.map(|key| unsafe { slice::from_raw_parts(key, 2 * self.width) }).collect();
+            let mut partials = Vec::new();
+            let first = split * SPLIT_TOKENS;
+            InstructionSet::best().run(Split { queries, entries: &entries, first, partials: &mut partials });
+            partials
+        };
+        let mut splits: Vec<_> = tokens.par_chunks(SPLIT_TOKENS).enumerate().map(attend_split).collect();
+        let mut merged = std::mem::take(&mut splits[0]);
+        vectorised(
+            #[inline(always)]
+            || {
+                for split in &splits[1..] {
+                    for (merged, partial) in merged.iter_mut().zip(split) {
+                        merged.merge(partial);
+                    }
+                }
+            },
+        );
+        merged
     }
 }

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
+use super::floats::FloatBlock;
 use crate::Format;
 use crate::cpu::vector::vectorised;
 use crate::pack::WIDTH;
@@ -64,10 +65,6 @@ impl Block {
         self.sums[groups - 1 + g]
     }
 }
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub(super) struct FloatBlock(pub(super) [f32; WIDTH]);
 
 /// Panels of up to [`PANEL_ROWS`] rows. Each holds, tile by tile, a block for each of its rows.
 pub(crate) struct Input {

@@ -23,7 +23,7 @@ macro_rules! four {
 pub(super) use four;
 
 /// A lane holds an integer, four bytes or a float, as each operation says.
-pub(super) trait Lanes: Copy {
+pub(crate) trait Lanes: Copy {
     /// How many rows' float sums fit in registers.
     const FLOAT_ROWS: usize;
     /// Whether [`Lanes::dot`] takes 128 from codes whose `largest` is over 127.
@@ -74,6 +74,14 @@ pub(super) trait Lanes: Copy {
     #[inline(always)]
     fn prefetch(_address: *const u8) {}
 
+    /// Prefetches the weights a page after these. The processor's own prefetcher stops at each page's end.
+    #[inline(always)]
+    fn prefetch_beyond(bytes: &[u8]) {
+        for line in 0..bytes.len().div_ceil(64) {
+            Self::prefetch(bytes.as_ptr().wrapping_add(4096 + 64 * line));
+        }
+    }
+
     #[inline(always)]
     fn float(value: f32) -> Self {
         Self::splat(value.to_bits())
@@ -91,7 +99,7 @@ pub(super) trait Lanes: Copy {
 }
 
 /// Work that is generic over the instruction set.
-pub(super) trait Kernel {
+pub(crate) trait Kernel {
     fn run<V: Lanes>(self);
 }
 
@@ -123,7 +131,7 @@ impl InstructionSet {
         Self::available().last().unwrap_or(Self::PORTABLE)
     }
 
-    pub(super) fn run(self, kernel: impl Kernel) {
+    pub(crate) fn run(self, kernel: impl Kernel) {
         match self.0 {
             Kind::Portable => kernel.run::<Portable>(),
             // SAFETY: only `available` makes this variant, from what it detected.

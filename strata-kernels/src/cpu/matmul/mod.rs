@@ -13,9 +13,10 @@
 //! ```
 
 mod expert;
+pub(crate) mod floats;
 mod input;
-mod kernels;
-mod lanes;
+mod integers;
+pub(crate) mod lanes;
 mod tile;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -27,12 +28,13 @@ use rayon::prelude::*;
 pub use expert::ExpertShape;
 pub use input::Block;
 pub(crate) use input::Input;
-pub(crate) use kernels::unpack_row;
+pub(crate) use integers::unpack_row;
 pub use lanes::InstructionSet;
 
 use crate::Format;
 use crate::ops::Matrix;
 use crate::pack::{self, ROWS};
+use floats::{FloatProduct, Vector};
 use input::PANEL_ROWS;
 
 /// A thread takes strips of about this many bytes at once, which keeps its reads sequential.
@@ -153,13 +155,13 @@ pub(crate) fn for_each_piece(set: InstructionSet, matrices: &[Weights], input: &
     (0..input.rows.div_ceil(PANEL_ROWS) * runs.len()).into_par_iter().for_each(|task| {
         let (panel, (matrix, strips)) = (task / runs.len(), runs[task % runs.len()].clone());
         let Weights { format, outputs, strip_bytes, bytes } = matrices[matrix];
-        let mut sums = [kernels::Sums::default(); PANEL_ROWS];
+        let mut sums = [Vector::default(); PANEL_ROWS];
         let sums = &mut sums[..PANEL_ROWS.min(input.rows - panel * PANEL_ROWS)];
         for strip in strips {
             let (weights, output) = (&bytes[strip * strip_bytes..][..strip_bytes], strip * ROWS);
             match format.is_float() {
-                true => kernels::multiply_floats(set, format, weights, &input.floats[panel], sums),
-                false => kernels::multiply_blocks(set, format, weights, &input.blocks[panel], sums),
+                true => set.run(FloatProduct { format, strip: weights, panel: &input.floats[panel], sums }),
+                false => integers::multiply_blocks(set, format, weights, &input.blocks[panel], sums),
             }
             super::vector::vectorised(
                 #[inline(always)]

@@ -2,6 +2,7 @@
 //!
 //! `F` is a format's id. Everything that depends on it is constant, so each instance keeps only its own branch.
 
+use super::floats::Vector;
 use super::lanes::{Lanes, four};
 use crate::Format;
 use crate::format::Codes;
@@ -62,7 +63,7 @@ impl Coding {
 /// One tile of a quantised strip.
 #[derive(Clone, Copy)]
 pub(super) struct Tile<'a, const F: u32> {
-    bytes: &'a [u8],
+    pub(super) bytes: &'a [u8],
     block_scale: &'a [u8],
     quarter: usize,
 }
@@ -104,7 +105,7 @@ fn planes<V: Lanes>(bytes: &[u8], size: usize) -> V {
 
 impl<'a, const F: u32> Tile<'a, F> {
     pub(super) const CODING: Coding = Coding::of(F);
-    pub(super) const BYTES: usize = Self::CODING.layout.tile_bytes();
+    const BYTES: usize = Self::CODING.layout.tile_bytes();
 
     #[inline(always)]
     pub(super) fn new(strip: &'a [u8], tile: usize, tiles: usize) -> Self {
@@ -246,27 +247,33 @@ impl<'a, const F: u32> Tile<'a, F> {
 
 /// The weights of a float tile, input by input.
 #[inline(always)]
-pub(super) fn float_tile<V: Lanes>(format: Format, tile: &[u8], weights: &mut [V; WIDTH]) {
-    let pieces = tile.as_chunks::<512>().0;
-    match format {
-        Format::F32 => {
-            for (piece, weights) in pieces.iter().zip(weights.as_chunks_mut::<8>().0) {
-                four!(t => [weights[2 * t], weights[2 * t + 1]] = V::from_float_piece(piece, t));
-            }
-        }
-        _ => {
-            for (piece, weights) in pieces.iter().zip(weights.as_chunks_mut::<16>().0) {
-                four!(t => {
-                    let pairs = V::from_float_piece(piece, t);
-                    four!(half => {
-                        let (pair, at) = (pairs[half], 8 * half + 2 * t);
-                        [weights[at], weights[at + 1]] = match format {
-                            Format::BF16 => [pair.shl(16), pair.mask(0xffff_0000)],
-                            _ => [pair.half_to_float(), pair.shr(16).half_to_float()],
-                        }
-                    }; 0 1)
-                });
-            }
+pub(super) fn float_tile<V: Lanes>(format: Format, tile: &[u8], weights: &mut [Vector; WIDTH]) {
+    let inputs = if format == Format::F32 { 8 } else { 16 };
+    for (piece, weights) in tile.as_chunks::<512>().0.iter().zip(weights.chunks_exact_mut(inputs)) {
+        V::prefetch_beyond(piece);
+        match format {
+            Format::F32 => float_piece::<V, { Format::F32 as u32 }>(piece, weights),
+            Format::F16 => float_piece::<V, { Format::F16 as u32 }>(piece, weights),
+            _ => float_piece::<V, { Format::BF16 as u32 }>(piece, weights),
         }
     }
+}
+
+#[inline(always)]
+fn float_piece<V: Lanes, const F: u32>(piece: &[u8; 512], weights: &mut [Vector]) {
+    four!(t => {
+        let words = V::from_float_piece(piece, t);
+        four!(second => {
+            let (word, at) = (words[second], 8 * second + 2 * t);
+            if F == Format::F32 as u32 {
+                weights[2 * t + second].0 = word.to_floats();
+            } else if F == Format::F16 as u32 {
+                weights[at].0 = word.half_to_float().to_floats();
+                weights[at + 1].0 = word.shr(16).half_to_float().to_floats();
+            } else {
+                weights[at].0 = word.shl(16).to_floats();
+                weights[at + 1].0 = word.mask(0xffff_0000).to_floats();
+            }
+        }; 0 1)
+    });
 }

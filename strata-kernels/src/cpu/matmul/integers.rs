@@ -1,20 +1,13 @@
-//! Multiplies one strip by a panel of rows. Each tile is decoded once for all of them.
+//! The integer product of a quantised strip with a panel of rows. Each tile is decoded once for all of them.
 //!
 //! A row's sums take the same steps whatever its companions and the instruction set.
 
-use super::input::{Block, FloatBlock};
+use super::floats::Vector;
+use super::input::Block;
 use super::lanes::{InstructionSet, Kernel, Lanes, Portable, four};
 use super::tile::{Tile, float_tile};
 use crate::Format;
-use crate::pack::{Layout, ROWS, WIDTH};
-
-/// One row's products with the outputs of a strip.
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))]
-pub(super) struct Sums(pub(super) [f32; ROWS]);
-
-/// How far ahead weights are prefetched. The hardware's own prefetcher stops at each 4 KiB boundary.
-const PREFETCH_BYTES: usize = 4096;
+use crate::pack::{Layout, WIDTH};
 
 /// Evaluates `$body` with `$id` as a constant: the id of a quantised format.
 macro_rules! with_id {
@@ -33,33 +26,15 @@ macro_rules! with_id {
     };
 }
 
-#[inline(always)]
-fn prefetch<V: Lanes>(strip: &[u8], tile: usize, tile_bytes: usize) {
-    for line in 0..tile_bytes.div_ceil(64) {
-        V::prefetch(strip.as_ptr().wrapping_add(tile * tile_bytes + PREFETCH_BYTES + 64 * line));
-    }
-}
-
 /// Adds to `sums` the products of a quantised strip. `panel` holds, tile by tile, a block for each row of `sums`.
-pub(super) fn multiply_blocks(set: InstructionSet, format: Format, strip: &[u8], panel: &[Block], sums: &mut [Sums]) {
+pub(super) fn multiply_blocks(set: InstructionSet, format: Format, strip: &[u8], panel: &[Block], sums: &mut [Vector]) {
     with_id!(format, F => set.run(IntegerProduct::<F> { strip, panel, sums }))
-}
-
-/// The same for a float strip.
-pub(super) fn multiply_floats(
-    set: InstructionSet,
-    format: Format,
-    strip: &[u8],
-    panel: &[FloatBlock],
-    sums: &mut [Sums],
-) {
-    set.run(FloatProduct { format, strip, panel, sums });
 }
 
 struct IntegerProduct<'a, const F: u32> {
     strip: &'a [u8],
     panel: &'a [Block],
-    sums: &'a mut [Sums],
+    sums: &'a mut [Vector],
 }
 
 impl<const F: u32> Kernel for IntegerProduct<'_, F> {
@@ -72,8 +47,8 @@ impl<const F: u32> Kernel for IntegerProduct<'_, F> {
         // Each dot takes 16 inputs.
         let (group_dots, chain) = (4 / groups, V::dot_chain(coding.largest).min(4 / groups));
         for (place, blocks) in self.panel.chunks_exact(self.sums.len()).enumerate() {
-            prefetch::<V>(self.strip, place, Tile::<F>::BYTES);
             let tile = Tile::<F>::new(self.strip, place, tiles);
+            V::prefetch_beyond(tile.bytes);
             let codes = tile.codes::<V>();
             let mut scales = [(V::splat(0), V::splat(0)); 4];
             for (g, scale) in scales[..groups].iter_mut().enumerate() {
@@ -105,62 +80,15 @@ impl<const F: u32> Kernel for IntegerProduct<'_, F> {
     }
 }
 
-struct FloatProduct<'a> {
-    format: Format,
-    strip: &'a [u8],
-    panel: &'a [FloatBlock],
-    sums: &'a mut [Sums],
-}
-
-impl Kernel for FloatProduct<'_> {
-    #[inline(always)]
-    fn run<V: Lanes>(self) {
-        let tile_bytes = Layout::of(self.format).tile_bytes();
-        let mut weights = [V::splat(0); WIDTH];
-        for (place, mut blocks) in self.panel.chunks_exact(self.sums.len()).enumerate() {
-            prefetch::<V>(self.strip, place, tile_bytes);
-            float_tile(self.format, &self.strip[place * tile_bytes..][..tile_bytes], &mut weights);
-            let mut sums = &mut *self.sums;
-            while !blocks.is_empty() {
-                let done = match blocks.len().min(V::FLOAT_ROWS) {
-                    12 => add_float_rows::<V, 12>(&weights, blocks, sums),
-                    8.. => add_float_rows::<V, 8>(&weights, blocks, sums),
-                    6.. => add_float_rows::<V, 6>(&weights, blocks, sums),
-                    4.. => add_float_rows::<V, 4>(&weights, blocks, sums),
-                    2.. => add_float_rows::<V, 2>(&weights, blocks, sums),
-                    _ => add_float_rows::<V, 1>(&weights, blocks, sums),
-                };
-                (blocks, sums) = (&blocks[done..], &mut sums[done..]);
-            }
-        }
-    }
-}
-
-/// Each tile is summed from zero, so that the processor can work on several at once.
-#[inline(always)]
-fn add_float_rows<V: Lanes, const N: usize>(weights: &[V; WIDTH], blocks: &[FloatBlock], sums: &mut [Sums]) -> usize {
-    let (blocks, sums) = (&blocks[..N], &mut sums[..N]);
-    let mut totals = [V::splat(0); N];
-    for (input, weights) in weights.iter().enumerate() {
-        for row in 0..N {
-            totals[row] = weights.float_mul_add(V::float(blocks[row].0[input]), totals[row]);
-        }
-    }
-    for row in 0..N {
-        sums[row].0 = totals[row].float_mul_add(V::float(1.0), V::from_floats(&sums[row].0)).to_floats();
-    }
-    N
-}
-
 /// Decodes output `row` of a strip with `weights.len()` inputs.
 pub(crate) fn unpack_row(format: Format, strip: &[u8], row: usize, weights: &mut [f32]) {
     if !format.is_float() {
         return with_id!(format, F => unpack_codes::<F>(strip, row, weights));
     }
-    let mut all = [Portable::splat(0); WIDTH];
+    let mut all = [Vector::default(); WIDTH];
     for (tile, weights) in strip.chunks(Layout::of(format).tile_bytes()).zip(weights.chunks_mut(WIDTH)) {
-        float_tile(format, tile, &mut all);
-        weights.iter_mut().zip(all).for_each(|(weight, all)| *weight = all.to_floats()[row]);
+        float_tile::<Portable>(format, tile, &mut all);
+        weights.iter_mut().zip(all).for_each(|(weight, all)| *weight = all.0[row]);
     }
 }
 

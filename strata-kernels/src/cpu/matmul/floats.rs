@@ -1,0 +1,81 @@
+//! Products in f32: of a float strip with a panel of rows, and the register-tiled step that attention shares.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::lanes::{Kernel, Lanes};
+use super::tile::float_tile;
+use crate::Format;
+use crate::pack::{Layout, ROWS, WIDTH};
+
+/// One value for each lane.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub(crate) struct Vector(pub(crate) [f32; ROWS]);
+
+/// One tile's worth of a row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct FloatBlock(pub(crate) [f32; WIDTH]);
+
+/// Adds to `sums` the products of a float strip. `panel` holds, tile by tile, a block for each row of `sums`.
+pub(super) struct FloatProduct<'a> {
+    pub(super) format: Format,
+    pub(super) strip: &'a [u8],
+    pub(super) panel: &'a [FloatBlock],
+    pub(super) sums: &'a mut [Vector],
+}
+
+impl Kernel for FloatProduct<'_> {
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        let tile_bytes = Layout::of(self.format).tile_bytes();
+        let mut weights = [Vector::default(); WIDTH];
+        for (tile, blocks) in self.strip.chunks_exact(tile_bytes).zip(self.panel.chunks_exact(self.sums.len())) {
+            float_tile::<V>(self.format, tile, &mut weights);
+            add_products::<V, false>(&weights, blocks, self.sums);
+        }
+    }
+}
+
+/// `sums[n] += Σ vectors[k] * blocks[n][k]`, or `blocks[k][n]` if `TRANSPOSED`. The terms add in order from zero, so
+/// the processor can work on several calls at once.
+#[inline(always)]
+pub(crate) fn add_products<V: Lanes, const TRANSPOSED: bool>(
+    vectors: &[Vector],
+    blocks: &[FloatBlock],
+    sums: &mut [Vector],
+) {
+    let mut n = 0;
+    while n < sums.len() {
+        n += match (sums.len() - n).min(V::FLOAT_ROWS) {
+            12 => add_some::<V, TRANSPOSED, 12>(vectors, blocks, sums, n),
+            8.. => add_some::<V, TRANSPOSED, 8>(vectors, blocks, sums, n),
+            6.. => add_some::<V, TRANSPOSED, 6>(vectors, blocks, sums, n),
+            4.. => add_some::<V, TRANSPOSED, 4>(vectors, blocks, sums, n),
+            2.. => add_some::<V, TRANSPOSED, 2>(vectors, blocks, sums, n),
+            _ => add_some::<V, TRANSPOSED, 1>(vectors, blocks, sums, n),
+        };
+    }
+}
+
+/// The same for `N` sums, held in registers, from `first` on. Gives `N`.
+#[inline(always)]
+fn add_some<V: Lanes, const TRANSPOSED: bool, const N: usize>(
+    vectors: &[Vector],
+    blocks: &[FloatBlock],
+    sums: &mut [Vector],
+    first: usize,
+) -> usize {
+    let blocks = if TRANSPOSED { &blocks[..vectors.len()] } else { &blocks[first..][..N] };
+    let mut totals = [V::splat(0); N];
+    for (k, vector) in vectors.iter().enumerate() {
+        for (n, total) in totals.iter_mut().enumerate() {
+            let factor = if TRANSPOSED { blocks[k].0[first..][..N][n] } else { blocks[n].0[k] };
+            *total = V::from_floats(&vector.0).float_mul_add(V::float(factor), *total);
+        }
+    }
+    for (sum, total) in sums[first..][..N].iter_mut().zip(totals) {
+        sum.0 = total.float_mul_add(V::float(1.0), V::from_floats(&sum.0)).to_floats();
+    }
+    N
+}
