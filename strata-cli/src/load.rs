@@ -25,6 +25,9 @@ pub struct FileArgs {
     /// Leave the draft layer out, which saves its memory
     #[arg(long, conflicts_with = "mtp")]
     no_mtp: bool,
+    /// The vision tower's file, for pictures [default: found beside the model]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
     /// Do not ask before a large download
     #[arg(short, long)]
     yes: bool,
@@ -70,12 +73,16 @@ impl FileArgs {
             None if self.no_mtp || !wants_drafts => Draft::None,
             None => files.draft.map_or(Draft::Find, Draft::File),
         };
-        Ok(Model::open_with(files.model, draft)?)
+        let model = Model::open_with(files.model, draft)?;
+        Ok(match &self.mmproj {
+            Some(tower) => model.with_vision(tower)?,
+            None => model,
+        })
     }
 
     fn locate(&self) -> Result<ModelFiles> {
         if let Some(path) = self.model.as_deref().filter(|path| is_path(path)) {
-            return Ok(ModelFiles { model: path.to_owned(), draft: None, tower: None });
+            return Ok(ModelFiles { model: path.to_owned(), draft: None });
         }
         let hub = Hub::from_env()?;
         let name = self.model.as_ref().map_or_else(|| default_name(&hub), |name| Ok(name.display().to_string()))?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, ensure};
-use strata_model::{Message, Role};
+use strata_model::{Message, Part, Role};
 use strata_runtime::{Input, Request};
 
 use crate::input;
@@ -16,6 +16,9 @@ use crate::reply::{self, ReplyArgs};
 pub struct Args {
     /// What to ask [default: stdin]
     prompt: Option<String>,
+    /// A PNG, JPEG, WebP or GIF picture to show with the prompt (repeatable)
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "tokens"])]
+    image: Vec<PathBuf>,
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "no_think"])]
     raw: bool,
@@ -55,7 +58,9 @@ impl Args {
         }
         ensure!(!text.trim().is_empty(), "there is no prompt; give one in quotes, pipe one in, or use `strata chat`");
         let mut chat = self.reply.chat();
-        chat.messages.push(Message::new(Role::User, text.trim_end()));
+        let pictures = self.image.iter().map(|path| Ok(Part::Picture(input::bytes(path)?.into())));
+        let parts = pictures.chain([Ok(Part::Text(text.trim_end().to_owned()))]).collect::<Result<_>>()?;
+        chat.messages.push(Message::with_parts(Role::User, parts));
         Ok(Input::Chat(chat))
     }
 }

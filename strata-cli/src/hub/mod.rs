@@ -19,12 +19,11 @@ use crate::terminal::{self, note};
 /// A download past this size waits for a yes.
 const LARGE_DOWNLOAD: u64 = 2_000_000_000;
 
-/// Where a model's parts are on disk.
+/// Where a model's parts are on disk. Its tower shares its repository, and is found there when it is opened.
 pub struct ModelFiles {
     /// A GGUF or a safetensors folder.
     pub model: PathBuf,
     pub draft: Option<PathBuf>,
-    pub tower: Option<PathBuf>,
 }
 
 /// The cache and the hub that the standard `HF_*` variables name.
@@ -65,7 +64,6 @@ impl Hub {
         Some(ModelFiles {
             model: if is_gguf { file } else { file.parent().map(Path::to_owned)? },
             draft: name.draft.as_ref().and_then(first),
-            tower: name.tower.as_ref().and_then(first),
         })
     }
 
