@@ -214,3 +214,13 @@ fn the_server_describes_itself() {
         assert!(SHARED.metric(name) > 0.0, "{name}");
     }
 }
+
+#[test]
+fn a_call_inside_thinking_that_never_closes_is_a_call() {
+    let id = |text| SHARED.ask("/tokenize", &json!({"content": text}))["tokens"][0].to_string();
+    let never_closes = json!({"reasoning_effort": "low", "logit_bias": {id("</think>"): -100}, "max_tokens": 100});
+    let body = with(asking_with("What is the weather in Paris for 3 days?", "get_weather"), never_closes);
+    let choice = &SHARED.ask(CHAT, &body)["choices"][0];
+    assert_eq!(choice["finish_reason"], "tool_calls", "{choice}");
+    assert_eq!(choice["message"]["tool_calls"][0]["function"]["arguments"], r#"{"city":"Paris","days":3}"#);
+}
