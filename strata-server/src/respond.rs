@@ -45,6 +45,7 @@ pub(crate) async fn generate<P: Protocol>(State(app): State<Arc<App>>, request: 
     let shared = app.clone();
     let submitted = with_body(&app, request, |app, body| {
         let (protocol, request) = P::read(&body)?;
+        api::check_size(app, &request.input)?;
         let streamed = body.at("stream").or_default()?;
         let model = body.at("model").optional()?.unwrap_or_else(|| app.name.clone());
         let lease = api::lease(app)?;

@@ -18,6 +18,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
+use strata_model::Chat;
+use strata_runtime::{Error, Input};
 
 use crate::body::{Field, with_body};
 use crate::error::{ApiError, Dialect, Result};
@@ -25,6 +27,10 @@ use crate::metrics;
 use crate::respond::{Protocol, generate};
 use crate::server::App;
 use crate::slot::Lease;
+
+/// An average over a whole prompt. Prose and code have three to five.
+const MOST_BYTES_PER_TOKEN: usize = 16;
+const ALWAYS_TOKENISED_BYTES: usize = 4 << 20;
 
 /// The routes that need the key, if there is one.
 pub(crate) fn routes() -> Router<Arc<App>> {
@@ -68,6 +74,28 @@ pub(crate) fn lease(app: &App) -> Result<Lease> {
     })
 }
 
+/// Refuses text far beyond the context before it is tokenised, which for 30 MB can take seconds and gigabytes.
+pub(crate) fn check_size(app: &App, input: &Input) -> Result<()> {
+    let bytes = match input {
+        Input::Chat(chat) => chat_bytes(chat),
+        Input::Text(text) => text.len(),
+        Input::Tokens(_) => 0,
+    };
+    let least_tokens = bytes / MOST_BYTES_PER_TOKEN;
+    if least_tokens > app.context && bytes > ALWAYS_TOKENISED_BYTES {
+        return Err(Error::ContextOverflow { prompt: least_tokens, context: app.context }.into());
+    }
+    Ok(())
+}
+
+fn chat_bytes(chat: &Chat) -> usize {
+    let calls = chat.messages.iter().flat_map(|message| &message.calls);
+    let calls = calls.map(|call| call.name.len() + json!(call.arguments).to_string().len());
+    let tools = chat.tools.iter().map(|tool| tool.description.len() + tool.parameters.to_string().len());
+    let texts = chat.messages.iter().map(|message| message.text().len() + message.reasoning.len());
+    texts.chain(calls).chain(tools).sum()
+}
+
 pub(crate) fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
@@ -81,6 +109,7 @@ fn post_json(answer: fn(&App, Field) -> Result<Value>) -> MethodRouter<Arc<App>>
 
 fn count_tokens<P: Protocol>(app: &App, body: Field) -> Result<Value> {
     let (_, request) = P::read(&body)?;
+    check_size(app, &request.input)?;
     let mut count = json!({"input_tokens": lease(app)?.engine().count_tokens(&request.input)?});
     if P::DIALECT == Dialect::OpenAi {
         count["object"] = "response.input_tokens".into();
@@ -91,7 +120,8 @@ fn count_tokens<P: Protocol>(app: &App, body: Field) -> Result<Value> {
 /// Takes llama.cpp's `content`, or vLLM's `prompt` or `messages`.
 fn tokenize(app: &App, body: Field) -> Result<Value> {
     let tokens = if body.at("messages").value.is_null() {
-        let text = body.at("content").or(body.at("prompt")).required()?;
+        let text: &str = body.at("content").or(body.at("prompt")).required()?;
+        check_size(app, &Input::Text(text.into()))?;
         let with_bos = body.at("add_special").or(body.at("add_special_tokens")).or_default()?;
         let tokens = match body.at("parse_special").optional()? {
             Some(false) => app.tokenizer.encode_plain(text),
@@ -100,7 +130,9 @@ fn tokenize(app: &App, body: Field) -> Result<Value> {
         app.tokenizer.bos().filter(|_| with_bos).into_iter().chain(tokens).collect()
     } else {
         let template = app.template.as_ref().ok_or_else(|| ApiError::invalid("this model has no chat template"))?;
-        template.prompt(&app.tokenizer, &chat::read_chat(&body)?.0).map_err(ApiError::invalid)?.tokens
+        let (chat, ..) = chat::read_chat(&body)?;
+        check_size(app, &chat.clone().into())?;
+        template.prompt(&app.tokenizer, &chat).map_err(ApiError::invalid)?.tokens
     };
     Ok(json!({"count": tokens.len(), "max_model_len": app.context, "tokens": tokens}))
 }

@@ -94,6 +94,8 @@ fn bodies_have_limits() {
     let deep = format!(r#"{{"messages": [{}], "x": {}{}}}"#, user("a"), "[".repeat(200), "]".repeat(200));
     assert_eq!([&b""[..], b"[]", b"{\"messages\"", &b"\xFF"[..], deep.as_bytes()].map(status), [400; 5]);
     assert_eq!(status(&vec![b' '; (32 << 20) + 1]), 413);
+    let vast = SHARED.post("/tokenize", &question(&"<".repeat(5 << 20))).json(400);
+    assert_eq!(vast["error"]["code"], "context_length_exceeded");
     assert!(SHARED.get(CHAT).json(405)["error"]["message"].is_string());
 }
 
