@@ -1,5 +1,6 @@
 // A mixture of experts for generated rows, in three launches: the plan, the experts' hidden values, and their outputs
 // with the combine. Rows go in tiles of eight, and an expert that several rows of a tile chose is read once.
+#include "host_experts.cuh"
 #include "routing.cuh"
 #include "strip.cuh"
 
@@ -56,7 +57,8 @@ __global__ __launch_bounds__(ROW_TILE* WARP) void plan_experts(const __grid_cons
     for (uint32_t expert = threadIdx.x; expert < op.count; expert += blockDim.x)
         blobs[expert] = op.blobs[expert], rows_of[expert] = ranks_of[expert] = 0;
     __syncthreads();
-    wait_for_inputs();
+    // After a `Place` the logits are long final, so this runs while its experts are fetched.
+    if (!op.tiers.plan) wait_for_inputs();
 
     const bool chose = row < tile.rows && rank < op.active;
     Choice choice{};
@@ -67,7 +69,7 @@ __global__ __launch_bounds__(ROW_TILE* WARP) void plan_experts(const __grid_cons
         tile.plan.weights[row][rank] = choice.weight;
     }
     __syncthreads();
-    const bool is_new = chose && uint32_t(__ffs(rows_of[choice.expert])) == row + 1;
+    const bool is_new = chose && blobs[choice.expert] && uint32_t(__ffs(rows_of[choice.expert])) == row + 1;
     const uint32_t new_ranks = __ballot_sync(~0u, is_new);
     if (rank == 0) new_entries[row] = __popc(new_ranks);
     __syncthreads();
@@ -77,6 +79,7 @@ __global__ __launch_bounds__(ROW_TILE* WARP) void plan_experts(const __grid_cons
         count += new_entries[other], entry += other < row ? new_entries[other] : 0;
     if (is_new) tile.plan.entries[entry] = {blobs[choice.expert], rows_of[choice.expert], ranks_of[choice.expert]};
     if (count + threadIdx.x < work.entries_a_tile) tile.plan.entries[count + threadIdx.x] = {};
+    if (op.tiers.plan) wait_for_inputs();
 }
 
 constexpr uint32_t TILE_STRIPS = TILE_WIDTH / STRIP_ROWS, HIDDEN_THREADS = 2 * TILE_STRIPS * WARP;
@@ -86,6 +89,7 @@ constexpr uint32_t TILE_STRIPS = TILE_WIDTH / STRIP_ROWS, HIDDEN_THREADS = 2 * T
 __global__ __launch_bounds__(HIDDEN_THREADS, 3) void expert_hidden(const __grid_constant__ Experts op, const Work work,
                                                                    const uint32_t up_operand_offset) {
     __shared__ __align__(16) float sums[2][ROW_TILE][TILE_WIDTH];
+    if (is_collector(op)) return collect_from_host(op);
     const RowTile tile(op, work);
     const uint32_t warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, is_up = warp / TILE_STRIPS;
     const ExpertMatrix& matrix = is_up ? op.up : op.gate;
@@ -173,6 +177,7 @@ __global__ __launch_bounds__(OUTPUT_THREADS, 2) void expert_output(const __grid_
         [](uint32_t, uint32_t, const Octet& hidden) { return hidden; });
     const uint32_t row = threadIdx.x / STRIP_ROWS, output = threadIdx.x % STRIP_ROWS;
     const float shared_weight = row < tile.rows ? sigmoid(op.shared_logit[tile.first_row + row]) : 0.f;
+    const uint32_t from_host = row < tile.rows ? host_ranks(op, tile.first_row + row) : 0;
     __syncthreads();
 
     // Turn 0 is the shared expert, whose warp need not wait. One call of `multiply` serves all, for the code's size.
@@ -195,8 +200,12 @@ __global__ __launch_bounds__(OUTPUT_THREADS, 2) void expert_output(const __grid_
 
     if (row >= tile.rows || strip * STRIP_ROWS + output >= op.width) return;
     float total = 0.f;
-    for (uint32_t rank = 0; rank < op.active; ++rank)
-        total = fmaf(weights[row][rank], __half2float(to_activation(outputs[row][rank][output])), total);
+    for (uint32_t rank = 0; rank < op.active; ++rank) {
+        const __half routed = from_host >> rank & 1
+                                  ? collected(op, tile.first_row + row, rank)[strip * STRIP_ROWS + output]
+                                  : to_activation(outputs[row][rank][output]);
+        total = fmaf(weights[row][rank], __half2float(routed), total);
+    }
     total = fmaf(shared_weight, outputs[row][MAX_ACTIVE_EXPERTS][output], total);
     add_to_residual(op.residual, tile.first_row + row, strip * STRIP_ROWS + output, op.width, total);
 }
@@ -231,8 +240,8 @@ void experts_generated(const Experts& op, Launch& launch) {
     const uint32_t items = work.entries_a_tile * divide_up(op.hidden, TILE_WIDTH);
     const uint32_t hidden_blocks = min(items, divide_up(2 * launch.multiprocessors, tiles));
     start(launch, plan_experts, {dim3(1, tiles), ROW_TILE * WARP}, op, work);
-    start(launch, expert_hidden, {dim3(hidden_blocks, tiles), HIDDEN_THREADS, input_bytes(rows)}, op, work,
-          up_offset(rows));
+    start(launch, expert_hidden, {with_collector(op, dim3(hidden_blocks, tiles)), HIDDEN_THREADS, input_bytes(rows)},
+          op, work, up_offset(rows));
     start(launch, expert_output, {dim3(divide_up(op.width, STRIP_ROWS), tiles), OUTPUT_THREADS, shared_bytes(rows)}, op,
           work);
 }

@@ -2,6 +2,7 @@
 // an expert's slots by 16 strips, on integer tensor cores.
 //
 // The order of an expert's slots is left to atomics, which is harmless: no result depends on its slot.
+#include "host_experts.cuh"
 #include "product.cuh"
 #include "products.cuh"
 #include "quantise.cuh"
@@ -114,8 +115,9 @@ DEVICE uint64_t sum_before(uint64_t value, uint64_t& total) {
 __global__ void __launch_bounds__(MAX_EXPERTS) plan_batches(Experts op, Workspace work, uint32_t* counts) {
     const uint32_t expert = threadIdx.x;
     wait_for_inputs();
-    const uint32_t count = counts[expert];
     const uint8_t* blob = expert < op.count ? op.blobs[expert] : nullptr;
+    // An expert without a blob is the host's.
+    const uint32_t count = blob ? counts[expert] : 0;
     counts[expert] = 0;
     // Slots are counted in the low half and batches in the high one.
     uint64_t total;
@@ -317,6 +319,7 @@ DEVICE void write_outputs(const Sums& sums, const Experts& op, Activation* outpu
 /// Either stage of the experts: one kernel for both halves the code, which has a copy for each format.
 __global__ void __launch_bounds__(THREADS, 2)
     multiply_batches(const __grid_constant__ Experts op, const __grid_constant__ Workspace work, bool down) {
+    if (down && is_collector(op)) return collect_from_host(op);
     wait_for_inputs();
     const Batch batch = work.batches[blockIdx.y];
     if (batch.rows == 0) return;
@@ -342,6 +345,14 @@ __global__ void __launch_bounds__(THREADS, 2)
     });
 }
 
+/// Eight places of a row that is in natural order.
+DEVICE Octet load_places(const __half* row, uint32_t place, uint32_t width) {
+    const uint32_t column = place / SPAN * SPAN + place % SPAN / 2;
+    const float4 a = load_activations(row + min(column, width - 4));
+    const float4 b = load_activations(row + min(column + STRIP_ROWS, width - 4));
+    return {a.x, a.y, b.x, b.y, a.z, a.w, b.z, b.w};
+}
+
 /// A thread takes eight neighbouring places of a row's outputs, which are two runs of four values.
 __global__ void __launch_bounds__(WARP * 2) combine_rows(Experts op, Workspace work) {
     const uint32_t row = blockIdx.x, lane = threadIdx.x % WARP, place = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
@@ -349,12 +360,14 @@ __global__ void __launch_bounds__(WARP * 2) combine_rows(Experts op, Workspace w
     wait_for_inputs();
     const Assignment mine = work.assignments[size_t(row) * op.active + min(lane, op.active - 1)];
     const uint32_t my_slot = work.first_slots[mine.choice.expert] + mine.place;
+    const uint32_t from_host = host_ranks(op, row);
     Octet total{};
 #pragma unroll 5
     for (uint32_t rank = 0; rank < op.active; ++rank) {
         const size_t slot = __shfl_sync(~0u, my_slot, rank);
         const float weight = __shfl_sync(~0u, mine.choice.weight, rank);
-        const Octet output = load_octet(work.outputs + slot * pitch + min(place, pitch - 8));
+        const Octet output = from_host >> rank & 1 ? load_places(collected(op, row, rank), place, op.width)
+                                                   : load_octet(work.outputs + slot * pitch + min(place, pitch - 8));
 #pragma unroll
         for (int i = 0; i < 8; ++i) total.values[i] = fmaf(weight, output.values[i], total.values[i]);
     }
@@ -422,7 +435,8 @@ void experts_prompt(const Experts& op, Launch& launch) {
            max(BatchRows::shared_bytes(work.input.tiles), meeting_bytes)},
           op, work, false);
     start(launch, multiply_batches,
-          {{divide_up(op.width, BLOCK_OUTPUTS), batch_limit}, THREADS, BatchRows::shared_bytes(work.hidden.tiles)}, op,
-          work, true);
+          {with_collector(op, {divide_up(op.width, BLOCK_OUTPUTS), batch_limit}), THREADS,
+           BatchRows::shared_bytes(work.hidden.tiles)},
+          op, work, true);
     start(launch, combine_rows, {{op.rows, divide_up(pitch, 16 * WARP)}, 2 * WARP}, op, work);
 }

@@ -130,6 +130,13 @@ DEVICE void mma_s8(int (&c)[4], const uint32_t (&a0)[2], const uint32_t (&a1)[2]
 #endif
 }
 
+/// A clock that ticks coarsely, for time limits.
+DEVICE uint64_t nanoseconds() {
+    uint64_t time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
 /// The sum of a full warp's values.
 DEVICE uint32_t warp_total(uint32_t value) {
 #if __CUDA_ARCH__ >= 800

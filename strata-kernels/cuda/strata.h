@@ -36,6 +36,10 @@ static const uint32_t CONV_TAPS = 4;
 /// Rows of f16 inputs that a [`Gdn`] keeps in its state: 15 of an open chunk, 3 before it, two runs' drafts and one
 /// row more make 33. The CPU keeps half as many, in f32.
 static const uint32_t GDN_RING_ROWS = 34;
+/// The most rows in a window that shares its experts with the host.
+static const uint32_t MAX_HOST_ROWS = 256;
+/// In a [`Mailbox`], a choice that the GPU computes itself.
+static const uint16_t NOT_FOR_HOST = 0xFFFF;
 /// The most likely tokens that [`Logprobs`] can list.
 static const uint32_t MAX_ALTERNATIVES = 20;
 
@@ -224,6 +228,108 @@ typedef struct ExpertMatrix {
     uint32_t strip_bytes;
 } ExpertMatrix;
 
+/// Host memory through which the GPU asks the CPU for one layer's experts.
+typedef struct Mailbox {
+    /// Changes when the other fields and the inputs are ready.
+    uint32_t request;
+    uint32_t layer;
+    uint32_t rows;
+    /// The expert of each rank of each row, or `NOT_FOR_HOST`.
+    uint16_t choices[MAX_HOST_ROWS * MAX_ACTIVE_EXPERTS];
+    /// Set to `request` when the outputs are ready.
+    uint32_t answer;
+    /// Set by the GPU if it stopped waiting.
+    uint32_t timed_out;
+} Mailbox;
+
+/// An expert on its way to the GPU.
+typedef struct Fetch {
+    const uint8_t* from;
+    uint8_t* to;
+} Fetch;
+
+/// How often an expert that a window needed was found in each tier.
+typedef struct TierCounts {
+    uint64_t cached;
+    uint64_t fetched;
+    uint64_t on_host;
+} TierCounts;
+
+/// Who computes the current layer's experts, in device memory. It starts as zeros.
+typedef struct TierPlan {
+    /// Slots that each layer may use. Only the host writes it.
+    uint32_t slot_count;
+    /// The latest [`Mailbox::request`].
+    uint32_t request;
+    /// Nonzero if the current layer made it.
+    uint32_t is_waiting;
+    /// Nonzero after a wait has timed out, so that no later one is begun.
+    uint32_t gave_up;
+    uint32_t fetch_count;
+    TierCounts counts;
+    /// For each row, a bit for each rank that the host computes. Only while `is_waiting`.
+    uint32_t host_ranks[MAX_HOST_ROWS];
+    Fetch fetches[MAX_EXPERTS];
+    /// The table for [`Experts::blobs`]. Null for an expert that the host computes, or that no row chose.
+    const uint8_t* blobs[MAX_EXPERTS];
+} TierPlan;
+
+/// What [`Place`] and [`Experts`] share.
+typedef struct Tiers {
+    /// Null if no [`Place`] comes before the experts.
+    TierPlan* plan;
+    /// This and the next two are in host memory, and null if the host computes nothing.
+    Mailbox* mailbox;
+    /// The layer's input rows, in f16.
+    Activation* host_inputs;
+    /// A row of f16 for each rank of each row.
+    const Activation* host_outputs;
+    /// Device memory for a copy of `host_outputs`.
+    Activation* collected;
+} Tiers;
+
+/// What the cache remembers of an expert.
+typedef struct ExpertUse {
+    /// The layer's clock when a window last chose it.
+    uint32_t last;
+    /// How often the host has computed it lately.
+    uint32_t host_runs;
+} ExpertUse;
+
+/// Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.
+///
+/// A miss goes to the host while that shortens the wait for the link. The rest replace the slots unused for longest;
+/// beyond those they go to `overflow`, and beyond that they are read where they are.
+typedef struct Place {
+    uint32_t rows;
+    const Activation* input;
+    const float* logits;
+    uint32_t count;
+    uint32_t active;
+    uint32_t width;
+    /// Passed on in the mailbox.
+    uint32_t layer;
+    /// Every expert's blob in host memory, `blob_bytes` apart, which is a multiple of 16.
+    const uint8_t* home;
+    uint32_t blob_bytes;
+    /// Slot `s` is at `slots + s * slot_stride`.
+    uint8_t* slots;
+    size_t slot_stride;
+    /// `owners[s * owner_stride]` is one more than the expert in slot `s`, or zero.
+    uint32_t* owners;
+    uint32_t owner_stride;
+    /// One for each expert, and then one whose `last` is the layer's clock.
+    ExpertUse* uses;
+    /// Room for `overflow_count` blobs that are not kept.
+    uint8_t* overflow;
+    uint32_t overflow_count;
+    /// Nanoseconds to fetch one expert. Zero gives all misses to the host.
+    uint32_t fetch_time;
+    /// Nanoseconds for the host to compute one. Zero gives it none, as it must beyond `MAX_HOST_ROWS`.
+    uint32_t host_time;
+    Tiers tiers;
+} Place;
+
 /// Routes each row, runs its experts, and adds them and the shared expert to the residual.
 ///
 /// A routed expert of quantised formats gives the same bits for both kinds of row, on the CPU and on CUDA.
@@ -249,6 +355,8 @@ typedef struct Experts {
     const Activation* shared_up;
     Matrix shared_down;
     Residual residual;
+    /// With a plan, the launch just before must be a [`Place`] of the same rows. Only on CUDA.
+    Tiers tiers;
 } Experts;
 
 /// A gated delta net, from its input projections to its gated and normalised heads.
@@ -570,6 +678,7 @@ void strata_norm(const Norm* op, Launch* launch);
 void strata_mix(const Mix* op, Launch* launch);
 void strata_project(const Project* op, Launch* launch);
 void strata_swiglu(const Swiglu* op, Launch* launch);
+void strata_place(const Place* op, Launch* launch);
 void strata_experts(const Experts* op, Launch* launch);
 void strata_gdn(const Gdn* op, Launch* launch);
 void strata_ple(const Ple* op, Launch* launch);

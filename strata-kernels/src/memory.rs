@@ -16,6 +16,10 @@ pub struct Buffer {
 
 enum Place {
     Ram(#[expect(dead_code, reason = "held to keep the mapping")] MmapMut),
+    /// Part of another buffer.
+    Borrowed,
+    /// Another owner's host memory, which the GPU has been given access to.
+    Registered,
     Pinned,
     Gpu,
 }
@@ -52,7 +56,30 @@ impl Device {
         Ok(Buffer { device: self.clone(), pointer, bytes, place: Place::Pinned })
     }
 
-    fn allocate_ram(&self, bytes: usize) -> Result<Buffer> {
+    /// Gives the GPU access to host memory, at the same address, until the returned buffer is dropped.
+    ///
+    /// # Safety
+    /// The range must be writable, and stay allocated for that long.
+    pub unsafe fn pin(&self, pointer: *mut u8, bytes: usize) -> Result<Buffer> {
+        if let Some(gpu) = self.queue() {
+            gpu.bind()?;
+            // SAFETY: passed on from the caller.
+            let registered =
+                unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) };
+            registered.result().map_err(shortage("pinned RAM", bytes))?;
+        }
+        let buffer = Buffer { device: self.clone(), pointer, bytes, place: Place::Registered };
+        let mut address = pointer as u64;
+        if self.queue().is_some() {
+            // SAFETY: the range has just been registered.
+            unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, pointer.cast(), 0) }.result()?;
+        }
+        // Some drivers, such as WSL's, map it elsewhere.
+        if address == pointer as u64 { Ok(buffer) } else { Err(Error::OutOfMemory { memory: "pinned RAM", bytes }) }
+    }
+
+    /// Allocates ordinary host memory, which takes room only once it is written.
+    pub fn allocate_ram(&self, bytes: usize) -> Result<Buffer> {
         let mut map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { memory: "RAM", bytes })?;
         // Streaming weights misses the TLB far less with huge pages. It is only advice.
         #[cfg(target_os = "linux")]
@@ -92,6 +119,14 @@ impl Buffer {
         self.pointer.wrapping_add(offset).cast()
     }
 
+    /// A part of the buffer that can stand for a whole one.
+    ///
+    /// # Safety
+    /// It must not be used after `self` is dropped, and writing through one must not race with using the other.
+    pub unsafe fn part(&self, offset: usize, bytes: usize) -> Buffer {
+        Buffer { device: self.device.clone(), pointer: self.range(offset, bytes), bytes, place: Place::Borrowed }
+    }
+
     /// Writes `values` at a byte offset, after the device's queued work, and waits.
     pub fn write<T: Copy>(&mut self, offset: usize, values: &[T]) -> Result<()> {
         let bytes = size_of_val(values);
@@ -113,12 +148,16 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if matches!(self.place, Place::Borrowed) {
+            return;
+        }
         // A GPU that has faulted refuses these calls, and its memory goes with the process.
         if self.device.queue().is_some_and(|gpu| gpu.bind().is_ok()) && self.device.synchronize().is_ok() {
             // SAFETY: the pointer came from the matching allocator, and the queue's work on it has ended.
             let _ = unsafe {
                 match self.place {
-                    Place::Ram(_) => Ok(()),
+                    Place::Ram(_) | Place::Borrowed => Ok(()),
+                    Place::Registered => sys::cuMemHostUnregister(self.pointer.cast()).result(),
                     Place::Pinned => result::free_host(self.pointer.cast()),
                     Place::Gpu => result::free_sync(self.pointer as u64),
                 }

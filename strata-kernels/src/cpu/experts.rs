@@ -12,13 +12,13 @@ use super::vector::vectorised;
 use crate::ops::Experts;
 
 /// One of a row's experts.
-struct Choice {
-    expert: usize,
+pub(super) struct Choice {
+    pub(super) expert: usize,
     weight: f32,
 }
 
 /// The `active` largest logits, with ties to the lowest index, and their softmax.
-fn route(logits: &[f32], active: usize) -> Vec<Choice> {
+pub(super) fn route(logits: &[f32], active: usize) -> Vec<Choice> {
     let mut best: Vec<Choice> = Vec::with_capacity(active + 1);
     for (expert, logit) in logits.iter().enumerate() {
         // Adding zero makes the two zeros equal.

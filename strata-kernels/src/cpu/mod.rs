@@ -12,6 +12,7 @@ pub(crate) mod mix;
 pub(crate) mod norm;
 pub(crate) mod patch_attention;
 pub(crate) mod patches;
+pub(crate) mod place;
 pub(crate) mod ple;
 pub(crate) mod project;
 pub(crate) mod refine;

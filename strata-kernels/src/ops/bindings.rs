@@ -24,6 +24,10 @@ pub const GDN_HEAD_WIDTH: u32 = 128;
 pub const CONV_TAPS: u32 = 4;
 #[doc = " Rows of f16 inputs that a [`Gdn`] keeps in its state: 15 of an open chunk, 3 before it, two runs' drafts and one\n row more make 33. The CPU keeps half as many, in f32."]
 pub const GDN_RING_ROWS: u32 = 34;
+#[doc = " The most rows in a window that shares its experts with the host."]
+pub const MAX_HOST_ROWS: u32 = 256;
+#[doc = " In a [`Mailbox`], a choice that the GPU computes itself."]
+pub const NOT_FOR_HOST: u16 = 65535;
 #[doc = " The most likely tokens that [`Logprobs`] can list."]
 pub const MAX_ALTERNATIVES: u32 = 20;
 #[repr(u32)]
@@ -328,6 +332,157 @@ impl Default for ExpertMatrix {
         }
     }
 }
+#[doc = " Host memory through which the GPU asks the CPU for one layer's experts."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Mailbox {
+    #[doc = " Changes when the other fields and the inputs are ready."]
+    pub request: u32,
+    pub layer: u32,
+    pub rows: u32,
+    #[doc = " The expert of each rank of each row, or `NOT_FOR_HOST`."]
+    pub choices: [u16; 4096usize],
+    #[doc = " Set to `request` when the outputs are ready."]
+    pub answer: u32,
+    #[doc = " Set by the GPU if it stopped waiting."]
+    pub timed_out: u32,
+}
+impl Default for Mailbox {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " An expert on its way to the GPU."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Fetch {
+    pub from: *const u8,
+    pub to: *mut u8,
+}
+impl Default for Fetch {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " How often an expert that a window needed was found in each tier."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct TierCounts {
+    pub cached: u64,
+    pub fetched: u64,
+    pub on_host: u64,
+}
+#[doc = " Who computes the current layer's experts, in device memory. It starts as zeros."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct TierPlan {
+    #[doc = " Slots that each layer may use. Only the host writes it."]
+    pub slot_count: u32,
+    #[doc = " The latest [`Mailbox::request`]."]
+    pub request: u32,
+    #[doc = " Nonzero if the current layer made it."]
+    pub is_waiting: u32,
+    #[doc = " Nonzero after a wait has timed out, so that no later one is begun."]
+    pub gave_up: u32,
+    pub fetch_count: u32,
+    pub counts: TierCounts,
+    #[doc = " For each row, a bit for each rank that the host computes. Only while `is_waiting`."]
+    pub host_ranks: [u32; 256usize],
+    pub fetches: [Fetch; 1024usize],
+    #[doc = " The table for [`Experts::blobs`]. Null for an expert that the host computes, or that no row chose."]
+    pub blobs: [*const u8; 1024usize],
+}
+impl Default for TierPlan {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " What [`Place`] and [`Experts`] share."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Tiers {
+    #[doc = " Null if no [`Place`] comes before the experts."]
+    pub plan: *mut TierPlan,
+    #[doc = " This and the next two are in host memory, and null if the host computes nothing."]
+    pub mailbox: *mut Mailbox,
+    #[doc = " The layer's input rows, in f16."]
+    pub host_inputs: *mut Activation,
+    #[doc = " A row of f16 for each rank of each row."]
+    pub host_outputs: *const Activation,
+    #[doc = " Device memory for a copy of `host_outputs`."]
+    pub collected: *mut Activation,
+}
+impl Default for Tiers {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " What the cache remembers of an expert."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct ExpertUse {
+    #[doc = " The layer's clock when a window last chose it."]
+    pub last: u32,
+    #[doc = " How often the host has computed it lately."]
+    pub host_runs: u32,
+}
+#[doc = " Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.\n\n A miss goes to the host while that shortens the wait for the link. The rest replace the slots unused for longest;\n beyond those they go to `overflow`, and beyond that they are read where they are."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Place {
+    pub rows: u32,
+    pub input: *const Activation,
+    pub logits: *const f32,
+    pub count: u32,
+    pub active: u32,
+    pub width: u32,
+    #[doc = " Passed on in the mailbox."]
+    pub layer: u32,
+    #[doc = " Every expert's blob in host memory, `blob_bytes` apart, which is a multiple of 16."]
+    pub home: *const u8,
+    pub blob_bytes: u32,
+    #[doc = " Slot `s` is at `slots + s * slot_stride`."]
+    pub slots: *mut u8,
+    pub slot_stride: usize,
+    #[doc = " `owners[s * owner_stride]` is one more than the expert in slot `s`, or zero."]
+    pub owners: *mut u32,
+    pub owner_stride: u32,
+    #[doc = " One for each expert, and then one whose `last` is the layer's clock."]
+    pub uses: *mut ExpertUse,
+    #[doc = " Room for `overflow_count` blobs that are not kept."]
+    pub overflow: *mut u8,
+    pub overflow_count: u32,
+    #[doc = " Nanoseconds to fetch one expert. Zero gives all misses to the host."]
+    pub fetch_time: u32,
+    #[doc = " Nanoseconds for the host to compute one. Zero gives it none, as it must beyond `MAX_HOST_ROWS`."]
+    pub host_time: u32,
+    pub tiers: Tiers,
+}
+impl Default for Place {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[doc = " Routes each row, runs its experts, and adds them and the shared expert to the residual.\n\n A routed expert of quantised formats gives the same bits for both kinds of row, on the CPU and on CUDA."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -353,6 +508,8 @@ pub struct Experts {
     pub shared_up: *const Activation,
     pub shared_down: Matrix,
     pub residual: Residual,
+    #[doc = " With a plan, the launch just before must be a [`Place`] of the same rows. Only on CUDA."]
+    pub tiers: Tiers,
 }
 impl Default for Experts {
     fn default() -> Self {
@@ -842,6 +999,9 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn strata_swiglu(op: *const Swiglu, launch: *mut Launch);
+}
+unsafe extern "C" {
+    pub fn strata_place(op: *const Place, launch: *mut Launch);
 }
 unsafe extern "C" {
     pub fn strata_experts(op: *const Experts, launch: *mut Launch);

@@ -68,6 +68,7 @@ operations! {
     PatchAttention: patch_attention, strata_patch_attention;
     Patches: patches, strata_patches;
     Pick: pick, strata_pick;
+    Place: place, strata_place;
     Ple: ple, strata_ple;
     Project: project, strata_project;
     Refine: refine, strata_refine;

@@ -12,10 +12,12 @@
 //! assert_eq!(matrix.multiply(InstructionSet::best(), &[1.0; 3 * 256]).len(), 3 * 10);
 //! ```
 
+mod crew;
 mod expert;
 pub(crate) mod floats;
 mod input;
 mod integers;
+mod job;
 pub(crate) mod lanes;
 mod tile;
 #[cfg(target_arch = "x86_64")]
@@ -25,6 +27,7 @@ use std::marker::PhantomData;
 
 use rayon::prelude::*;
 
+pub use crew::{Awake, Crew, HostLayer};
 pub use expert::ExpertShape;
 pub use input::Block;
 pub(crate) use input::Input;
@@ -178,25 +181,31 @@ pub(crate) fn for_each_piece(set: InstructionSet, matrices: &[Weights], input: &
 
 /// An array that threads write in ranges too scattered to split off beforehand.
 #[derive(Clone, Copy)]
-pub(crate) struct Scatter<'a> {
-    values: *mut [f32],
-    lifetime: PhantomData<&'a mut [f32]>,
+pub(crate) struct Scatter<'a, T = f32> {
+    values: *mut [T],
+    lifetime: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: the values are reached only through `range`, whose callers keep apart.
-unsafe impl Sync for Scatter<'_> {}
+unsafe impl<T: Send> Sync for Scatter<'_, T> {}
 
-impl<'a> Scatter<'a> {
-    pub(crate) fn new(values: &'a mut [f32]) -> Self {
+impl<'a, T> Scatter<'a, T> {
+    pub(crate) fn new(values: &'a mut [T]) -> Self {
         Self { values, lifetime: PhantomData }
+    }
+
+    /// # Safety
+    /// The values must be valid for the lifetime chosen.
+    pub(crate) unsafe fn from_raw(start: *mut T, count: usize) -> Self {
+        Self { values: std::ptr::slice_from_raw_parts_mut(start, count), lifetime: PhantomData }
     }
 
     /// # Safety
     /// No two ranges in use may overlap.
     #[inline(always)]
-    pub(crate) unsafe fn range(self, start: usize, count: usize) -> &'a mut [f32] {
+    pub(crate) unsafe fn range(self, start: usize, count: usize) -> &'a mut [T] {
         assert!(start + count <= self.values.len());
         // SAFETY: the range is within the array, and the caller vouches that nothing else uses it.
-        unsafe { std::slice::from_raw_parts_mut(self.values.cast::<f32>().add(start), count) }
+        unsafe { std::slice::from_raw_parts_mut(self.values.cast::<T>().add(start), count) }
     }
 }

@@ -81,6 +81,11 @@ impl Case {
         gated(&output, &self.gates, width)
     }
 
+    /// Every expert's blob, one after another.
+    pub fn blobs(&self) -> Vec<u8> {
+        self.experts.iter().flatten().flat_map(Weights::packed).collect()
+    }
+
     /// A window of some of the rows.
     pub fn operation(&self, rig: &Rig, kind: RowKind, rows: Range<usize>) -> Experts {
         let of_rows = |values: &[f32]| {
@@ -114,6 +119,7 @@ impl Case {
             shared_up: rig.activations(&of_rows(&self.shared_up)),
             shared_down: self.shared_down.upload(rig),
             residual: Residual { streams, gates: rig.upload(&of_rows(&self.gates)), stream_count: 4 },
+            tiers: Default::default(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The mixture of experts against its formula in f64, and its one contract for both kinds of row on both devices.
 
 mod case;
+mod tiers;
 
 use case::{Case, Sizes};
 use strata_kernels::Format;

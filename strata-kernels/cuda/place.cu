@@ -1,0 +1,191 @@
+// Decides where a layer's experts are computed, in one block, and then fetches the chosen ones over the link.
+// `src/cpu/place.rs` states the same policy plainly.
+#include "launch.cuh"
+#include "routing.cuh"
+
+namespace {
+
+constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP;
+constexpr uint32_t HOST_LATENCY = 8000, ROWS_AT_MEMORY_SPEED = 4, FORGET_AFTER = 64;
+constexpr uint16_t NO_SLOT = 0xFFFF;
+
+using Key = unsigned long long;
+
+/// The layer's cache and this window's demands on it.
+struct Ledger {
+    /// By expert.
+    uint32_t rows_of[MAX_EXPERTS];
+    ExpertUse uses[MAX_EXPERTS];
+    uint16_t slot_of[MAX_EXPERTS];
+    uint8_t on_host[MAX_EXPERTS];
+    /// By slot: one more than its expert, or zero.
+    uint16_t owners[MAX_EXPERTS];
+    /// Experts that most deserve a slot first, and slots that least deserve their expert first.
+    uint16_t misses[MAX_EXPERTS], victims[MAX_EXPERTS];
+    Key keys[MAX_EXPERTS];
+    uint16_t choices[MAX_HOST_ROWS * MAX_ACTIVE_EXPERTS];
+    uint32_t miss_count, victim_count, overdue_count, cached_count, fetched_count;
+};
+static_assert(sizeof(Ledger) <= 48 * 1024, "static shared memory");
+
+/// Writes the low 16 bits of distinct keys to `sorted`, lowest key first. The whole block calls it.
+DEVICE void sort_keys(const Key* keys, uint32_t count, uint16_t* sorted) {
+    for (uint32_t index = threadIdx.x; index < count; index += THREADS) {
+        const Key own = keys[index];
+        uint32_t lower = 0;
+#pragma unroll 8
+        for (uint32_t other = 0; other < count; ++other) lower += keys[other] < own;
+        sorted[lower] = uint16_t(own);
+    }
+    __syncthreads();
+}
+
+/// How many of the sorted misses the GPU takes.
+DEVICE uint32_t gpu_share(const Place& op, const Ledger& ledger) {
+    if (!op.fetch_time || !op.host_time) return op.fetch_time ? ledger.miss_count : 0;
+    uint32_t share = ledger.miss_count;
+    for (Key host_time = HOST_LATENCY; share > ledger.overdue_count; --share) {
+        host_time += Key(op.host_time) * divide_up(ledger.rows_of[ledger.misses[share - 1]], ROWS_AT_MEMORY_SPEED);
+        if (host_time >= Key(op.fetch_time) * share) break;
+    }
+    return share;
+}
+
+/// Sends the host its rows and choices. The whole block calls it.
+DEVICE void ask_host(const Place& op, const Ledger& ledger) {
+    Mailbox& mailbox = *op.tiers.mailbox;
+    TierPlan& plan = *op.tiers.plan;
+    const uint32_t lane = threadIdx.x % WARP, words = op.width / 8;
+    for (uint32_t row = threadIdx.x / WARP; row < op.rows; row += WARPS) {
+        const uint16_t expert = lane < op.active ? ledger.choices[row * op.active + lane] : 0;
+        const uint32_t ranks = __ballot_sync(~0u, lane < op.active && ledger.on_host[expert]);
+        if (lane < op.active) mailbox.choices[row * op.active + lane] = ranks >> lane & 1 ? expert : NOT_FOR_HOST;
+        if (lane == 0) plan.host_ranks[row] = ranks;
+    }
+    for (uint32_t word = threadIdx.x; word < op.rows * words; word += THREADS)
+        reinterpret_cast<uint4*>(op.tiers.host_inputs)[word] = reinterpret_cast<const uint4*>(op.input)[word];
+    if (threadIdx.x == 0) mailbox.layer = op.layer, mailbox.rows = op.rows;
+    // The barrier puts every thread's writes before the one fence.
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    const uint32_t request = ++plan.request;
+    __threadfence_system();
+    static_cast<volatile Mailbox&>(mailbox).request = request;
+}
+
+__global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__ Place op) {
+    __shared__ Ledger ledger;
+    TierPlan& plan = *op.tiers.plan;
+    const auto each = [](uint32_t count, auto visit) {
+        for (uint32_t index = threadIdx.x; index < count; index += THREADS) visit(index);
+    };
+
+    // Only an earlier window writes the cache's state.
+    const uint32_t slots = min(plan.slot_count, op.count), now = op.uses[op.count].last + 1;
+    each(op.count, [&](uint32_t expert) {
+        ledger.rows_of[expert] = ledger.on_host[expert] = 0;
+        ledger.slot_of[expert] = NO_SLOT;
+        ledger.uses[expert] = op.uses[expert];
+        if (now - ledger.uses[expert].last > FORGET_AFTER) ledger.uses[expert].host_runs = 0;
+    });
+    if (threadIdx.x == 0) ledger.miss_count = ledger.victim_count = ledger.overdue_count = ledger.cached_count = 0;
+    __syncthreads();
+    each(slots, [&](uint32_t slot) {
+        if (const uint32_t owner = ledger.owners[slot] = op.owners[slot * op.owner_stride])
+            ledger.slot_of[owner - 1] = slot;
+    });
+    TierCounts counts = plan.counts;
+    wait_for_inputs();
+
+    for (uint32_t row = threadIdx.x / WARP, rank = threadIdx.x % WARP; row < op.rows; row += WARPS) {
+        const uint32_t expert = route(op.logits + size_t(row) * op.count, op.count, op.active).expert;
+        if (rank < op.active) atomicAdd(&ledger.rows_of[expert], 1u);
+        if (rank < op.active && op.host_time) ledger.choices[row * op.active + rank] = expert;
+    }
+    __syncthreads();
+
+    each(op.count, [&](uint32_t expert) {
+        const ExpertUse use = ledger.uses[expert];
+        const uint32_t rows = ledger.rows_of[expert], slot = ledger.slot_of[expert];
+        plan.blobs[expert] = rows && slot != NO_SLOT ? op.slots + slot * op.slot_stride : nullptr;
+        if (!rows) return;
+        if (slot != NO_SLOT) {
+            op.uses[expert] = {now, 0};
+            atomicAdd(&ledger.cached_count, 1u);
+            return;
+        }
+        const Key coldness = 0xFFFF - min(use.host_runs + rows, 0xFFFFu);
+        ledger.keys[atomicAdd(&ledger.miss_count, 1u)] = coldness << 48 | Key(now - use.last) << 16 | expert;
+        if (Key(use.host_runs) * op.host_time >= 2 * Key(op.fetch_time)) atomicAdd(&ledger.overdue_count, 1u);
+    });
+    __syncthreads();
+
+    const uint32_t misses = ledger.miss_count;
+    uint32_t fetched = 0;
+    if (misses) {
+        sort_keys(ledger.keys, misses, ledger.misses);
+        if (threadIdx.x == 0) ledger.fetched_count = gpu_share(op, ledger);
+        each(slots, [&](uint32_t slot) {
+            const uint32_t owner = ledger.owners[slot];
+            if (owner && ledger.rows_of[owner - 1]) return;
+            const Key freshness = owner ? ~(now - ledger.uses[owner - 1].last) : 0;
+            ledger.keys[atomicAdd(&ledger.victim_count, 1u)] = freshness << 16 | slot;
+        });
+        __syncthreads();
+        fetched = ledger.fetched_count;
+        if (fetched) sort_keys(ledger.keys, ledger.victim_count, ledger.victims);
+    }
+    const uint32_t victims = ledger.victim_count, copied = min(fetched, victims + op.overflow_count);
+    each(misses, [&](uint32_t index) {
+        const uint32_t expert = ledger.misses[index];
+        op.uses[expert] = {now, index < fetched ? 0 : ledger.uses[expert].host_runs + 1};
+        ledger.on_host[expert] = index >= fetched;
+        const uint8_t* home = op.home + size_t(expert) * op.blob_bytes;
+        if (index >= copied) {
+            if (index < fetched) plan.blobs[expert] = home;
+            return;
+        }
+        if (index < victims) op.owners[ledger.victims[index] * op.owner_stride] = expert + 1;
+        uint8_t* const target = index < victims ? op.slots + ledger.victims[index] * op.slot_stride
+                                                : op.overflow + size_t(index - victims) * op.blob_bytes;
+        plan.fetches[index] = {home, target};
+        plan.blobs[expert] = target;
+    });
+    if (threadIdx.x == 0) {
+        counts.cached += ledger.cached_count, counts.fetched += fetched, counts.on_host += misses - fetched;
+        plan.counts = counts;
+        plan.fetch_count = copied;
+        plan.is_waiting = fetched < misses;
+        op.uses[op.count].last = now;
+    }
+    if (fetched == misses) return;
+    __syncthreads();
+    ask_host(op, ledger);
+}
+
+/// Enough loads in flight to fill the link, on few enough blocks to leave room for the launches that follow.
+constexpr uint32_t FETCH_BLOCKS = 32, FETCH_THREADS = 256, FETCH_LOADS = 4;
+
+__global__ __launch_bounds__(FETCH_THREADS) void fetch_experts(const TierPlan* plan, uint32_t blob_bytes) {
+    wait_for_inputs();
+    constexpr uint32_t PIECE = FETCH_THREADS * FETCH_LOADS;
+    const uint32_t words = blob_bytes / sizeof(uint4), pieces = divide_up(words, PIECE);
+    for (uint32_t piece = blockIdx.x, total = plan->fetch_count * pieces; piece < total; piece += gridDim.x) {
+        const Fetch fetch = plan->fetches[piece / pieces];
+        const uint32_t first = piece % pieces * PIECE + threadIdx.x;
+        uint4 loaded[FETCH_LOADS];
+#pragma unroll
+        for (uint32_t i = 0, word = first; i < FETCH_LOADS; ++i, word += FETCH_THREADS)
+            if (word < words) loaded[i] = __ldcs(reinterpret_cast<const uint4*>(fetch.from) + word);
+#pragma unroll
+        for (uint32_t i = 0, word = first; i < FETCH_LOADS; ++i, word += FETCH_THREADS)
+            if (word < words) reinterpret_cast<uint4*>(fetch.to)[word] = loaded[i];
+    }
+}
+
+}  // namespace
+
+void strata_place(const Place* op, Launch* launch) {
+    start(*launch, place_experts, {1, THREADS}, *op);
+    start(*launch, fetch_experts, {FETCH_BLOCKS, FETCH_THREADS}, op->tiers.plan, op->blob_bytes);
+}

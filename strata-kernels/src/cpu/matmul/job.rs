@@ -1,0 +1,183 @@
+//! One layer's experts for the host, cut into tasks that any thread may take.
+//!
+//! All tasks that make hidden values come before any that uses them, so a thread waits only for tasks under way.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::floats::Vector;
+use super::input::PANEL_ROWS;
+use super::integers::multiply_blocks;
+use super::{Block, HostLayer, InstructionSet, Scatter};
+use crate::cpu::swiglu::gate_values;
+use crate::cpu::vector::vectorised;
+use crate::ops::{ExpertMatrix, NOT_FOR_HOST};
+use crate::pack::{ROWS, WIDTH};
+
+/// Tasks for each thread in each half, which evens out threads of unequal speed.
+const TASKS_A_THREAD: usize = 3;
+
+pub(super) struct Job {
+    layer: HostLayer,
+    items: Vec<Item>,
+    /// Strips in a task of each half.
+    steps: [usize; 2],
+    next: AtomicUsize,
+    unfinished: AtomicUsize,
+    set: InstructionSet,
+}
+
+/// An expert and up to a panel of its rows.
+struct Item {
+    expert: usize,
+    /// `row * active + rank`, which is also the row of the output.
+    pairs: Vec<usize>,
+    input: Vec<Block>,
+    /// The bits of floats, padded to whole tiles.
+    hidden: Vec<AtomicU32>,
+    strips_left: AtomicUsize,
+    hidden_blocks: OnceLock<Vec<Block>>,
+}
+
+impl Job {
+    /// `choices` has `layer.active` entries for each row of `inputs`.
+    pub fn new(layer: HostLayer, choices: &[u16], inputs: &[f16], threads: usize) -> Self {
+        let (width, hidden) = (layer.shape.width, layer.shape.hidden);
+        let mut floats = vec![0.0; width.next_multiple_of(WIDTH)];
+        let rows = choices.chunks(layer.active).zip(inputs.chunks(width)).map(|(choices, input)| {
+            let is_wanted = choices.iter().any(|&expert| expert != NOT_FOR_HOST);
+            is_wanted.then(|| {
+                input.convert_to_f32_slice(&mut floats[..width]);
+                quantise(&floats)
+            })
+        });
+        let rows: Vec<_> = rows.map(Option::unwrap_or_default).collect();
+
+        let mut pairs: Vec<_> = (0..choices.len()).filter(|&pair| choices[pair] != NOT_FOR_HOST).collect();
+        pairs.sort_by_key(|&pair| choices[pair]);
+        let groups = pairs.chunk_by(|&a, &b| choices[a] == choices[b]).flat_map(|pairs| pairs.chunks(PANEL_ROWS));
+        let items = groups.map(|pairs| Item {
+            expert: choices[pairs[0]].into(),
+            input: panel(&pairs.iter().map(|pair| &rows[pair / layer.active][..]).collect::<Vec<_>>()),
+            hidden: (0..pairs.len() * hidden.next_multiple_of(WIDTH)).map(|_| AtomicU32::new(0)).collect(),
+            strips_left: hidden.div_ceil(ROWS).into(),
+            hidden_blocks: OnceLock::new(),
+            pairs: pairs.to_vec(),
+        });
+        let items: Vec<_> = items.collect();
+        let step = |outputs: usize| {
+            let strips = outputs.div_ceil(ROWS);
+            (items.len() * strips / (TASKS_A_THREAD * threads)).clamp(1, strips.div_ceil(4))
+        };
+        let steps = [hidden, width].map(step);
+        let job = Self { layer, items, steps, next: 0.into(), unfinished: 0.into(), set: InstructionSet::best() };
+        job.unfinished.store(job.tasks(0) + job.tasks(1), Ordering::Relaxed);
+        job
+    }
+
+    fn strips(&self, half: usize) -> usize {
+        [self.layer.shape.hidden, self.layer.shape.width][half].div_ceil(ROWS)
+    }
+
+    fn tasks(&self, half: usize) -> usize {
+        self.items.len() * self.strips(half).div_ceil(self.steps[half])
+    }
+
+    /// Takes tasks until none is left, and says whether this thread finished the last.
+    ///
+    /// `pause` is called while waiting for another thread, and says whether to go on.
+    pub fn work(&self, outputs: Scatter<f16>, mut pause: impl FnMut() -> bool) -> bool {
+        loop {
+            let task = self.next.fetch_add(1, Ordering::Relaxed);
+            let (half, task) = task.checked_sub(self.tasks(0)).map_or((0, task), |task| (1, task));
+            let each = self.strips(half).div_ceil(self.steps[half]);
+            let Some(item) = self.items.get(task / each) else { return false };
+            let first = task % each * self.steps[half];
+            let strips = first..self.strips(half).min(first + self.steps[half]);
+            if half == 0 {
+                self.make_hidden(item, strips);
+            } else {
+                let hidden = loop {
+                    match item.hidden_blocks.get() {
+                        Some(hidden) => break hidden,
+                        None if pause() => {}
+                        None => return false,
+                    }
+                };
+                self.make_outputs(item, hidden, strips, outputs);
+            }
+            if self.unfinished.fetch_sub(1, Ordering::AcqRel) == 1 {
+                return true;
+            }
+        }
+    }
+
+    /// The sums of each strip's rows, strip after strip.
+    fn multiply(&self, item: &Item, matrix: ExpertMatrix, panel: &[Block], strips: Range<usize>) -> Vec<Vector> {
+        let mut sums = vec![Vector::default(); strips.len() * item.pairs.len()];
+        for (strip, sums) in strips.zip(sums.chunks_mut(item.pairs.len())) {
+            let (start, bytes) = (matrix.offset as usize, matrix.strip_bytes as usize);
+            multiply_blocks(
+                self.set,
+                matrix.format,
+                &self.layer.blob(item.expert)[start + strip * bytes..][..bytes],
+                panel,
+                sums,
+            );
+        }
+        sums
+    }
+
+    fn make_hidden(&self, item: &Item, strips: Range<usize>) {
+        let (shape, rows) = (&self.layer.shape, item.pairs.len());
+        let [gate, up] = [shape.gate, shape.up].map(|matrix| self.multiply(item, matrix, &item.input, strips.clone()));
+        let pitch = item.hidden.len() / rows;
+        for (index, (gate, up)) in gate.iter().zip(&up).enumerate() {
+            let mut values = [0.0; ROWS];
+            gate_values(&gate.0, &up.0, &mut values);
+            let targets = &item.hidden[index % rows * pitch + (strips.start + index / rows) * ROWS..];
+            targets.iter().zip(values).for_each(|(target, value)| target.store(value.to_bits(), Ordering::Relaxed));
+        }
+        if item.strips_left.fetch_sub(strips.len(), Ordering::AcqRel) == strips.len() {
+            let values: Vec<_> = item.hidden.iter().map(|bits| f32::from_bits(bits.load(Ordering::Relaxed))).collect();
+            let blocks = quantise(&values);
+            item.hidden_blocks.get_or_init(|| panel(&blocks.chunks(pitch / WIDTH).collect::<Vec<_>>()));
+        }
+    }
+
+    fn make_outputs(&self, item: &Item, hidden: &[Block], strips: Range<usize>, outputs: Scatter<f16>) {
+        let (shape, rows) = (&self.layer.shape, item.pairs.len());
+        for (index, sums) in self.multiply(item, shape.down, hidden, strips.clone()).iter().enumerate() {
+            let first = (strips.start + index / rows) * ROWS;
+            let count = ROWS.min(shape.width - first);
+            let values = sums.0.map(|sum| sum.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
+            // SAFETY: each pair belongs to one item, and each of its strips to one task.
+            let target = unsafe { outputs.range(item.pairs[index % rows] * shape.width + first, count) };
+            target.convert_from_f32_slice(&values[..count]);
+        }
+    }
+}
+
+fn quantise(values: &[f32]) -> Vec<Block> {
+    let mut blocks = Vec::with_capacity(values.len() / WIDTH);
+    vectorised(
+        #[inline(always)]
+        || {
+            for values in values.as_chunks().0 {
+                blocks.push(Block::quantise(values));
+            }
+        },
+    );
+    blocks
+}
+
+/// Rows of blocks, tile by tile.
+fn panel(rows: &[&[Block]]) -> Vec<Block> {
+    let mut blocks = Vec::with_capacity(rows.len() * rows[0].len());
+    (0..rows[0].len()).for_each(|tile| blocks.extend(rows.iter().map(|row| row[tile])));
+    blocks
+}
