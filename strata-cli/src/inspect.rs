@@ -71,6 +71,10 @@ fn facts(model: &Model) -> Vec<(&'static str, String)> {
         (None, None) => "none".to_owned(),
     };
     facts.push(("draft layer", draft));
+    facts.push((
+        "vision tower",
+        model.vision.as_ref().map_or("none".into(), |tower| format!("{} blocks", tower.blocks.len())),
+    ));
     facts
 }
 

@@ -16,11 +16,13 @@ const TAGS: [(usize, &str); 6] = [
     (248_068, "<think>"),
     (248_069, "</think>"),
 ];
+/// A reply starts with the first word, so that it walks on through words and not through bytes.
 const TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n\
+    {% if message.role == 'assistant' %} a{% endif %}\
     {% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}\
     {% if 'text' in part %}{{ part.text }}{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}\
     {% endfor %}{% endif %}<|im_end|>\n{% endfor %}\
-    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+    {% if add_generation_prompt %}<|im_start|>assistant\n a{% endif %}";
 
 /// The rows of each head of the n-gram table, which differ as the real model's primes do.
 pub fn table_heads(rows: u32) -> Vec<u64> {
