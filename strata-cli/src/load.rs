@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use strata_model::{Draft, Model};
+use strata_model::{Draft, Model, Pixels};
 use strata_runtime::runner::{DeviceChoice, Runner, RunnerInfo, RunnerOptions};
 use strata_runtime::{Engine, EngineOptions};
 
@@ -56,6 +56,9 @@ pub struct ModelArgs {
     /// Do not draft by copying from the context
     #[arg(long)]
     no_lookup: bool,
+    /// Shrink larger pictures to this many pixels, of which 1,024 make a token
+    #[arg(long, value_name = "N", default_value_t = Pixels::USUAL)]
+    max_picture_pixels: usize,
 }
 
 pub fn parse_size(text: &str) -> Result<usize> {
@@ -122,7 +125,13 @@ impl ModelArgs {
             vram: self.vram,
             ..RunnerOptions::default()
         };
-        let options = EngineOptions { runner, spec: self.spec.into(), lookup: !self.no_lookup, ..Default::default() };
+        let options = EngineOptions {
+            runner,
+            spec: self.spec.into(),
+            lookup: !self.no_lookup,
+            max_picture_pixels: self.max_picture_pixels,
+            ..Default::default()
+        };
         Ok(Prepared { model: self.files.open(self.spec > 1)?, options })
     }
 }

@@ -25,6 +25,7 @@ mod drafting;
 mod engine;
 mod error;
 mod event;
+mod prompt;
 mod request;
 pub mod runner;
 mod scheduler;

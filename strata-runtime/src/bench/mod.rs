@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 pub use measurement::{Measurement, Operation};
 use strata_kernels::ops::ROW_TILE;
-use strata_model::Prompt;
 
 use crate::drafting::Drafter;
 use crate::engine::prepare::{Defaults, invalid};
 use crate::event::rate;
+use crate::prompt::Prompt;
 use crate::runner::{Run, Runner, RunnerError, Sampling, Sequence};
 use crate::scheduler::{Job, Limits, Scheduler, SharedStats, Tokens, Update};
 use crate::{EngineOptions, Error, Result, SamplingOptions, Stats};

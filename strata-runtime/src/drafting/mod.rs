@@ -101,9 +101,12 @@ impl Drafter {
 
     /// The tokens that the next window should give, if the draft layer takes `steps` steps for it.
     fn expected_tokens(&self, steps: usize) -> f64 {
-        let copy_chance = self.copying().map_or(0.0, |(_, chance)| chance);
-        let chance = self.layer.chance().max(copy_chance);
-        (0..=steps).map(|depth| chance.powi(depth as i32)).sum()
+        let (length, chance) = match self.copying() {
+            // Copying is likely to go on, and needs no steps.
+            Some((guesses, chance)) if chance > self.layer.chance() => (guesses.len(), chance),
+            _ => (steps, self.layer.chance()),
+        };
+        (0..=length).map(|depth| chance.powi(depth as i32)).sum()
     }
 }
 
@@ -120,13 +123,21 @@ pub(crate) struct Plan {
 pub(crate) struct Policy {
     cost: CostModel,
     windows: u64,
+    /// The draft layer's mean acceptance in the latest window.
+    layer_chance: Option<f64>,
 }
 
 impl Policy {
+    /// Starts a request from what earlier ones have shown of the draft layer, so that short ones need not each learn it.
+    pub(crate) fn introduce(&self, drafter: &mut Drafter) {
+        drafter.layer = self.layer_chance.map_or(drafter.layer, Acceptance::expecting);
+    }
+
     /// Plans for runs given as their drafter and the most drafts that each can use.
     pub(crate) fn plan(&mut self, runs: &[(&Drafter, usize)], max_rows: usize, max_steps: usize) -> Plan {
         self.windows += 1;
         let count = runs.len();
+        self.layer_chance = Some(runs.iter().map(|(drafter, _)| drafter.layer.chance()).sum::<f64>() / count as f64);
         let speed = |tokens: f64, drafts, steps| tokens / self.cost.cost(Shape { runs: count, drafts, steps });
 
         let max_steps = max_steps.min(max_rows / count - 1);
@@ -218,6 +229,14 @@ mod tests {
             let speed = simulate(acceptance, per_draft, per_step);
             assert!(speed > 0.9 * ideal, "{speed} of {ideal} at {acceptance} with rows at {per_draft}");
         }
+    }
+
+    #[test]
+    fn the_draft_layer_rests_while_text_is_copied() {
+        let mut drafter = Drafter::new(&Vec::from_iter((0..40).chain(0..19)), true);
+        drafter.advance(&[19], Vec::new(), 3);
+        let plan = Policy::default().plan(&[(&drafter, 3)], 128, 3);
+        assert_eq!((&plan.drafts[0][..], plan.steps), (&[20, 21, 22][..], 0));
     }
 
     #[test]

@@ -11,14 +11,15 @@ use std::thread::{self, JoinHandle};
 pub use generation::Generation;
 use prepare::{Frontend, check_tokens, invalid};
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
-use strata_model::{Chat, Model, Prompt, ReplyOptions, ReplyParser, Tokenizer};
+use strata_model::{Chat, Model, Pixels, ReplyOptions, ReplyParser, Tokenizer};
 
 use crate::drafting::Drafter;
+use crate::prompt::Prompt;
 use crate::runner::{Runner, RunnerError, RunnerInfo, RunnerOptions};
 use crate::scheduler::{Job, Limits, Scheduler, SharedStats};
 use crate::{Error, Input, Request, Result, Stats};
 
-/// How an [`Engine`] is set up. None of these changes a reply.
+/// How an [`Engine`] is set up. Only the runner's options and the picture size can change a reply.
 #[derive(Clone, Debug)]
 pub struct EngineOptions {
     /// The device and the context.
@@ -33,6 +34,8 @@ pub struct EngineOptions {
     pub max_queue: usize,
     /// The RAM that parked checkpoints of the prefix cache may take. Zero turns the cache off.
     pub cache_bytes: usize,
+    /// Larger pictures are shrunk to this many pixels, of which 1,024 make a token.
+    pub max_picture_pixels: usize,
 }
 
 impl Default for EngineOptions {
@@ -44,16 +47,21 @@ impl Default for EngineOptions {
             parallel: 32,
             max_queue: 256,
             cache_bytes: 8 << 30,
+            max_picture_pixels: Pixels::USUAL,
         }
     }
 }
 
 impl EngineOptions {
     pub(crate) fn check(&self) -> Result<()> {
-        for (name, value, most) in [("--spec", self.spec, ROW_TILE), ("--parallel", self.parallel, MAX_GENERATED_ROWS)]
-        {
-            if !(1..=most as usize).contains(&value) {
-                return Err(invalid(format!("{name} is {value}, but must be from 1 to {most}")));
+        let ranges = [
+            ("--spec", self.spec, 1, ROW_TILE as usize),
+            ("--parallel", self.parallel, 1, MAX_GENERATED_ROWS as usize),
+            ("--max-picture-pixels", self.max_picture_pixels, Pixels::LEAST, Pixels::MOST),
+        ];
+        for (name, value, least, most) in ranges {
+            if !(least..=most).contains(&value) {
+                return Err(invalid(format!("{name} is {value}, but must be from {least} to {most}")));
             }
         }
         Ok(())
@@ -100,7 +108,7 @@ impl Engine {
     pub fn load(model: &Model, options: &EngineOptions, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
         options.check()?;
         let (frontend, runner) = thread::scope(|scope| {
-            let frontend = scope.spawn(|| Frontend::new(model));
+            let frontend = scope.spawn(|| Frontend::new(model, options.max_picture_pixels));
             let runner = Runner::load(model, &options.runner, progress);
             (frontend.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), runner)
         });
@@ -148,10 +156,11 @@ impl Engine {
 
     /// The length of the prompt that an input makes.
     pub fn count_tokens(&self, input: &Input) -> Result<usize> {
-        Ok(self.shared.frontend.prompt(input)?.tokens.len())
+        let frontend = &self.shared.frontend;
+        frontend.gallery.length(&frontend.prompt(input)?)
     }
 
-    /// Checks a request and queues it. Rendering, tokenising and compiling its grammar take place on this thread.
+    /// Checks a request and queues it. Its text, pictures and grammar are prepared on this thread.
     pub fn submit(&self, request: Request) -> Result<Generation> {
         let Self { shared, options, .. } = self;
         let ahead = shared.requests.fetch_add(1, Ordering::Relaxed);
@@ -165,15 +174,12 @@ impl Engine {
         let frontend = &shared.frontend;
         frontend.check(&request)?;
         let prompt = frontend.prompt(&request.input)?;
-        let (length, context) = (prompt.tokens.len(), self.info.context);
+        let (length, context) = (frontend.gallery.length(&prompt)?, self.info.context);
         if length == 0 {
             return Err(invalid("the prompt is empty"));
         }
         if length >= context {
             return Err(Error::ContextOverflow { prompt: length, context });
-        }
-        if !prompt.pictures.is_empty() {
-            return Err(invalid("this model has no vision tower, so it cannot be given pictures"));
         }
         check_tokens(prompt.tokens.iter().copied(), self.info.vocabulary)?;
 
@@ -185,10 +191,12 @@ impl Engine {
             stop: request.stop.clone(),
             raw: !matches!(request.input, Input::Chat(_)),
         };
+        let sampling = frontend.sampling(&request, &prompt)?;
+        let prompt = frontend.gallery.expand(prompt)?;
         let (updates, receiver) = flume::unbounded();
         let job = Job {
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(context - length),
-            sampling: frontend.sampling(&request, &prompt)?,
+            sampling,
             stop_tokens: if endless { Vec::new() } else { frontend.tokenizer.stop_ids().to_vec() },
             constraint,
             drafter: Drafter::new(&prompt.tokens, options.lookup && options.spec > 1),

@@ -7,6 +7,7 @@ use strata_kernels::ops::MAX_ALTERNATIVES;
 use strata_model::{Architecture, Chat, ChatTemplate, Model, Prompt, RecommendedSampling, Tokenizer, Tool};
 
 use crate::constraint::{Calls, Constraint, Grammars, Phase};
+use crate::prompt::Gallery;
 use crate::runner::{MAX_LOGIT_BIAS, Sampling};
 use crate::{Error, Input, Request, Result, SamplingOptions, ToolChoice};
 
@@ -21,16 +22,20 @@ pub(super) struct Frontend {
     template: Option<ChatTemplate>,
     /// Made on first use, since indexing a large vocabulary takes a while.
     grammars: OnceLock<Result<Grammars>>,
+    pub gallery: Gallery,
+    has_tower: bool,
     defaults: Defaults,
     vocabulary: usize,
 }
 
 impl Frontend {
-    pub(super) fn new(model: &Model) -> Result<Self> {
+    pub(super) fn new(model: &Model, max_pixels: usize) -> Result<Self> {
         Ok(Self {
             tokenizer: Arc::new(model.tokenizer()?),
             template: model.chat_template()?,
             grammars: OnceLock::new(),
+            gallery: Gallery::new(max_pixels),
+            has_tower: model.vision.is_some(),
             defaults: Defaults::of(model),
             vocabulary: model.vocabulary,
         })
@@ -38,6 +43,13 @@ impl Frontend {
 
     pub(super) fn prompt(&self, input: &Input) -> Result<Prompt> {
         let tokens = match input {
+            Input::Chat(chat)
+                if !self.has_tower && chat.messages.iter().any(|turn| turn.pictures().next().is_some()) =>
+            {
+                return Err(invalid(
+                    "this model has no vision tower, so it takes no pictures: give its file with --mmproj",
+                ));
+            }
             Input::Chat(chat) => return Ok(self.template()?.prompt(&self.tokenizer, chat)?),
             Input::Text(text) => self.tokenizer.bos().into_iter().chain(self.tokenizer.encode(text)).collect(),
             Input::Tokens(tokens) => tokens.clone(),
@@ -46,8 +58,8 @@ impl Frontend {
     }
 
     /// A conversation as the prompt of its next request will begin.
-    pub(super) fn history(&self, chat: &Chat) -> Result<Prompt> {
-        Ok(self.template()?.history(&self.tokenizer, chat)?)
+    pub(super) fn history(&self, chat: &Chat) -> Result<crate::prompt::Prompt> {
+        self.gallery.expand(self.template()?.history(&self.tokenizer, chat)?)
     }
 
     fn template(&self) -> Result<&ChatTemplate> {

@@ -1,8 +1,10 @@
 //! What the scheduler needs of a device. [`Runner`] provides it, and the tests put a small model in its place.
 
-use strata_model::Prompt;
+use std::sync::Arc;
 
-use crate::runner::{Outcome, Parked, Run, Runner, RunnerError, Sequence};
+use strata_model::Pixels;
+
+use crate::runner::{Outcome, Parked, Picture, Run, Runner, RunnerError, Sequence};
 
 pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
 
@@ -16,7 +18,8 @@ pub(crate) trait Backend {
     fn fork(&mut self, sequence: &Self::Sequence) -> Result<Option<Self::Sequence>>;
     fn park(&mut self, sequence: &Self::Sequence) -> Result<Self::Parked>;
     fn restore(&mut self, parked: &Self::Parked) -> Result<Option<Self::Sequence>>;
-    fn read(&mut self, sequence: &mut Self::Sequence, prompt: &Prompt, end: usize) -> Result<()>;
+    fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>>;
+    fn read(&mut self, sequence: &mut Self::Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()>;
     fn generate(&mut self, runs: &mut [Run<'_, Self::Sequence>], draft_steps: usize) -> Result<Vec<Outcome>>;
     fn parked_bytes(&self) -> usize;
     /// The share of the memory for sequences that is taken.
@@ -47,8 +50,12 @@ impl Backend for Runner {
         Runner::restore(self, parked)
     }
 
-    fn read(&mut self, sequence: &mut Sequence, prompt: &Prompt, end: usize) -> Result<()> {
-        Runner::read(self, sequence, &prompt.tokens, end, &[])
+    fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>> {
+        Runner::encode(self, pixels)
+    }
+
+    fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()> {
+        Runner::read(self, sequence, tokens, end, pictures)
     }
 
     fn generate(&mut self, runs: &mut [Run<'_>], draft_steps: usize) -> Result<Vec<Outcome>> {

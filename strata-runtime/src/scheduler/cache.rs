@@ -6,9 +6,8 @@
 
 use std::sync::Arc;
 
-use strata_model::Prompt;
-
 use super::backend::{Backend, Result};
+use crate::prompt::Prompt;
 
 /// Idle time parks checkpoints while more than this share of the memory for sequences is taken, so that requests
 /// seldom wait for it.
@@ -41,7 +40,7 @@ struct Checkpoint<B: Backend> {
 impl<B: Backend> Checkpoint<B> {
     fn begins(&self, prompt: &Prompt, limit: usize) -> bool {
         let length = self.mark.length;
-        length <= limit && self.prompt.tokens[..length] == prompt.tokens[..length]
+        length <= limit && self.prompt.common_length(prompt, length) == length
     }
 
     fn is_resident(&self) -> bool {
@@ -167,7 +166,7 @@ impl<B: Backend> PrefixCache<B> {
         }
         let turns = &prompt.boundaries;
         let from_end = |back: usize| turns.iter().rev().nth(back).copied();
-        let branch = self.checkpoints.iter().map(|old| common_length(&old.prompt, prompt, old.mark.length)).max();
+        let branch = self.checkpoints.iter().map(|old| old.prompt.common_length(prompt, old.mark.length)).max();
         let mut wanted = [
             // The system prompt's end, and the place where this prompt parts from an earlier one.
             (turns.first().copied().filter(|_| turns.len() > 1), true, worth),
@@ -250,12 +249,4 @@ impl<B: Backend> PrefixCache<B> {
             above = mark.length;
         }
     }
-}
-
-/// How many of their first `limit` tokens two prompts share.
-fn common_length(a: &Prompt, b: &Prompt, limit: usize) -> usize {
-    const BLOCK: usize = 256;
-    let (a, b) = (&a.tokens[..limit], &b.tokens);
-    let skipped = BLOCK * a.chunks_exact(BLOCK).zip(b.chunks_exact(BLOCK)).take_while(|(a, b)| a == b).count();
-    skipped + a[skipped..].iter().zip(&b[skipped..]).take_while(|(a, b)| a == b).count()
 }

@@ -18,11 +18,11 @@ pub(crate) use backend::Backend;
 use backend::Result;
 use cache::{Mark, PrefixCache};
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
-use strata_model::Prompt;
 pub(crate) use stream::{End, Job, Tokens, Update};
 use stream::{State, Stream};
 
 use crate::drafting::{Policy, Shape};
+use crate::prompt::Prompt;
 use crate::runner::{Run, RunnerInfo};
 use crate::{EngineOptions, Error, Stats};
 
@@ -120,7 +120,8 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         }
     }
 
-    pub(crate) fn add(&mut self, job: Job) {
+    pub(crate) fn add(&mut self, mut job: Job) {
+        self.policy.introduce(&mut job.drafter);
         // The request has overtaken the reading of its own history.
         self.histories.retain(|history| !job.prompt.tokens.starts_with(&history.tokens));
         self.streams.push(Stream::new(job));
@@ -256,14 +257,21 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         let stream = &mut self.streams[index];
         let Some(mut sequence) = stream.take_sequence() else { return Ok(()) };
         let mark = stream.marks[0];
-        stream.length = mark.length.min(stream.length + if awaited { self.limits.slice } else { self.limits.chunk });
-        self.backend.read(&mut sequence, &stream.job.prompt, stream.length)?;
-        if stream.length == mark.length {
+        let end = mark.length.min(stream.length + if awaited { self.limits.slice } else { self.limits.chunk });
+        // The tower borrows memory, and its lack fails only this request. A real fault shows again at the next step.
+        if let Err(error) = stream.encode_pictures(self.backend, end) {
+            stream.fail(error.into());
+            return Ok(());
+        }
+        self.backend.read(&mut sequence, &stream.job.prompt.tokens, end, &stream.pictures)?;
+        stream.pictures.retain(|picture| end < picture.start + picture.rows * picture.columns);
+        stream.length = end;
+        if end == mark.length {
             self.cache.save(self.backend, &sequence, &stream.job.prompt, stream.marks.remove(0))?;
         }
         stream.run(sequence);
         stream.report_progress();
-        self.windows_owed = if stream.length == mark.length { 1 } else { WINDOWS_PER_SLICE };
+        self.windows_owed = if end == mark.length { 1 } else { WINDOWS_PER_SLICE };
         self.just_read = true;
         Ok(())
     }
@@ -352,8 +360,10 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         let last = history.tokens.len() - 1;
         if let Some((mut sequence, cached)) = self.cache.resume(self.backend, &history)? {
             let length = last.min(cached + self.limits.slice);
-            if length > cached && self.cache.reserve(self.backend, &mut sequence, length)? {
-                self.backend.read(&mut sequence, &history, length)?;
+            // A picture still to be read means that the request's own checkpoint has gone, and is not worth the tower.
+            let is_text = history.pictures.last().is_none_or(|picture| picture.end() <= cached);
+            if length > cached && is_text && self.cache.reserve(self.backend, &mut sequence, length)? {
+                self.backend.read(&mut sequence, &history.tokens, length, &[])?;
                 self.cache.save(self.backend, &sequence, &history, Mark { length, shared: false })?;
                 self.just_read = true;
                 if (length..last).contains(&self.cache.cached_length(&history)) {

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use strata_model::Prompt;
-
-use super::backend::Backend;
+use super::backend::{Backend, Result};
 use super::cache::Mark;
 use crate::constraint::Constraint;
 use crate::drafting::Drafter;
-use crate::runner::{Logprobs, Outcome, Sampling};
+use crate::prompt::Prompt;
+use crate::runner::{Logprobs, Outcome, Picture, Sampling};
 use crate::{Error, Progress, Stats};
 
 /// A request that has been tokenised and checked.
@@ -68,6 +67,8 @@ pub(super) struct Stream<B: Backend> {
     pub cached: usize,
     /// The checkpoints still to leave, nearest first.
     pub marks: Vec<Mark>,
+    /// The encoded pictures that the reading has reached and not yet passed.
+    pub pictures: Vec<Picture>,
     /// The input of the next generated row: the prompt's last token, and then the latest one sampled.
     pub pending: u32,
     /// The tokens still allowed.
@@ -77,7 +78,16 @@ pub(super) struct Stream<B: Backend> {
 impl<B: Backend> Stream<B> {
     pub(super) fn new(job: Job) -> Self {
         let pending = job.prompt.tokens[job.prompt.tokens.len() - 1];
-        Self { state: State::Queued, length: 0, cached: 0, marks: Vec::new(), pending, allowance: job.max_tokens, job }
+        Self {
+            state: State::Queued,
+            length: 0,
+            cached: 0,
+            marks: Vec::new(),
+            pictures: Vec::new(),
+            pending,
+            allowance: job.max_tokens,
+            job,
+        }
     }
 
     pub(super) fn is_generating(&self) -> bool {
@@ -98,6 +108,19 @@ impl<B: Backend> Stream<B> {
             State::Reading(sequence) | State::Generating(sequence) => Some(sequence),
             _ => None,
         }
+    }
+
+    /// Encodes the pictures that lie in the prompt's next tokens up to `end`, unless that has been done.
+    pub(super) fn encode_pictures(&mut self, backend: &mut B, end: usize) -> Result<()> {
+        for placed in self.job.prompt.pictures.iter().filter(|placed| self.length < placed.end() && placed.start < end)
+        {
+            if self.pictures.last().is_none_or(|last| last.start < placed.start) {
+                let (start, pixels) = (placed.start, placed.pixels());
+                let embeddings = backend.encode(pixels)?;
+                self.pictures.push(Picture { start, rows: pixels.rows(), columns: pixels.columns(), embeddings });
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn report_progress(&self) {

@@ -4,8 +4,6 @@ use strata_runtime::{Event, Generation, TokenLogprobs};
 
 use super::*;
 
-const CUDA: DeviceChoice = DeviceChoice::Cuda(None);
-
 fn plain(device: DeviceChoice) -> Engine {
     load(&EngineOptions { spec: 1, parallel: 1, cache_bytes: 0, ..options(device) })
 }
@@ -22,7 +20,7 @@ fn record(reply: Generation) -> (Vec<TokenLogprobs>, Finish) {
     panic!("the events ended without a finish");
 }
 
-fn run(engine: &Engine, request: &Request) -> (Vec<TokenLogprobs>, Finish) {
+pub(super) fn run(engine: &Engine, request: &Request) -> (Vec<TokenLogprobs>, Finish) {
     record(engine.submit(request.clone()).unwrap())
 }
 
@@ -118,23 +116,6 @@ fn the_reference_cases_come_out(device: DeviceChoice) {
         assert_eq!(reply.tokens(), ids(&case["greedy_ids"]), "{}", case["name"]);
         assert_eq!(reply.message().text(), case["greedy_text"]);
     }
-}
-
-macro_rules! on_both_devices {
-    ($($check:ident),*) => {$(
-        mod $check {
-            #[test]
-            fn cpu() {
-                super::$check(super::DeviceChoice::Cpu);
-            }
-
-            #[test]
-            #[ignore = "needs a GPU"]
-            fn cuda() {
-                super::$check(super::CUDA);
-            }
-        }
-    )*};
 }
 
 on_both_devices!(

@@ -1,8 +1,27 @@
 //! The engine as a library's user sees it, on a tiny trained model.
 
+/// Makes two tests of each function that takes a device.
+macro_rules! on_both_devices {
+    ($($check:ident),*) => {$(
+        mod $check {
+            #[test]
+            fn cpu() {
+                super::$check(super::DeviceChoice::Cpu);
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn cuda() {
+                super::$check(super::DeviceChoice::Cuda(None));
+            }
+        }
+    )*};
+}
+
 mod constraints;
 mod exactness;
 mod measuring;
+mod pictures;
 mod requests;
 
 use serde_json::{Value, json};

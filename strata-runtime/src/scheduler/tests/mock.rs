@@ -5,10 +5,11 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use strata_model::Prompt;
+use strata_model::Pixels;
 
-use crate::runner::{Outcome, Run, RunnerError};
+use crate::runner::{Outcome, Picture, Run, RunnerError};
 use crate::scheduler::backend::{Backend, Result};
 
 pub(super) const PAGE: usize = 16;
@@ -64,6 +65,7 @@ pub(super) struct Sequence {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
+    Encode,
     Read(usize),
     Window { runs: usize },
 }
@@ -122,10 +124,15 @@ impl Backend for Mock {
         Ok(self.copy(parked, 0))
     }
 
-    fn read(&mut self, sequence: &mut Sequence, prompt: &Prompt, end: usize) -> Result<()> {
-        assert!(sequence.length < end && end < prompt.tokens.len() && end <= (sequence.units.len() - 1) * PAGE);
+    fn encode(&mut self, _: &Pixels) -> Result<Arc<[f32]>> {
+        self.steps.push(Step::Encode);
+        if self.broken { Err(RunnerError::NoSequenceMemory) } else { Ok(Arc::default()) }
+    }
+
+    fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, _: &[Picture]) -> Result<()> {
+        assert!(sequence.length < end && end < tokens.len() && end <= (sequence.units.len() - 1) * PAGE);
         self.steps.push(Step::Read(end - sequence.length));
-        let tokens = &prompt.tokens[sequence.length..end];
+        let tokens = &tokens[sequence.length..end];
         sequence.state = tokens.iter().fold(sequence.state, |state, &token| mix(state, token, false));
         sequence.length = end;
         Ok(())

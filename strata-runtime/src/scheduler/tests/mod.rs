@@ -6,6 +6,7 @@ use mock::{Mock, PAGE, Step, VOCABULARY, reply};
 
 use super::*;
 use crate::drafting::Drafter;
+use crate::prompt::Gallery;
 use crate::runner::Sampling;
 
 const LIMITS: Limits = Limits {
@@ -295,6 +296,42 @@ fn a_long_conversation_keeps_few_checkpoints() {
     }
     assert!(scheduler.stats().checkpoints < 20, "{}", scheduler.stats().checkpoints);
     assert!(scheduler.serve(&[&conversation[..3000], &[1, 2, 3]].concat(), &[]) >= 2000);
+}
+
+/// A prompt with a picture of 70 cells after its first 50 tokens, and `after` tokens of text behind it.
+fn illustrated(gallery: &Gallery, name: &str, after: usize) -> Prompt {
+    let file = std::fs::read(format!("../tests/fixtures/conformance/{name}")).unwrap();
+    let pictures = vec![(50, file.into())];
+    let boundaries = vec![50, 51];
+    let prompt =
+        gallery.expand(strata_model::Prompt { tokens: text(1, 51 + after), pictures, boundaries, thinking: false });
+    prompt
+        .inspect(|prompt| assert_eq!((prompt.tokens.len(), &prompt.boundaries[..]), (120 + after, &[50, 120][..])))
+        .unwrap()
+}
+
+#[test]
+fn a_picture_is_encoded_once_and_another_never_matches_it() {
+    let (mut mock, gallery) = (Mock::new(AMPLE), Gallery::new(1 << 21));
+    let mut scheduler = Scheduler::on(&mut mock, Limits { chunk: 16, ..LIMITS });
+    for (name, after, cached, encoded) in
+        [("vision.png", 10, 0, 1), ("vision.png", 20, 129, 0), ("vision.resized.png", 20, 50, 1)]
+    {
+        let client = scheduler.ask(illustrated(&gallery, name, after), 5);
+        scheduler.drain();
+        let steps = scheduler.backend.steps.drain(..);
+        assert_eq!((client.check(), steps.filter(|step| *step == Step::Encode).count()), (cached, encoded));
+    }
+}
+
+#[test]
+fn a_picture_that_cannot_be_encoded_fails_only_its_request() {
+    let (mut mock, gallery) = (Mock::new(AMPLE), Gallery::new(1 << 21));
+    mock.broken = true;
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
+    let client = scheduler.ask(illustrated(&gallery, "vision.png", 10), 5);
+    scheduler.drain();
+    assert!(matches!(client.updates.try_iter().last(), Some(Update::Failed(Error::Runner(_)))));
 }
 
 #[test]
