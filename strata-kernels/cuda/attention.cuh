@@ -14,7 +14,7 @@ constexpr uint32_t GROUP_BLOCKS = 16;
 
 /// The indexer's scores, for some consecutive rows. They are never negative, so their bits sort as they do.
 struct Scores {
-    /// `stride` for each row. Those from the row's last block to the end of its group are zero.
+    /// `stride` for each row. Those from the row's last block to the end of its page are zero.
     float* blocks;
     /// The best of each group, `stride / GROUP_BLOCKS` for each row.
     float* groups;

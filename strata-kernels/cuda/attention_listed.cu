@@ -47,16 +47,16 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
     __shared__ StagedOctet<WIDTH> values[TILE_OCTETS];
     __shared__ float4 tile_scores[TILE_OCTETS][WARP];
     const uint32_t warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
-    const uint32_t at = first_row + blockIdx.y, group = op.heads / op.kv_heads;
-    const uint32_t kv_head = blockIdx.z % op.kv_heads, skipped = blockIdx.z / op.kv_heads * QUERY_TILE;
+    const uint32_t at = first_row + blockIdx.x, group = op.heads / op.kv_heads;
+    const uint32_t kv_head = blockIdx.y % op.kv_heads, skipped = blockIdx.y / op.kv_heads * QUERY_TILE;
     const uint32_t first_head = kv_head * group + skipped, heads = min(group - skipped, QUERY_TILE);
     const Row& row = op.window.rows[at];
     const Page* pages = row.pages;
     const uint32_t tokens = listed_tokens(op, row), each = partials.means ? split_tokens(tokens) : tokens;
-    const uint32_t begin = blockIdx.x * each, end = min(begin + each, tokens);
+    const uint32_t begin = blockIdx.z * each, end = min(begin + each, tokens);
     if (begin >= end) return wait_for_inputs();
     const Lists list =
-        row.index >= first_sparse_index(op) ? lists + size_t(blockIdx.y) * (op.indexer.budget_blocks + 1) : nullptr;
+        row.index >= first_sparse_index(op) ? lists + size_t(blockIdx.x) * (op.indexer.budget_blocks + 1) : nullptr;
 
     prepare_queries<WIDTH>(op, queries + warp * WARP_QUERIES, WARP_QUERIES,
                            [&](uint32_t i) { return Query{at, first_head + min(warp * WARP_QUERIES + i, heads - 1)}; });
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
     for (int half = 0; half < 2; ++half) {
         if (first_chunk >= CHUNKS || g + 8 * half >= heads) break;
         const Query query{at, first_head + g + 8 * half};
-        const size_t split = partials.first_of(op, query) + blockIdx.x;
+        const size_t split = partials.first_of(op, query) + blockIdx.z;
 #pragma unroll
         for (int chunk = 0; chunk < WARP_CHUNKS; ++chunk) {
             const uint32_t slice = (first_chunk + chunk) * CHUNK_SLICES + t;
@@ -217,8 +217,9 @@ void start_listed(const Attention& op, Launch& launch, Span rows, Lists lists) {
         partials = {take_scratch<uint4>(launch, count * op.head_width / SLICE_VALUES),
                     take_scratch<float>(launch, count), splits};
     }
-    // One KV head's rows run together, so that the cache holds more of what they share.
-    const dim3 grid(partials.stride, rows.count, divide_up(op.heads / op.kv_heads, QUERY_TILE) * op.kv_heads);
+    // One KV head's rows run together, so that the cache holds more of what they share. The splits that are
+    // short or empty come last.
+    const dim3 grid(rows.count, divide_up(op.heads / op.kv_heads, QUERY_TILE) * op.kv_heads, partials.stride);
     with_head_width(op, launch, [&](auto width) {
         start(launch, attend_listed<decltype(width)::value>, {grid, FLASH_THREADS}, op, rows.first, lists, partials);
     });

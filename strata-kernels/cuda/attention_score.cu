@@ -12,11 +12,14 @@ constexpr uint32_t WARPS = 8;
 constexpr uint32_t CHUNKS = INDEXER_SLICES / CHUNK_SLICES;
 /// The blocks that the warps of a thread block score together.
 constexpr uint32_t SWATH_BLOCKS = WARPS * STRIP_BLOCKS;
-/// The rows of a prompt that share one load of a strip.
-constexpr uint32_t SHARING_ROWS = 128;
+/// The most rows of a prompt that share one load of a strip.
+constexpr uint32_t MAX_SHARING_ROWS = 128;
 /// The most blocks that a run of generated rows completes.
 constexpr uint32_t FRESH_BLOCKS = 2;
 static_assert(ROW_TILE == 8 && FRESH_BLOCKS * BLOCK_TOKENS == ROW_TILE && WARPS == ROW_TILE);
+
+/// Whole pages are scored, so that the selection may read a little past a row's last block and group.
+DEVICE uint32_t scored_blocks(uint32_t index) { return divide_up(visible_blocks(index), PAGE_BLOCKS) * PAGE_BLOCKS; }
 
 /// Lane `4 g + t` holds slice `t` of each chunk of blocks `4 g` to `4 g + 3`.
 struct Strip {
@@ -81,18 +84,19 @@ __global__ void __launch_bounds__(WARPS* WARP) append_rows(const Attention op, S
 }
 
 __global__ void __launch_bounds__(WARPS* WARP, 2)
-    score_prompt(const Attention op, Span rows, const uint4* queries, Scores scores) {
+    score_prompt(const Attention op, Span rows, uint32_t sharing, const uint4* queries, Scores scores) {
     __shared__ uint4 tiles[2][MAX_INDEXER_HEADS * OCTET_SLICES];
-    const uint32_t first = blockIdx.y * SHARING_ROWS, end = min(rows.count, first + SHARING_ROWS);
+    const uint32_t first = blockIdx.y * sharing, end = min(rows.count, first + sharing);
     const Row& row = op.window.rows[rows.first];
-    const uint32_t index = row.index, visible = visible_blocks(index + end - 1);
+    const uint32_t index = row.index, extent = scored_blocks(index + end - 1);
     const uint32_t start = blockIdx.x * SWATH_BLOCKS + threadIdx.x / WARP * STRIP_BLOCKS;
     const uint32_t tile_slices = op.indexer.heads * OCTET_SLICES;
-    const uint4* keys = strip_address(op, row.pages, min(start, visible - 1));
+    const uint4* keys = strip_address(op, row.pages, min(start, extent - 1));
     wait_for_inputs();
-    if (blockIdx.x * SWATH_BLOCKS >= visible) return;
+    if (blockIdx.x * SWATH_BLOCKS >= extent) return;
 
     const auto stage = [&](uint32_t tile) {
+#pragma unroll 1
         for (uint32_t i = threadIdx.x; i < tile_slices; i += WARPS * WARP)
             copy_async(&tiles[tile % 2][i], queries + size_t(tile) * tile_slices + i);
         commit_copies();
@@ -105,7 +109,7 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
         wait_for_copies<0>();
         __syncthreads();
         if (at + ROW_TILE < end) stage(at / ROW_TILE + 1);
-        if (start < visible)
+        if (start < extent)
             strip.score(tiles[at / ROW_TILE % 2], op.indexer.heads, start, index + at, {at, end - at}, scores);
     }
 }
@@ -152,14 +156,15 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
     const Page* pages = row.pages;
     const uint32_t index = row.index, length = row.run_length;
     const uint32_t old = index / BLOCK_TOKENS, visible = visible_blocks(index + length - 1);
-    if (share.parts == 0 || share.part * SWATH_BLOCKS >= visible) return wait_for_inputs();
+    const uint32_t extent = scored_blocks(index + length - 1);
+    if (share.parts == 0 || share.part * SWATH_BLOCKS >= extent) return wait_for_inputs();
 
     Strip strip;
     const uint32_t step = share.parts * SWATH_BLOCKS;
     uint32_t start = share.part * SWATH_BLOCKS + warp * STRIP_BLOCKS;
     const auto fetch = [&] {
-        if (start < visible) strip.load(strip_address(op, pages, start));
-        if (start + step < visible)
+        if (start < extent) strip.load(strip_address(op, pages, start));
+        if (start + step < extent)
             prefetch(strip_address(op, pages, start + step), STRIP_BLOCKS * INDEXER_SLICES * sizeof(uint4), lane, WARP);
     };
     fetch();
@@ -174,7 +179,7 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
         wait_for_inputs();
     __syncthreads();
 
-    for (; start < visible; start += step, fetch()) {
+    for (; start < extent; start += step, fetch()) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const uint32_t past_old = start + lane / 4 * 4 + i - old;
@@ -196,8 +201,11 @@ void start_append(const Attention& op, Launch& launch, Span scored, uint4* queri
 
 void start_scoring(const Attention& op, Launch& launch, Span rows, const uint4* queries, Scores scores) {
     const uint32_t last = op.window.depth - op.window.count + rows.first + rows.count - 1;
-    const dim3 grid(divide_up(visible_blocks(last), SWATH_BLOCKS), divide_up(rows.count, SHARING_ROWS));
-    start(launch, score_prompt, {grid, WARPS * WARP}, op, rows, queries, scores);
+    const uint32_t swaths = divide_up(visible_blocks(last), SWATH_BLOCKS);
+    const uint32_t tiles = divide_up(swaths * divide_up(rows.count, ROW_TILE), 2 * launch.multiprocessors);
+    const uint32_t sharing = std::min(tiles * ROW_TILE, MAX_SHARING_ROWS);
+    const dim3 grid(swaths, divide_up(rows.count, sharing));
+    start(launch, score_prompt, {grid, WARPS * WARP}, op, rows, sharing, queries, scores);
 }
 
 void start_append_and_scoring(const Attention& op, Launch& launch, Scores scores) {

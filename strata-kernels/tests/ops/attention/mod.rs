@@ -58,7 +58,7 @@ fn both_kinds_match_the_reference(rig: &Rig) {
 
 fn deep_rows_match_the_reference(rig: &Rig) {
     check_at(rig, Sizes { budget: 512, ..NARROW }, 2040, 20, 8);
-    check_at(rig, Sizes { budget: 512, ..NARROW }, 35_000, 12, 12);
+    check_at(rig, Sizes { budget: 1024, ..NARROW }, 65_530, 12, 12);
     check_at(rig, Sizes { indexer_heads: 0, ..NARROW }, 9000, 3, 3);
 }
 
