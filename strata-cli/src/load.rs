@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use strata_model::{Draft, Model, Pixels};
-use strata_runtime::runner::{DeviceChoice, Runner, RunnerInfo, RunnerOptions};
+use strata_runtime::runner::{CacheFormat, DeviceChoice, Runner, RunnerInfo, RunnerOptions};
 use strata_runtime::{Engine, EngineOptions};
 
 use crate::hub::names::{self, Name};
@@ -47,6 +47,9 @@ pub struct ModelArgs {
     /// The most tokens in a conversation [default: the model's native length, or the most that fits]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
     max_context: Option<u32>,
+    /// How keys and values are stored: f16, or int8 for half the memory at a slight loss
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    kv: CacheFormat,
     /// The most GPU memory to hold, such as 12GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     vram: Option<usize>,
@@ -123,6 +126,7 @@ impl ModelArgs {
             threads: self.threads.map_or(0, usize::from),
             max_context: self.max_context.map(|tokens| tokens as usize),
             vram: self.vram,
+            cache: self.kv,
             ..RunnerOptions::default()
         };
         let options = EngineOptions {

@@ -53,20 +53,30 @@ __host__ __device__ inline uint32_t visible_blocks(uint32_t index) { return (ind
 
 // A layer's page is ordered by KV head, block, key or value, chunk, token and slice. Within a token's chunk, the
 // 4 x 4 pairs of values are transposed: a lane's slice of a key is then its B fragments for two steps, and its sums
-// over a chunk of values are eight neighbouring outputs. Offsets count slices.
+// over a chunk of values are eight neighbouring outputs. An 8-bit cache has two chunks in the place of
+// one, and its block's keys and values are each followed by their tokens' scales. Offsets count 16 bytes.
 
 /// From one chunk of a token to the next.
 constexpr uint32_t CHUNK_STRIDE = BLOCK_TOKENS * CHUNK_SLICES;
 
 /// From a block's keys to its values, and from those to the next block.
-DEVICE uint32_t half_block(uint32_t width) { return BLOCK_TOKENS * width / SLICE_VALUES; }
+DEVICE uint32_t half_block(uint32_t width, CacheFormat format) {
+    return BLOCK_TOKENS * (format == CACHE_FORMAT_INT8 ? width + CACHE_SCALE_BYTES : 2 * width) / sizeof(uint4);
+}
 
-DEVICE uint32_t head_offset(uint32_t kv_head, uint32_t width) { return kv_head * PAGE_BLOCKS * 2 * half_block(width); }
+DEVICE uint32_t head_offset(uint32_t kv_head, uint32_t width, CacheFormat format) {
+    return kv_head * PAGE_BLOCKS * 2 * half_block(width, format);
+}
+
+/// Bytes from a block's 8-bit keys or values to one token's scales.
+DEVICE uint32_t scales_offset(uint32_t width, uint32_t token) {
+    return BLOCK_TOKENS * width + token % BLOCK_TOKENS * CACHE_SCALE_BYTES;
+}
 
 /// A block of the first KV head.
 DEVICE uint4* block_address(const Attention& op, const Page* pages, uint32_t block) {
     uint4* page = reinterpret_cast<uint4*>(pages[block / PAGE_BLOCKS].keys_values + op.page_offset);
-    return page + block % PAGE_BLOCKS * 2 * half_block(op.head_width);
+    return page + block % PAGE_BLOCKS * 2 * half_block(op.head_width, op.cache);
 }
 
 struct Slice {

@@ -75,10 +75,34 @@ DEVICE void prepare_indexer_queries(const Attention& op, uint32_t at, uint4* til
     }
 }
 
-/// Stores a lane's slice as one pair in each of its chunk's slices.
-DEVICE void store_transposed(uint4* token, uint32_t slice, uint4 pairs) {
-    uint32_t* first = reinterpret_cast<uint32_t*>(token + slice / CHUNK_SLICES * CHUNK_STRIDE) + slice % CHUNK_SLICES;
-    first[0] = pairs.x, first[4] = pairs.y, first[8] = pairs.z, first[12] = pairs.w;
+/// Stores a lane's slice of a key or value among its block's, as one pair in each of its chunk's slices. The whole
+/// warp calls it.
+DEVICE void store_slice(const Attention& op, uint4* block, uint32_t token, uint32_t slice, uint4 pairs) {
+    const uint32_t chunk = slice / CHUNK_SLICES;
+    uint4* start = block + token % BLOCK_TOKENS * CHUNK_SLICES;
+    if (op.cache == CACHE_FORMAT_F16) {
+        uint32_t* first = reinterpret_cast<uint32_t*>(start + chunk * CHUNK_STRIDE) + slice % CHUNK_SLICES;
+        first[0] = pairs.x, first[4] = pairs.y, first[8] = pairs.z, first[12] = pairs.w;
+        return;
+    }
+    constexpr uint32_t GROUP_SLICES = CACHE_GROUP / SLICE_VALUES;
+    static_assert(GROUP_SLICES == 2 * CHUNK_SLICES);
+    const Slice own = unpack_slice(pairs);
+    float largest = 0.f;
+#pragma unroll
+    for (const float value : own.values) largest = fmaxf(largest, fabsf(value));
+#pragma unroll
+    for (int distance = GROUP_SLICES / 2; distance; distance /= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
+    const __half scale = to_activation(fminf(largest * (1.f / 127.f), MAX_CACHE_SCALE));
+    const float inverse = __half2float(scale) > 0.f ? approximate_inverse(__half2float(scale)) : 0.f;
+    // Codes are stored with 128 added, which makes them quick to widen.
+    const auto code = [&](int i) { return min(max(__float2int_rn(own.values[i] * inverse), -127), 127) + 128; };
+    uint16_t* first = reinterpret_cast<uint16_t*>(start + chunk / 2 * CHUNK_STRIDE) + slice % GROUP_SLICES;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) first[8 * pair] = uint16_t(code(2 * pair) | code(2 * pair + 1) << 8);
+    uint8_t* scales = reinterpret_cast<uint8_t*>(block) + scales_offset(op.head_width, token);
+    if (slice % GROUP_SLICES == 0) reinterpret_cast<__half*>(scales)[slice / GROUP_SLICES] = scale;
 }
 
 /// Appends the `part`th warp's worth of a row's keys and values.
@@ -86,17 +110,17 @@ DEVICE void append_heads(const Attention& op, uint32_t at, uint32_t part) {
     const Row& row = op.window.rows[at];
     const uint32_t width = op.head_width, lanes = width / SLICE_VALUES;
     const uint32_t place = part * WARP + threadIdx.x % WARP, slice = place % lanes;
+    // Spare lanes repeat the last head.
     const uint32_t kv_head = min(place / lanes, op.kv_heads - 1);
     const Preparation prepare(op.rope, row.position, op.key_norm, lanes);
-    uint4* token = block_address(op, row.pages, row.index / BLOCK_TOKENS) + head_offset(kv_head, width) +
-                   row.index % BLOCK_TOKENS * CHUNK_SLICES;
+    const uint32_t token = row.index;
+    uint4* block = block_address(op, row.pages, token / BLOCK_TOKENS) + head_offset(kv_head, width, op.cache);
     wait_for_inputs();
     const size_t head = size_t(at) * op.kv_heads + kv_head;
     const uint4 value = slices_of(op.value, head, width)[slice];
     const uint4 key = prepare(unpack_slice(slices_of(op.key, head, width)[slice]), op.epsilon);
-    if (place / lanes != kv_head) return;
-    store_transposed(token, slice, key);
-    store_transposed(token + half_block(width), slice, value);
+    store_slice(op, block, token, slice, key);
+    store_slice(op, block + half_block(width, op.cache), token, slice, value);
 }
 
 /// A block that the run completes is pooled by its first row in the run. So only a run's first row reads the ring,

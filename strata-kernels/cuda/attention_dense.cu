@@ -10,9 +10,9 @@ constexpr uint32_t BLOCK_QUERIES = FLASH_WARPS * QUERY_TILE;
 /// Each warp loads one octet of a tile.
 constexpr uint32_t TILE_TOKENS = FLASH_WARPS * OCTET;
 
-template <uint32_t WIDTH>
+template <typename Cache>
 __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention op, uint32_t rows) {
-    constexpr uint32_t CHUNKS = WIDTH / SLICE_VALUES / CHUNK_SLICES;
+    constexpr uint32_t WIDTH = Cache::WIDTH, CHUNKS = Cache::CHUNKS;
     __shared__ union {
         QueryRow<WIDTH> queries[FLASH_WARPS][QUERY_TILE];
         StagedOctet<WIDTH> tiles[2][FLASH_WARPS];
@@ -43,21 +43,22 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
     // Tokens past the last repeat it, since what lies there may not be finite.
     const auto source = [&](uint32_t start) {
         const uint32_t token = min(start + warp * OCTET + g, last);
-        return lane_slice(block_address(op, pages, token / BLOCK_TOKENS) + head_offset(kv_head, WIDTH), token);
+        return Entry{block_address(op, pages, token / BLOCK_TOKENS) + head_offset(kv_head, WIDTH, Cache::FORMAT),
+                     token};
     };
-    const uint4* from = source(0);
+    Entry key = source(0);
     wait_for_inputs();
-    stage_octet<WIDTH>(keys[warp], from);
-    commit_copies();
+    Stager<Cache> stager;
+    stager.start(keys[warp], key);
     Softmax<WIDTH, CHUNKS> softmax(WIDTH);
     // Values load while the scores are made, and the next keys while the values are summed. Each barrier says both
     // that one tile has arrived and that no warp still reads the other.
     for (uint32_t start = 0; start <= last; start += TILE_TOKENS) {
+        stager.finish(keys[warp]);
         wait_for_copies<0>();
         __syncthreads();
-        stage_octet<WIDTH>(values[warp], from + half_block(WIDTH));
-        commit_copies();
-        from = source(start + TILE_TOKENS);
+        stager.start(values[warp], key.value<Cache>());
+        key = source(start + TILE_TOKENS);
         float scores[FLASH_WARPS][4] = {};
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; ++chunk) {
@@ -71,10 +72,10 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
                 if (start + i / 4 * OCTET + 2 * t + i % 2 > limits[i % 4 / 2]) scores[i / 4][i % 4] = -INFINITY;
         }
 
+        stager.finish(values[warp]);
         wait_for_copies<0>();
         __syncthreads();
-        if (start + TILE_TOKENS <= last) stage_octet<WIDTH>(keys[warp], from);
-        commit_copies();
+        if (start + TILE_TOKENS <= last) stager.start(keys[warp], key);
         softmax.add(scores, values, 0);
     }
 
@@ -96,7 +97,6 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
 
 void start_dense_prompt(const Attention& op, Launch& launch, uint32_t rows) {
     const uint32_t blocks = divide_up(rows * (op.heads / op.kv_heads), BLOCK_QUERIES) * op.kv_heads;
-    with_head_width(op, launch, [&](auto width) {
-        start(launch, attend_dense<decltype(width)::value>, {blocks, FLASH_THREADS}, op, rows);
-    });
+    with_cache(op, launch,
+               [&](auto cache) { start(launch, attend_dense<decltype(cache)>, {blocks, FLASH_THREADS}, op, rows); });
 }

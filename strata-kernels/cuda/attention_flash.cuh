@@ -4,8 +4,6 @@
 // of tokens that is wholly masked changes none of its bits.
 #pragma once
 
-#include <type_traits>
-
 #include "attention.cuh"
 
 constexpr uint32_t FLASH_WARPS = 4;
@@ -14,19 +12,24 @@ constexpr uint32_t QUERY_TILE = 16;
 /// Tokens in the columns of one matrix product. Lane `4 g + t` moves slice `t` of each chunk of token `g`.
 constexpr uint32_t OCTET = 8;
 
-/// Calls `visit` with the head width as a constant.
+/// What a kernel must know of the cache when it is compiled.
+template <uint32_t HEAD_WIDTH, CacheFormat CACHE_FORMAT>
+struct CacheOf {
+    static constexpr uint32_t WIDTH = HEAD_WIDTH, CHUNKS = WIDTH / SLICE_VALUES / CHUNK_SLICES;
+    static constexpr CacheFormat FORMAT = CACHE_FORMAT;
+};
+
+/// Calls `visit` with the operation's `CacheOf`.
 template <typename Visit>
-void with_head_width(const Attention& op, Launch& launch, Visit visit) {
-    switch (op.head_width) {
-        case 64:
-            return visit(std::integral_constant<uint32_t, 64>());
-        case 128:
-            return visit(std::integral_constant<uint32_t, 128>());
-        case 256:
-            return visit(std::integral_constant<uint32_t, 256>());
-        default:
-            launch.error = cudaErrorInvalidValue;
-    }
+void with_cache(const Attention& op, Launch& launch, Visit visit) {
+    const auto with_format = [&]<CacheFormat FORMAT>() {
+        if (op.head_width == 64) return visit(CacheOf<64, FORMAT>());
+        if (op.head_width == 128) return visit(CacheOf<128, FORMAT>());
+        if (op.head_width == 256) return visit(CacheOf<256, FORMAT>());
+        launch.error = cudaErrorInvalidValue;
+    };
+    if (op.cache == CACHE_FORMAT_INT8) return with_format.template operator()<CACHE_FORMAT_INT8>();
+    with_format.template operator()<CACHE_FORMAT_F16>();
 }
 
 /// One head of one row of the window.
@@ -100,19 +103,78 @@ using StagedOctet = uint4[WIDTH / SLICE_VALUES / CHUNK_SLICES][WARP];
 /// Swizzled, so that one slice of all eight tokens lies in different banks.
 DEVICE uint32_t staged_slot(uint32_t token, uint32_t slice) { return token * CHUNK_SLICES + (slice ^ token / 2); }
 
-/// Starts copying an octet. `from` is the lane's slice of its token's first chunk.
-template <uint32_t WIDTH>
-DEVICE void stage_octet(StagedOctet<WIDTH>& octet, const uint4* from) {
-    const uint32_t slot = staged_slot(threadIdx.x % WARP / 4, threadIdx.x % 4);
-#pragma unroll
-    for (uint32_t chunk = 0; chunk < WIDTH / SLICE_VALUES / CHUNK_SLICES; ++chunk)
-        copy_async(&octet[chunk][slot], from + chunk * CHUNK_STRIDE);
-}
+/// One token's key or value.
+struct Entry {
+    /// Its block's keys or values.
+    const uint4* block;
+    uint32_t token;
 
-/// The lane's first slice of a token's key, given the token's block.
-DEVICE const uint4* lane_slice(const uint4* block, uint32_t token) {
-    return block + token % BLOCK_TOKENS * CHUNK_SLICES + threadIdx.x % CHUNK_SLICES;
-}
+    DEVICE const uint4* lane_slice() const {
+        return block + token % BLOCK_TOKENS * CHUNK_SLICES + threadIdx.x % CHUNK_SLICES;
+    }
+
+    template <typename Cache>
+    DEVICE Entry value() const {
+        return {block + half_block(Cache::WIDTH, Cache::FORMAT), token};
+    }
+};
+
+/// A lane's slices of an entry, in registers as they are stored.
+template <typename Cache>
+struct Loaded {
+    static constexpr bool CODES = Cache::FORMAT == CACHE_FORMAT_INT8;
+    uint4 words[Cache::CHUNKS / (CODES ? 2 : 1)];
+    uint2 scales;
+
+    DEVICE void load(Entry entry) {
+#pragma unroll
+        for (int i = 0; i < sizeof(words) / sizeof(uint4); ++i)
+            words[i] = __ldcg(entry.lane_slice() + i * CHUNK_STRIDE);
+        const uint8_t* bytes = reinterpret_cast<const uint8_t*>(entry.block);
+        if (CODES) scales = __ldcg(reinterpret_cast<const uint2*>(bytes + scales_offset(Cache::WIDTH, entry.token)));
+    }
+
+    DEVICE uint4 slice(int chunk) const {
+        if (!CODES) return words[chunk];
+        const uint4 codes = words[chunk / 2];
+        const uint32_t scale = __byte_perm(chunk < 4 ? scales.x : scales.y, 0, chunk / 2 % 2 ? 0x3232 : 0x1010);
+        // A byte under the bits of 1024 in f16 is that much more than 1024.
+        const auto widen = [&](uint32_t four, uint32_t selector) {
+            const uint32_t raised = __byte_perm(four, 0x64, selector);
+            const __half2 pair = __hsub2(reinterpret_cast<const __half2&>(raised), __float2half2_rn(1024.f + 128.f));
+            const __half2 scaled = __hmul2(pair, reinterpret_cast<const __half2&>(scale));
+            return reinterpret_cast<const uint32_t&>(scaled);
+        };
+        const uint32_t low = chunk % 2 ? codes.z : codes.x, high = chunk % 2 ? codes.w : codes.y;
+        return {widen(low, 0x4140), widen(low, 0x4342), widen(high, 0x4140), widen(high, 0x4342)};
+    }
+};
+
+/// Brings an octet to shared memory as f16. It has arrived after `finish` and the wait for copies.
+template <typename Cache>
+struct Stager {
+    Loaded<Cache> loaded;
+
+    DEVICE static uint32_t slot() { return staged_slot(threadIdx.x % WARP / 4, threadIdx.x % 4); }
+
+    DEVICE void start(StagedOctet<Cache::WIDTH>& octet, Entry entry) {
+        if constexpr (Loaded<Cache>::CODES) {
+            loaded.load(entry);
+        } else {
+#pragma unroll
+            for (int chunk = 0; chunk < Cache::CHUNKS; ++chunk)
+                copy_async(&octet[chunk][slot()], entry.lane_slice() + chunk * CHUNK_STRIDE);
+            commit_copies();
+        }
+    }
+
+    DEVICE void finish(StagedOctet<Cache::WIDTH>& octet) const {
+        if constexpr (Loaded<Cache>::CODES) {
+#pragma unroll
+            for (int chunk = 0; chunk < Cache::CHUNKS; ++chunk) octet[chunk][slot()] = loaded.slice(chunk);
+        }
+    }
+};
 
 /// A warp's running softmax and its weighted sums over `CHUNKS` chunks of the values. Lane `4 g + t` serves queries
 /// `g` and `g + 8`, its two halves.

@@ -38,10 +38,10 @@ DEVICE uint32_t split_tokens(uint32_t tokens) {
     return max(divide_up(tokens, MAX_SPLITS * TILE_TOKENS), 1u) * TILE_TOKENS;
 }
 
-template <uint32_t WIDTH>
+template <typename Cache>
 __global__ void __launch_bounds__(FLASH_THREADS, 4)
     attend_listed(const Attention op, uint32_t first_row, Lists lists, Partials partials) {
-    constexpr uint32_t CHUNKS = WIDTH / SLICE_VALUES / CHUNK_SLICES, WARP_CHUNKS = divide_up(CHUNKS, FLASH_WARPS);
+    constexpr uint32_t WIDTH = Cache::WIDTH, CHUNKS = Cache::CHUNKS, WARP_CHUNKS = divide_up(CHUNKS, FLASH_WARPS);
     constexpr uint32_t WARP_QUERIES = QUERY_TILE / FLASH_WARPS;
     __shared__ QueryRow<WIDTH> queries[QUERY_TILE];
     __shared__ StagedOctet<WIDTH> values[TILE_OCTETS];
@@ -80,15 +80,14 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
     Softmax<WIDTH, WARP_CHUNKS> softmax(WIDTH);
     for (uint32_t start = begin; start < end; start += TILE_TOKENS) {
         // Only one warp needs a key, so keys go straight to registers.
-        uint4 keys[WARP_OCTETS][CHUNKS];
+        Loaded<Cache> keys[WARP_OCTETS];
+        Stager<Cache> stagers[WARP_OCTETS];
 #pragma unroll
         for (int octet = 0; octet < WARP_OCTETS; ++octet) {
-            const uint4* from = lane_slice(blocks[octet] + head_offset(kv_head, WIDTH), token_of(start, octet));
-#pragma unroll
-            for (int chunk = 0; chunk < CHUNKS; ++chunk) keys[octet][chunk] = __ldcg(from + chunk * CHUNK_STRIDE);
-            stage_octet<WIDTH>(values[warp * WARP_OCTETS + octet], from + half_block(WIDTH));
+            const Entry key{blocks[octet] + head_offset(kv_head, WIDTH, Cache::FORMAT), token_of(start, octet)};
+            keys[octet].load(key);
+            stagers[octet].start(values[warp * WARP_OCTETS + octet], key.value<Cache>());
         }
-        commit_copies();
 
         float own[WARP_OCTETS][4] = {};
 #pragma unroll
@@ -96,7 +95,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
             QueryChunk query;
             query.load<WIDTH>(queries, chunk);
 #pragma unroll
-            for (int octet = 0; octet < WARP_OCTETS; ++octet) query.multiply(own[octet], keys[octet][chunk]);
+            for (int octet = 0; octet < WARP_OCTETS; ++octet) query.multiply(own[octet], keys[octet].slice(chunk));
         }
         look_up(start + TILE_TOKENS);
 #pragma unroll
@@ -104,6 +103,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
             const uint32_t token = start + (warp * WARP_OCTETS + octet) * OCTET + 2 * t;
             const auto masked = [&](int i) { return token + i % 2 < end ? own[octet][i] : -INFINITY; };
             tile_scores[warp * WARP_OCTETS + octet][lane] = {masked(0), masked(1), masked(2), masked(3)};
+            stagers[octet].finish(values[warp * WARP_OCTETS + octet]);
         }
         wait_for_copies<0>();
         __syncthreads();
@@ -220,8 +220,8 @@ void start_listed(const Attention& op, Launch& launch, Span rows, Lists lists) {
     // One KV head's rows run together, so that the cache holds more of what they share. The splits that are
     // short or empty come last.
     const dim3 grid(rows.count, divide_up(op.heads / op.kv_heads, QUERY_TILE) * op.kv_heads, partials.stride);
-    with_head_width(op, launch, [&](auto width) {
-        start(launch, attend_listed<decltype(width)::value>, {grid, FLASH_THREADS}, op, rows.first, lists, partials);
+    with_cache(op, launch, [&](auto cache) {
+        start(launch, attend_listed<decltype(cache)>, {grid, FLASH_THREADS}, op, rows.first, lists, partials);
     });
     if (split) start(launch, merge_splits, {dim3(op.heads, rows.count), MERGE_THREADS}, op, partials);
 }

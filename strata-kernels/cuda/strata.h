@@ -446,6 +446,20 @@ typedef struct Indexer {
     size_t page_offset;
 } Indexer;
 
+/// How keys and values are stored. An indexer's keys are always f16.
+typedef enum CacheFormat {
+    CACHE_FORMAT_F16,
+    /// Signed bytes, with an f16 scale for each `CACHE_GROUP` values.
+    CACHE_FORMAT_INT8,
+} CacheFormat;
+
+/// Values of a head that share a scale in an 8-bit cache.
+static const uint32_t CACHE_GROUP = 64;
+/// The room for a head's scales in an 8-bit cache, whatever its width.
+static const uint32_t CACHE_SCALE_BYTES = 8;
+/// The largest scale that leaves every value finite in f16.
+static const float MAX_CACHE_SCALE = 515.5f;
+
 /// Causal attention, dense or sparse, from its input projections to its gated heads. Appends to the cache.
 ///
 /// The launch just before it must not write rows, page tables or this layer's cache and state. A prompt window has no padding rows.
@@ -465,6 +479,7 @@ typedef struct Attention {
     float epsilon;
     Rope rope;
     Indexer indexer;
+    CacheFormat cache;
     /// Bytes from `Page::keys_values` to this layer's.
     size_t page_offset;
     /// Null to fill the cache only, which reads no queries.

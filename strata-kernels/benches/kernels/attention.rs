@@ -6,7 +6,7 @@ mod reference;
 mod scene;
 
 use criterion::Criterion;
-use strata_kernels::ops::RowKind;
+use strata_kernels::ops::{Attention, CacheFormat, PAGE_TOKENS, RowKind};
 
 use crate::harness::{Work, measure};
 use crate::kit::Rig;
@@ -21,6 +21,8 @@ pub fn run(criterion: &mut Criterion, rig: &Rig) {
     for &depth in depths {
         at_depth(criterion, &Rig::on(rig.device.clone()), "sparse", FLASH_NEXT, depth);
     }
+    let int8 = Sizes { cache: CacheFormat::Int8, ..FLASH_NEXT };
+    at_depth(criterion, &Rig::on(rig.device.clone()), "int8", int8, depths[depths.len() / 2]);
     at_depth(criterion, rig, "dense", DENSE, if rig.is_gpu() { 32_768 } else { 4096 });
 }
 
@@ -30,7 +32,8 @@ fn work(sizes: Sizes, depth: usize, rows: usize) -> Work {
     let attended = |index: usize| if sparse { (index + 1).min(4 * sizes.budget) } else { index + 1 };
     let row_flops = |index| 4 * attended(index) * sizes.heads * sizes.width + index / 2 * sizes.indexer_heads * INDEXER;
     let tokens = (depth..depth + rows).map(attended).sum::<usize>().min(depth + rows);
-    let bytes = 4 * tokens * sizes.kv_heads * sizes.width + if sparse { depth / 2 * INDEXER } else { 0 };
+    let page_bytes = Attention::page_bytes(sizes.kv_heads as u32, sizes.width as u32, sizes.cache);
+    let bytes = tokens * page_bytes / PAGE_TOKENS as usize + if sparse { depth / 2 * INDEXER } else { 0 };
     Work { bytes: bytes as f64, flops: (depth..depth + rows).map(row_flops).sum::<usize>() as f64 }
 }
 

@@ -1,16 +1,47 @@
 //! The sizes of attention's cache and state. They are the same on both devices, though each orders the bytes its own way.
 
+use std::str::FromStr;
+
 use super::{
-    Attention, BLOCK_TOKENS, INDEXER_WIDTH, Indexer, MAX_BUDGET_BLOCKS, MAX_INDEXER_HEADS, MAX_SPARSE_DEPTH,
-    PAGE_TOKENS, RECENT_KEYS, RecentKey,
+    Attention, BLOCK_TOKENS, CACHE_SCALE_BYTES, CacheFormat, INDEXER_WIDTH, Indexer, MAX_BUDGET_BLOCKS,
+    MAX_INDEXER_HEADS, MAX_SPARSE_DEPTH, PAGE_TOKENS, RECENT_KEYS, RecentKey,
 };
 
 const F16_BYTES: usize = 2;
 
+impl CacheFormat {
+    /// The size of one token's key or value.
+    pub(crate) fn head_bytes(self, width: usize) -> usize {
+        match self {
+            Self::F16 => width * F16_BYTES,
+            Self::Int8 => width + CACHE_SCALE_BYTES as usize,
+        }
+    }
+}
+
+#[expect(clippy::derivable_impls, reason = "the type is generated")]
+impl Default for CacheFormat {
+    fn default() -> Self {
+        Self::F16
+    }
+}
+
+impl FromStr for CacheFormat {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "f16" => Ok(Self::F16),
+            "int8" => Ok(Self::Int8),
+            _ => Err("expected f16 or int8"),
+        }
+    }
+}
+
 impl Attention {
     /// One layer's share of [`Page::keys_values`](super::Page). Layers start on multiples of 256 bytes.
-    pub fn page_bytes(kv_heads: u32, head_width: u32) -> usize {
-        PAGE_TOKENS as usize * kv_heads as usize * 2 * head_width as usize * F16_BYTES
+    pub fn page_bytes(kv_heads: u32, head_width: u32, cache: CacheFormat) -> usize {
+        PAGE_TOKENS as usize * kv_heads as usize * 2 * cache.head_bytes(head_width as usize)
     }
 
     /// Whether the kernels take these sizes, or else what they need. `indexer_heads` is zero for dense attention.

@@ -654,6 +654,20 @@ impl Default for Indexer {
         }
     }
 }
+#[repr(u32)]
+#[doc = " How keys and values are stored. An indexer's keys are always f16."]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub enum CacheFormat {
+    F16 = 0,
+    #[doc = " Signed bytes, with an f16 scale for each `CACHE_GROUP` values."]
+    Int8 = 1,
+}
+#[doc = " Values of a head that share a scale in an 8-bit cache."]
+pub const CACHE_GROUP: u32 = 64;
+#[doc = " The room for a head's scales in an 8-bit cache, whatever its width."]
+pub const CACHE_SCALE_BYTES: u32 = 8;
+#[doc = " The largest scale that leaves every value finite in f16."]
+pub const MAX_CACHE_SCALE: f32 = 515.5;
 #[doc = " Causal attention, dense or sparse, from its input projections to its gated heads. Appends to the cache.\n\n The launch just before it must not write rows, page tables or this layer's cache and state. A prompt window has no padding rows."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -673,6 +687,7 @@ pub struct Attention {
     pub epsilon: f32,
     pub rope: Rope,
     pub indexer: Indexer,
+    pub cache: CacheFormat,
     #[doc = " Bytes from `Page::keys_values` to this layer's."]
     pub page_offset: usize,
     #[doc = " Null to fill the cache only, which reads no queries."]

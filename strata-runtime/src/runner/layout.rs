@@ -1,6 +1,6 @@
 //! Where each layer keeps its part of a sequence: in the state, of which a sequence has one, and in each page.
 
-use strata_kernels::ops::{Attention, Gdn, Indexer, PAGE_TOKENS, Page, Ple, ROW_TILE};
+use strata_kernels::ops::{Attention, CacheFormat, Gdn, Indexer, PAGE_TOKENS, Page, Ple, ROW_TILE};
 use strata_model::Model;
 use strata_model::layers::Mixer;
 
@@ -17,6 +17,7 @@ pub(super) struct Layout {
     /// A page's keys and values, which its pooled keys follow.
     pub keys_values_bytes: usize,
     pub pooled_bytes: usize,
+    pub cache: CacheFormat,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -28,9 +29,9 @@ pub(super) struct Offsets {
 }
 
 impl Layout {
-    pub fn new(model: &Model, context: usize) -> Result<Self> {
+    pub fn new(model: &Model, context: usize, cache: CacheFormat) -> Result<Self> {
         let take = |end: &mut usize, bytes: usize| std::mem::replace(end, (*end + bytes).next_multiple_of(ALIGNMENT));
-        let mut layout = Self::default();
+        let mut layout = Self { cache, ..Self::default() };
         for layer in model.all_layers() {
             let mut offsets = Offsets::default();
             if let Some(ple) = &layer.ple {
@@ -46,7 +47,7 @@ impl Layout {
                     let indexer_heads = attention.indexer.as_ref().map_or(0, |indexer| indexer.heads);
                     Attention::check_sizes(attention.head_width as u32, model.rope.pairs as u32, indexer_heads as u32)
                         .map_err(RunnerError::Unsupported)?;
-                    let bytes = Attention::page_bytes(attention.kv_heads as u32, attention.head_width as u32);
+                    let bytes = Attention::page_bytes(attention.kv_heads as u32, attention.head_width as u32, cache);
                     offsets.keys_values = take(&mut layout.keys_values_bytes, bytes);
                     if let Some(indexer) = &attention.indexer {
                         Indexer::check_reach(indexer.budget_blocks, context).map_err(RunnerError::Unsupported)?;

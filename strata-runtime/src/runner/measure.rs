@@ -87,7 +87,8 @@ impl Runner {
                     Op::Gdn(op) => ops::Gdn::state_bytes(op.key_heads, op.value_heads),
                     Op::Attention(op) => {
                         let pooled = if op.indexer.heads > 0 { depth * Indexer::PAGE_BYTES } else { 0 };
-                        let cache = attended(op, depth) * ops::Attention::page_bytes(op.kv_heads, op.head_width);
+                        let cache =
+                            attended(op, depth) * ops::Attention::page_bytes(op.kv_heads, op.head_width, op.cache);
                         (pooled + cache) / PAGE_TOKENS as usize
                     }
                     _ => 0,

@@ -29,6 +29,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use strata_kernels::ops::{Page, ROW_TILE};
 use strata_kernels::{Buffer, Device, Recording};
+pub use strata_kernels::ops::CacheFormat;
 use strata_model::{Model, Pixels, Yarn};
 
 use self::budget::Budget;
@@ -90,7 +91,7 @@ impl Runner {
             .build()
             .map_err(|error| strata_kernels::Error::Threads(error.to_string()))?;
         let mut program = Program {
-            layout: Layout::new(&model, wanted)?,
+            layout: Layout::new(&model, wanted, options.cache)?,
             weights: Weights::plan(&model),
             experts: Experts::plan(&model),
             activation_bytes: device.activation_bytes(),

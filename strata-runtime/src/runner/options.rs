@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use strata_kernels::ops::CacheFormat;
 use strata_kernels::{Device, Error, GpuInfo, HAS_CUDA, gpus};
 use strata_model::Yarn;
 
@@ -71,6 +72,8 @@ pub struct RunnerOptions {
     pub max_context: Option<usize>,
     /// The most GPU memory that the process may hold, in bytes. By default, what is free.
     pub vram: Option<usize>,
+    /// How keys and values are stored. Eight bits take about half the memory, and change the logits slightly.
+    pub cache: CacheFormat,
     /// The most tokens in a prompt chunk. By default chosen from free memory.
     pub max_chunk: Option<usize>,
     /// The most bytes for all sequences together. By default the rest of the GPU, or a few gibibytes of RAM.

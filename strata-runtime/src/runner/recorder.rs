@@ -261,6 +261,7 @@ impl<'a> Recorder<'a> {
             page_offset: offsets.pooled_keys,
         });
         let op = ops::Attention {
+            cache: self.program.layout.cache,
             window: self.window,
             query,
             key,

@@ -1,12 +1,15 @@
 //! A tiny trained model of the real architecture gives its reference outputs.
 
-use strata_runtime::runner::{DeviceChoice, Sampling};
+use strata_model::Model;
+use strata_runtime::runner::{CacheFormat, DeviceChoice, RunnerOptions, Sampling};
+use strata_tests::fixture;
 
 use crate::kit::*;
 
 on_each_device!(
     every_case_with_the_reference_draft_acceptance,
     drafts_never_change_the_text,
+    an_8_bit_cache_gives_every_case,
     chunks_and_windows_agree_on_perplexity,
 );
 
@@ -41,6 +44,15 @@ fn drafts_never_change_the_text(device: DeviceChoice) {
             let kept = |rows: usize| windows[1..].iter().any(|window| window.tokens.len() == rows);
             assert!(kept(1) && kept(2), "depth {depth} should see both right and wrong drafts");
         }
+    }
+}
+
+fn an_8_bit_cache_gives_every_case(device: DeviceChoice) {
+    let options = RunnerOptions { cache: CacheFormat::Int8, ..options(device) };
+    let mut runner = load_model(&Model::open(fixture(MINI_NEXT)).unwrap(), &options);
+    for Case { name, prompt_ids, greedy_ids } in &Cases::read().cases {
+        let windows = speculate(&mut runner, prompt_ids, &Sampling::default(), 3, greedy_ids.len());
+        assert_eq!(&first_tokens(&windows, greedy_ids.len()), greedy_ids, "{name}");
     }
 }
 

@@ -1,8 +1,9 @@
-//! Causal attention over the paged f16 cache, dense or over the blocks that an indexer chooses.
+//! Causal attention over the paged cache, dense or over the blocks that an indexer chooses.
 //!
 //! A page holds, for each KV head and token, the key and then the value. A row's list of tokens is cut at fixed places
 //! into splits, which run in parallel and are merged in order, so its bits depend on nothing but the row.
 
+mod entry;
 mod head;
 mod indexer;
 mod softmax;
@@ -10,7 +11,6 @@ mod softmax;
 use std::ops::Range;
 use std::slice;
 
-use half::f16;
 use rayon::prelude::*;
 
 use super::math::sigmoid;
@@ -19,7 +19,7 @@ use super::matmul::floats::Vector;
 use super::vector::vectorised;
 use crate::ops::{Activation, Attention, PAGE_TOKENS, Row};
 use crate::pack::ROWS as LANES;
-use head::{Rotation, store};
+use head::Rotation;
 use softmax::{Partial, Queries, SPLIT_TOKENS, Split};
 
 /// Rows that attend densely share their reading of the cache, until they have this many queries a KV head.
@@ -78,14 +78,13 @@ impl Layer<'_> {
         Rotation::new(unsafe { slice::from_raw_parts(rope.frequencies, rope.pairs as usize) }, rope.gain, position)
     }
 
-    /// Where a token's key is. Its value follows.
-    fn cache_entry(&self, row: &Row, kv_head: usize, token: u32) -> *mut f16 {
+    /// A token's key and value.
+    fn cache_entry(&self, row: &Row, kv_head: usize, token: u32) -> *mut [u8] {
         let entry = kv_head * PAGE_TOKENS as usize + (token % PAGE_TOKENS) as usize;
+        let bytes = 2 * self.op.cache.head_bytes(self.width);
         // SAFETY: the page table covers every token up to the run's last.
-        unsafe {
-            let page = (*row.pages.add((token / PAGE_TOKENS) as usize)).keys_values;
-            page.add(self.op.page_offset).cast::<f16>().add(entry * 2 * self.width)
-        }
+        let page = unsafe { (*row.pages.add((token / PAGE_TOKENS) as usize)).keys_values };
+        std::ptr::slice_from_raw_parts_mut(page.wrapping_add(self.op.page_offset).wrapping_add(entry * bytes), bytes)
     }
 
     fn append(&self, at: usize) {
@@ -97,10 +96,9 @@ impl Layer<'_> {
         for kv_head in 0..op.kv_heads as usize {
             let head = at * op.kv_heads as usize + kv_head;
             // SAFETY: the entry belongs to this row alone.
-            let entry = unsafe { slice::from_raw_parts_mut(self.cache_entry(row, kv_head, row.index), 2 * self.width) };
-            let (key, value) = entry.split_at_mut(self.width);
-            store(key, &self.prepare(self.input(op.key, head, self.width), op.key_norm, &rotation));
-            store(value, self.input(op.value, head, self.width));
+            let entry = unsafe { &mut *self.cache_entry(row, kv_head, row.index) };
+            let key = self.prepare(self.input(op.key, head, self.width), op.key_norm, &rotation);
+            entry::write(op.cache, entry, [&key, self.input(op.value, head, self.width)]);
         }
         if op.indexer.heads > 0 {
             self.append_to_indexer(at);
@@ -167,7 +165,9 @@ impl Layer<'_> {
         let attend_split = |(split, tokens): (usize, &[u32])| {
             let entries = tokens.iter().map(|&token| self.cache_entry(&self.rows[at], kv_head, token));
             // SAFETY: every listed token has been appended, and nothing writes the cache now.
-            let entries: Vec<_> = entries.map(|key| unsafe { slice::from_raw_parts(key, 2 * self.width) }).collect();
+            let entries = entries.map(|entry| unsafe { &*entry });
+            let mut widened = Vec::new();
+            let entries = entry::read(self.op.cache, self.width, entries, &mut widened);
             let mut partials = Vec::new();
             let first = split * SPLIT_TOKENS;
             InstructionSet::best().run(Split { queries, entries: &entries, first, partials: &mut partials });

@@ -5,7 +5,7 @@ mod scene;
 
 use std::ops::Range;
 
-use strata_kernels::ops::{Attention, Indexer, Page, RowKind};
+use strata_kernels::ops::{Attention, CacheFormat, Indexer, Page, RowKind};
 
 use crate::kit::{Rig, assert_same};
 use reference::Reference;
@@ -18,6 +18,7 @@ const LLAMA: Sizes = Sizes { heads: 9, kv_heads: 3, gated: false, indexer_heads:
 crate::on_both_devices!(
     both_kinds_match_the_reference,
     deep_rows_match_the_reference,
+    an_8_bit_cache_stays_close,
     any_cut_gives_the_same_bytes,
     companions_and_padding_change_nothing,
     rejected_drafts_leave_no_trace,
@@ -62,10 +63,17 @@ fn deep_rows_match_the_reference(rig: &Rig) {
     check_at(rig, Sizes { indexer_heads: 0, ..NARROW }, 9000, 3, 3);
 }
 
+fn an_8_bit_cache_stays_close(rig: &Rig) {
+    for sizes in [SPARSE, LLAMA, Sizes { width: 128, ..LLAMA }] {
+        check_at(rig, Sizes { cache: CacheFormat::Int8, ..sizes }, 0, 70, 8);
+    }
+    check_at(rig, Sizes { cache: CacheFormat::Int8, budget: 35, ..FLASH_NEXT }, 250, 9, 8);
+}
+
 fn any_cut_gives_the_same_bytes(rig: &Rig) {
     let prompt = (RowKind::Prompt, 190..300, [110, 1, 7, 64]);
     let generated = (RowKind::Generated, 240..270, [8, 1, 3, 5]);
-    for sizes in [Sizes { budget: 62, ..NARROW }, LLAMA] {
+    for sizes in [Sizes { budget: 62, ..NARROW }, LLAMA, Sizes { budget: 62, cache: CacheFormat::Int8, ..NARROW }] {
         let scene = Scene::new(rig, sizes, 1);
         for (kind, range, steps) in [prompt.clone(), generated.clone()] {
             let results = steps.map(|step| {

@@ -1,6 +1,7 @@
 //! Attention for one row at a time, in f64 and with no cache.
 
 use half::f16;
+use strata_kernels::ops::CacheFormat;
 
 use super::scene::{EPSILON, INDEXER, ROPE_GAIN, Scene, Sequence, Sizes, position};
 use crate::kit::assert_close;
@@ -100,10 +101,11 @@ impl<'a> Reference<'a> {
     /// Checks every `step`th row of `output`, whose first row has index `first`, and counts those that no near tie spoils.
     #[track_caller]
     pub fn check(&self, output: &[f32], first: usize, step: usize) -> usize {
+        let tolerance = if self.scene.sizes.cache == CacheFormat::F16 { 1.5e-3 } else { 2e-2 };
         let mut checked = 0;
         for (actual, index) in output.chunks(self.scene.row_values()).zip(first..).step_by(step) {
             if let Some(expected) = self.row(index) {
-                assert_close(actual, &expected, 1.5e-3, &format!("row {index} of {:?}", self.scene.sizes));
+                assert_close(actual, &expected, tolerance, &format!("row {index} of {:?}", self.scene.sizes));
                 checked += 1;
             }
         }

@@ -5,7 +5,9 @@
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
-use strata_kernels::ops::{Attention, INDEXER_WIDTH, Indexer, PAGE_TOKENS, Page, Rope, Row, RowKind, Window};
+use strata_kernels::ops::{
+    Attention, CacheFormat, INDEXER_WIDTH, Indexer, PAGE_TOKENS, Page, Rope, Row, RowKind, Window,
+};
 
 use crate::kit::Rig;
 
@@ -23,10 +25,19 @@ pub struct Sizes {
     pub gated: bool,
     pub indexer_heads: usize,
     pub budget: usize,
+    pub cache: CacheFormat,
 }
 
-pub const FLASH_NEXT: Sizes =
-    Sizes { heads: 24, kv_heads: 2, width: 256, rope_pairs: 32, gated: true, indexer_heads: 4, budget: 512 };
+pub const FLASH_NEXT: Sizes = Sizes {
+    heads: 24,
+    kv_heads: 2,
+    width: 256,
+    rope_pairs: 32,
+    gated: true,
+    indexer_heads: 4,
+    budget: 512,
+    cache: CacheFormat::F16,
+};
 
 /// The projections of one token.
 pub struct Token {
@@ -89,6 +100,7 @@ impl<'a> Scene<'a> {
             head_width: sizes.width as u32,
             gated: sizes.gated.into(),
             epsilon: EPSILON,
+            cache: sizes.cache,
             rope: Rope { frequencies: rig.upload(&frequencies), pairs: pairs as u32, gain: ROPE_GAIN },
             indexer: Indexer {
                 heads: sizes.indexer_heads as u32,
@@ -103,7 +115,7 @@ impl<'a> Scene<'a> {
     }
 
     pub fn page_bytes(&self) -> usize {
-        Attention::page_bytes(self.template.kv_heads, self.template.head_width)
+        Attention::page_bytes(self.template.kv_heads, self.template.head_width, self.sizes.cache)
     }
 
     pub fn row_values(&self) -> usize {
