@@ -80,7 +80,7 @@ impl Repo {
             fs::remove_file(&link)?;
         }
         let up = "../".repeat(2 + path.matches('/').count());
-        machine::symlink(&Path::new(&up).join("blobs").join(checksum), &link)
+        machine::symlink(Path::new(&up).join("blobs").join(checksum), &link)
     }
 
     /// Records the commit that a branch stands at.
@@ -130,7 +130,10 @@ impl Repo {
             let checksum = partial.file_stem().unwrap_or_default().to_string_lossy();
             self.lock_file(&checksum).is_ok_and(|lock| lock.try_lock().is_ok())
         };
-        unwanted.extend(self.partials().filter(is_abandoned));
+        // If the source is whole, they are another model's.
+        if self.find(source).is_none() {
+            unwanted.extend(self.partials().filter(is_abandoned));
+        }
         unwanted.retain(|path| !kept.contains(path));
         let mut freed = 0;
         for path in &unwanted {

@@ -93,6 +93,19 @@ fn a_dead_download_gives_up_and_the_next_run_resumes_it() {
 }
 
 #[test]
+fn rm_drops_only_its_own_unfinished_download() {
+    let setup = Setup::new([]);
+    setup.pull();
+    setup.hub.add("me/model", "model-Q4_0.gguf", &noise(1));
+    setup.hub.state().faults.extend([Fault::CutAfter(3000), Fault::Status(403)]);
+    setup.run(&["pull", "me/model:q4_0"]).fails(&["403"]);
+    for (name, is_left) in [("me/model:q8_0", true), ("me/model:q4_0", false)] {
+        setup.run(&["rm", name]).ok();
+        assert_eq!(setup.run(&["list"]).stderr.contains("unfinished"), is_left);
+    }
+}
+
+#[test]
 fn wrong_bytes_are_never_kept() {
     let setup = Setup::new([Fault::CutAfter(3000), Fault::WrongBytes]);
     setup.run(&["pull", "me/model"]).fails(&["checksum", "again"]);
