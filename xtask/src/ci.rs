@@ -21,6 +21,10 @@ pub fn run(sh: &Shell) -> Result<()> {
     clippy.env("STRATA_CUDA_ARCHS", "75-ptx").run()?;
     let rustdoc = cmd!(sh, "cargo doc --workspace --no-deps").env("RUSTDOCFLAGS", "--deny warnings");
     rustdoc.env("STRATA_CUDA_ARCHS", "none").run()?;
+    // In the workspace a library can lean on features that another crate turns on. Its own users have no such help.
+    for library in ["strata-kernels", "strata-model", "strata-runtime", "strata-server"] {
+        cmd!(sh, "cargo check --package {library}").env("STRATA_CUDA_ARCHS", "none").run()?;
+    }
 
     // From here on, one compilation of the kernels for every architecture serves all steps.
     sh.set_var("STRATA_CUDA_ARCHS", "all");
@@ -37,8 +41,8 @@ fn check_formats(sh: &Shell) -> Result<()> {
     let listed = cmd!(sh, "git ls-files *.cu *.cuh *.h").read()?;
     let sources = listed.lines();
     cmd!(sh, "{PYTHON_TOOLS}/bin/clang-format --dry-run --Werror {sources...}").run()?;
-    cmd!(sh, "{PYTHON_TOOLS}/bin/ruff format --no-cache --check").run()?;
-    Ok(cmd!(sh, "{PYTHON_TOOLS}/bin/ruff check --no-cache").run()?)
+    cmd!(sh, "{PYTHON_TOOLS}/bin/ruff format --no-cache --check tests").run()?;
+    Ok(cmd!(sh, "{PYTHON_TOOLS}/bin/ruff check --no-cache tests").run()?)
 }
 
 /// Runs the Python tests, which drive `strata serve` through the official SDKs and a browser.

@@ -115,7 +115,6 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
                 shared_up: input,
                 residual: Residual { streams: rig.zeroed(rows * 4 * WIDTH), gates: std::ptr::null(), stream_count: 4 },
                 ..small
-                tiers: Default::default(),
             };
             // Rows route independently here, which is harder than text.
             let touched = COUNT as f64 * (1.0 - (1.0 - ACTIVE as f64 / COUNT as f64).powi(rows as i32));
