@@ -148,6 +148,13 @@ DEVICE uint32_t warp_total(uint32_t value) {
 #endif
 }
 
+/// `__byte_perm` without its masking of `places`: a nibble's top bit fills the byte with the chosen one's sign.
+DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t places) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(places));
+    return bytes;
+}
+
 /// The largest of a full warp's values.
 DEVICE uint32_t warp_max(uint32_t value) {
 #if __CUDA_ARCH__ >= 800

@@ -94,9 +94,9 @@ struct Tile {
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 if constexpr (CODING == Coding::VECTORS)
-                    weights.codes[j][row] = look_up(j % 2 ? nibbles.y : nibbles.x, j / 2);
+                    weights.codes[j][row] = look_up(j % 2 ? nibbles.y : nibbles.x, j / 2, lane);
                 else if constexpr (CODING == Coding::LEVELS)
-                    weights.codes[j][row] = look_up(raw.words[j / 2 * 2 + row], j % 2);
+                    weights.codes[j][row] = look_up(raw.words[j / 2 * 2 + row], j % 2, lane);
                 else
                     weights.codes[j][row] = linear_codes(raw, row, j, lane % 4);
             }
@@ -173,13 +173,17 @@ struct Tile {
     }
 
     /// The levels that the four nibbles in one `half` of a word choose.
-    static DEVICE uint32_t look_up(uint32_t word, int half) {
+    static DEVICE uint32_t look_up(uint32_t word, int half, uint32_t lane) {
         constexpr uint32_t TABLE[] = {level_word(LEVELS, 0), level_word(LEVELS, 1), level_word(LEVELS, 2),
                                       level_word(LEVELS, 3)};
-        const uint32_t places = word >> 16 * half & 0x7777, low = __byte_perm(TABLE[0], TABLE[1], places);
+        // A permutation takes one constant, and the compiler would reload the other each time. Made to look as if it
+        // depended on the lane, it stays in a register.
+        const auto held = [&](uint32_t constant) { return permute_bytes(constant, 0, 0x3210 | lane << 16); };
+        const uint32_t low = permute_bytes(held(TABLE[0]), TABLE[1], word >> 16 * half);
         if constexpr (TABLE[2] == 0) return low;
-        const uint32_t choices = (word >> 1 & 0x44444444) | 0x32103210;
-        return __byte_perm(low, __byte_perm(TABLE[2], TABLE[3], places), choices >> 16 * half);
+        const uint32_t high = permute_bytes(held(TABLE[2]), TABLE[3], (word ^ 0x88888888) >> 16 * half);
+        const uint32_t is_high = permute_bytes(word << 4, word, half ? 0xfbea : 0xd9c8);
+        return (low & ~is_high) | (high & is_high);
     }
 
     /// A row's places among the levels, a nibble each, for inputs `16 t` to `16 t + 15`.
@@ -192,8 +196,10 @@ struct Tile {
 #pragma unroll
         for (int v = 0; v < 2; ++v) {
             if constexpr (BITS == 4) {
+                // The multiplication moves the four ninth bits to a byte each.
+                const uint32_t high = (extra >> 4 * t & 15) * 0x00204081 & ONES;
                 const auto entry = [&](int i) {
-                    return vector_entry<F>((indices >> 8 * i & 255) | move(extra >> 4 * t, i, 8) & 256);
+                    return vector_entry<F>(permute_bytes(indices, high, 0xcc40 + 0x11 * i));
                 };
                 entries[v] = entry(2 * v) + (entry(2 * v + 1) << 16);
             } else {
@@ -201,7 +207,7 @@ struct Tile {
                                       : F == FORMAT_IQ2_S ? extra >> (16 + 4 * t + 2 * v)
                                       : F == FORMAT_IQ1_S ? extra >> (6 * t + 3 * v)
                                                           : signs >> (8 * t + 4 * v);
-                entries[v] = vector_entry<F>(__byte_perm(indices, high, 0x40 + t % 2 * 2 + v));
+                entries[v] = vector_entry<F>(permute_bytes(indices, high, 0x40 + t % 2 * 2 + v));
             }
         }
         if constexpr (SCALES_IN_SIGNS || F == FORMAT_IQ2_XS) {
@@ -226,10 +232,10 @@ struct Tile {
     /// that looking up each lane's own inputs would.
     static DEVICE uint2 exchange(uint2 own, uint32_t t) {
         const uint32_t pairs = t < 2 ? 0x5140 : 0x7362, halves = (t % 2 ? 0x7632 : 0x5410) ^ (t < 2 ? 0 : 0x4444);
-        const uint32_t near = __byte_perm(own.x, own.y, pairs);
-        const uint32_t far = __shfl_xor_sync(~0u, __byte_perm(own.x, own.y, pairs ^ 0x2222), 2);
-        const uint32_t kept = __byte_perm(near, far, halves);
-        const uint32_t given = __shfl_xor_sync(~0u, __byte_perm(near, far, halves ^ 0x2222), 1);
+        const uint32_t near = permute_bytes(own.x, own.y, pairs);
+        const uint32_t far = __shfl_xor_sync(~0u, permute_bytes(own.x, own.y, pairs ^ 0x2222), 2);
+        const uint32_t kept = permute_bytes(near, far, halves);
+        const uint32_t given = __shfl_xor_sync(~0u, permute_bytes(near, far, halves ^ 0x2222), 1);
         return {t % 2 ? given : kept, t % 2 ? kept : given};
     }
 
@@ -239,10 +245,8 @@ struct Tile {
         const uint32_t bits = scale_bits(raw, row), block = block_bits(raw, row);
         const float d = low_half(block);
         const auto odd = [&](uint32_t multiplier, float unit) { return d * unit * float(2 * multiplier + 1); };
-        if constexpr (F == FORMAT_Q2_0) {
-            return -low_half(bits);
-        } else if constexpr (F == FORMAT_Q3_K) {
-            return -d;
+        if constexpr (F == FORMAT_Q3_K) {
+            return d;
         } else if constexpr (F == FORMAT_MXFP4) {
             // 2^(e - 128) may be subnormal, but is the product of two normal numbers.
             const uint32_t e = bits >> 8 * group & 255;
@@ -275,7 +279,7 @@ struct Tile {
             const uint32_t bits = scale_bits(raw, row) >> 16;
             const float multiplier =
                 F == FORMAT_Q2_K ? float(bits >> 4 * group & 15) : float(int8_t(bits >> 8 * group));
-            return -low_half(block_bits(raw, row) >> 16) * multiplier;
+            return low_half(block_bits(raw, row) >> 16) * multiplier;
         }
     }
 };

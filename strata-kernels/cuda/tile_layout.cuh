@@ -110,13 +110,13 @@ static __device__ const uint16_t IQ3_S_VECTORS[512] = {
 #include "codebooks/iq3_s.inc"
 };
 
-/// A vector's places among its format's levels, a nibble each. The index's bits above the table's size are ignored.
+/// A vector's places among its format's levels, a nibble each. For vectors of eight, surplus index bits are ignored.
 template <Format F>
 DEVICE uint32_t vector_entry(uint32_t index) {
     if constexpr (F == FORMAT_IQ2_XXS) return IQ2_XXS_VECTORS[index % 256];
     if constexpr (F == FORMAT_IQ2_XS) return IQ2_XS_VECTORS[index % 512];
     if constexpr (F == FORMAT_IQ2_S) return IQ2_S_VECTORS[index % 1024];
-    if constexpr (F == FORMAT_IQ3_XXS) return IQ3_XXS_VECTORS[index % 256];
-    if constexpr (F == FORMAT_IQ3_S) return IQ3_S_VECTORS[index % 512];
+    if constexpr (F == FORMAT_IQ3_XXS) return IQ3_XXS_VECTORS[index];
+    if constexpr (F == FORMAT_IQ3_S) return IQ3_S_VECTORS[index];
     if constexpr (F == FORMAT_IQ1_S || F == FORMAT_IQ1_M) return IQ1_VECTORS[index % 2048];
 }

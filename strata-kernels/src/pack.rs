@@ -15,6 +15,9 @@ use crate::ops::{STRIP_ROWS, TILE_WIDTH};
 pub(crate) const ROWS: usize = STRIP_ROWS as usize;
 pub(crate) const WIDTH: usize = TILE_WIDTH as usize;
 
+/// The sign bit of an f16.
+const NEGATIVE: u16 = 1 << 15;
+
 /// What one output takes of a strip.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
@@ -141,7 +144,7 @@ fn pack_q2_0(rows: [&[u8]; ROWS], strip: &mut [u8]) {
         let (mut words, mut scales) = ([[0u32; ROWS]; 4], [[0u8; 2]; ROWS]);
         for (r, row) in rows.iter().enumerate() {
             let block = row.as_chunks::<18>().0.get(tile).unwrap_or(&[0; 18]);
-            scales[r] = [block[0], block[1]];
+            scales[r] = (u16::from_le_bytes([block[0], block[1]]) ^ NEGATIVE).to_le_bytes();
             words.iter_mut().zip(block[2..].as_chunks().0).for_each(|(word, q)| word[r] = u32::from_le_bytes(*q));
         }
         // A code's address goes from (j1 j0 | b1 t1 t0 b0) to (t0 t1 | b1 b0 j1 j0), word first.
@@ -153,7 +156,7 @@ fn pack_q2_0(rows: [&[u8]; ROWS], strip: &mut [u8]) {
             exchange(third, fourth, shift, mask);
         }
         for (plane, words) in out.as_chunks_mut::<64>().0.iter_mut().zip([first, third, second, fourth]) {
-            // Stores 1 - q, which two bits hold in two's complement.
+            // Stores 1 - q, which two bits hold in two's complement. So the scale is negated too.
             plane.copy_from_slice(words.map(|word| (word ^ 0x5555_5555).to_le_bytes()).as_flattened());
         }
         out[256..].copy_from_slice(scales.as_flattened());
@@ -287,10 +290,11 @@ fn scale_bits(format: Format, span: &Span, quarter: usize) -> u64 {
     }
 }
 
-/// One output's block scale: `d`, then `m`, or in IQ1_M the top bit of each multiplier.
+/// One output's block scale: `d`, negated if the codes are; then `-m`, or in IQ1_M the top bit of each multiplier.
 fn block_scale_bits(format: Format, span: &Span) -> u64 {
-    let second = if format == Format::IQ1_M { join(&span.a.map(|a| a >> 2), 1) } else { span.m[0].into() };
-    u64::from(span.d[0]) | second << 16
+    let d = if format == Format::Q3_K { span.d[0] ^ NEGATIVE } else { span.d[0] };
+    let second = if format == Format::IQ1_M { join(&span.a.map(|a| a >> 2), 1) } else { (span.m[0] ^ NEGATIVE).into() };
+    u64::from(d) | second << 16
 }
 
 /// Decodes output `row` of a packed matrix with `weights.len()` inputs.

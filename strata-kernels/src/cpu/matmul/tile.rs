@@ -207,10 +207,9 @@ impl<'a, const F: u32> Tile<'a, F> {
         use Format::*;
         let Coding { format, layout, .. } = Self::CODING;
         let (bits, block) = (self.scale_bits::<V>(), planes::<V>(self.block_scale, layout.block_scale_bytes));
-        let (d, negative) = (block.half_to_float(), V::splat(1 << 31));
+        let d = block.half_to_float();
         let scale = match format {
-            Q2_0 => bits.half_to_float().xor(negative),
-            Q3_K => d.xor(negative),
+            Q3_K => d,
             Q2_K => d.float_mul(unsigned(bits, 4 * g, 4).int_to_float()),
             Q4_K | Q5_K | Q6_K | IQ4_XS => d.float_mul(signed(bits, 8 * g, 8).int_to_float()),
             MXFP4 => {
@@ -219,7 +218,7 @@ impl<'a, const F: u32> Tile<'a, F> {
                 e.shr(1).add(bias).shl(23).float_mul(e.add(V::splat(1)).shr(1).add(bias).shl(23))
             }
             NVFP4 => unsigned(bits, 8 * g, 8).shl(7).half_to_float().float_mul(V::float(128.0)),
-            Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL => bits.shr(16 * g).half_to_float(),
+            Q2_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL => bits.shr(16 * g).half_to_float(),
             _ => {
                 let (a, unit) = match format {
                     IQ2_XXS => (self.word::<V>(2 + g).shr(28), 0.125),
@@ -237,7 +236,7 @@ impl<'a, const F: u32> Tile<'a, F> {
             Q2_K | Q4_K | Q5_K => {
                 let size = if matches!(format, Q2_K) { 4 } else { 8 };
                 let multiplier = unsigned(bits, 16 + size * g, size).int_to_float();
-                block.shr(16).half_to_float().xor(negative).float_mul(multiplier)
+                block.shr(16).half_to_float().float_mul(multiplier)
             }
             _ => V::splat(0),
         };
