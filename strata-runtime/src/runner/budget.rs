@@ -1,12 +1,14 @@
-//! Divides a device's memory between weights, workspace and sequences, which decides the context and the chunk size.
+//! Divides a device's memory, which decides where the experts are, the context and the chunk size.
 
 use strata_kernels::Device;
 use strata_kernels::ops::PAGE_TOKENS;
 
+use super::chunk::{Chunk, ChunkShape};
 use super::error::{Result, RunnerError};
 use super::layout::Layout;
 use super::options::RunnerOptions;
 use super::recorder::Program;
+use super::tiers;
 use super::workspace::{MAX_ROWS, Workspace};
 
 const GPU_CHUNK: usize = 16_384;
@@ -14,55 +16,138 @@ const GPU_CHUNK: usize = 16_384;
 const CPU_CHUNK: usize = 512;
 /// A default context is never cut below this.
 const LEAST_CONTEXT: usize = 4096;
-/// Left free for kernels' code, recordings and a desktop.
+/// Keeping every expert on the GPU is worth cutting a default context to this.
+const RESIDENT_CONTEXT: usize = 32_768;
+/// Left free for kernels' code, recordings, a vision tower and a desktop.
 const MARGIN: usize = 384 << 20;
 /// What a CUDA context holds before anything is allocated, which a cap on the whole process must allow for.
 const CUDA_CONTEXT: usize = 640 << 20;
-/// RAM for sequences, unless two of the whole context need more. It is taken only as it is used.
-const CPU_POOL: usize = 4 << 30;
+/// Room for sequences where memory is plentiful, unless two of the whole context need more.
+const AMPLE_POOL: usize = 4 << 30;
 
 pub(super) struct Budget {
     pub context: usize,
     pub chunk: usize,
-    pub workspace: Workspace,
+    /// Set aside for chunks, unless they borrow from the arena.
+    pub chunk_bytes: usize,
     pub pool_bytes: usize,
+    /// What the expert cache shares with chunks and sequences, if the experts do not all fit.
+    pub arena_bytes: Option<usize>,
+    pub workspace: Workspace,
+}
+
+/// One way to divide the memory that the dense weights and the workspace leave.
+struct Division {
+    chunk: usize,
+    chunk_bytes: usize,
+    pool_bytes: usize,
+    arena_bytes: Option<usize>,
+    /// What it takes besides sequences, at the least.
+    least_bytes: usize,
+}
+
+struct Planner<'a> {
+    program: &'a Program,
+    device: &'a Device,
+    workspace: &'a Workspace,
+    largest_chunk: usize,
+    wanted: usize,
 }
 
 impl Budget {
     /// Fits a context of `wanted` tokens or, unless the options insist on it, as much of it as possible.
     pub fn new(program: &Program, device: &Device, options: &RunnerOptions, wanted: usize) -> Result<Self> {
         let layout = &program.layout;
-        let least = if options.max_context.is_some() { wanted } else { wanted.min(LEAST_CONTEXT) };
+        let at_least = |default: usize| if options.max_context.is_some() { wanted } else { wanted.min(default) };
         let largest = if device.gpu().is_some() { GPU_CHUNK } else { CPU_CHUNK };
-        let mut chunk = options.max_chunk.unwrap_or(largest).clamp(1, GPU_CHUNK).min(wanted);
-        let mut workspace = Workspace::plan(program, device, chunk, wanted);
-        let mut pool_bytes = CPU_POOL.max(2 * layout.sequence_bytes(wanted));
+        let largest_chunk = options.max_chunk.unwrap_or(largest).clamp(1, GPU_CHUNK).min(wanted);
+        let workspace = Workspace::plan(program, device, largest_chunk, wanted);
+        let planner = Planner { program, device, workspace: &workspace, largest_chunk, wanted };
 
-        if let Some(free) = device.free_memory()? {
-            let (available, overhead) = match options.vram {
-                Some(cap) if cap < free + CUDA_CONTEXT => (cap, MARGIN + CUDA_CONTEXT),
-                _ => (free, MARGIN),
-            };
-            let fixed = overhead + program.weights.bytes() + program.experts.bytes();
-            let spare = available.saturating_sub(fixed);
-            let room = (spare / 3).min(spare.saturating_sub(layout.sequence_bytes(least)));
-            while workspace.bytes() > room && chunk > MAX_ROWS {
-                chunk = chunk.next_power_of_two() / 2;
-                workspace = Workspace::plan(program, device, chunk, wanted);
+        let division = match device.free_memory()? {
+            None => Division { pool_bytes: planner.ample_pool(), ..planner.resident(usize::MAX, 0) },
+            Some(free) => {
+                let (available, overhead) = match options.vram {
+                    Some(cap) if cap < free + CUDA_CONTEXT => (cap, MARGIN + CUDA_CONTEXT),
+                    _ => (free, MARGIN),
+                };
+                let fixed = overhead + program.weights.bytes() + workspace.bytes();
+                let (spare, comfortable) =
+                    (available.saturating_sub(fixed), layout.sequence_bytes(at_least(RESIDENT_CONTEXT)));
+                let mut division = planner.resident(spare, comfortable);
+                let is_forced = options.expert_slots.is_some();
+                if (is_forced || division.pool_bytes < comfortable) && !program.experts.layers.is_empty() {
+                    let tiered = planner.tiered(spare, options);
+                    if is_forced || tiered.least_bytes < division.least_bytes {
+                        division = tiered;
+                    }
+                }
+                if division.pool_bytes < layout.sequence_bytes(wanted.min(LEAST_CONTEXT)) {
+                    let needed = fixed + division.least_bytes + layout.sequence_bytes(at_least(LEAST_CONTEXT));
+                    return Err(RunnerError::TooLittleMemory { needed, available });
+                }
+                division
             }
-            pool_bytes = spare.saturating_sub(workspace.bytes());
-            if pool_bytes < layout.sequence_bytes(wanted.min(LEAST_CONTEXT)) {
-                let needed = fixed + workspace.bytes() + layout.sequence_bytes(least);
-                return Err(RunnerError::TooLittleMemory { needed, available });
-            }
-        }
+        };
 
-        pool_bytes = pool_bytes.min(options.sequence_memory.unwrap_or(usize::MAX));
+        let Division { chunk, chunk_bytes, pool_bytes, arena_bytes, .. } = division;
+        let pool_bytes = pool_bytes.min(options.sequence_memory.unwrap_or(usize::MAX));
         let context = longest_context(layout, pool_bytes, wanted);
-        if context < least {
-            return Err(RunnerError::ContextTooLong { context: least, most: context, limit: "the memory" });
+        if context < at_least(LEAST_CONTEXT) {
+            return Err(RunnerError::ContextTooLong {
+                context: at_least(LEAST_CONTEXT),
+                most: context,
+                limit: "the memory",
+            });
         }
-        Ok(Self { context, chunk: chunk.min(context), workspace, pool_bytes })
+        Ok(Self { context, chunk: chunk.min(context), chunk_bytes, pool_bytes, arena_bytes, workspace })
+    }
+}
+
+impl Planner<'_> {
+    /// Every expert on the device, with room for a sequence of `sequence_bytes` if at all possible.
+    fn resident(&self, spare: usize, sequence_bytes: usize) -> Division {
+        let experts = self.program.experts.bytes();
+        let spare = spare.saturating_sub(experts);
+        let room = (spare / 3).min(spare.saturating_sub(sequence_bytes));
+        let chunk = self.largest_chunk(|rows| self.chunk_bytes(rows) <= room);
+        let chunk_bytes = self.chunk_bytes(chunk);
+        let (pool_bytes, least_bytes) = (spare.saturating_sub(chunk_bytes), experts + chunk_bytes);
+        Division { chunk, chunk_bytes, pool_bytes, arena_bytes: None, least_bytes }
+    }
+
+    fn tiered(&self, spare: usize, options: &RunnerOptions) -> Division {
+        let shape = tiers::Shape::new(&self.program.experts.layers, self.program.model.layers.len(), options);
+        let loan = |rows: usize| self.chunk_bytes(rows) + shape.stream_bytes(rows);
+        let useful = shape.most_ranks * shape.rank_bytes + loan(self.largest_chunk) + self.ample_pool();
+        let arena_bytes = spare.saturating_sub(shape.state_bytes).min(useful) / 256 * 256;
+        let first_chunk = |rows: usize| loan(rows) + self.program.layout.sequence_bytes(rows);
+        let kept = (shape.least_ranks * shape.rank_bytes + loan(self.largest_chunk(|_| false))).next_multiple_of(256);
+        Division {
+            chunk: self.largest_chunk(|rows| first_chunk(rows) <= arena_bytes),
+            chunk_bytes: 0,
+            pool_bytes: arena_bytes.saturating_sub(kept),
+            arena_bytes: Some(arena_bytes),
+            least_bytes: shape.state_bytes + kept,
+        }
+    }
+
+    /// Halves the chunk until it fits or is as small as it gets.
+    fn largest_chunk(&self, fits: impl Fn(usize) -> bool) -> usize {
+        let mut rows = self.largest_chunk;
+        while rows > MAX_ROWS && !fits(rows) {
+            rows = rows.next_power_of_two() / 2;
+        }
+        rows
+    }
+
+    fn chunk_bytes(&self, rows: usize) -> usize {
+        let shape = ChunkShape { rows, end: self.wanted, wants_logits: true };
+        Chunk::bytes(self.program, self.workspace, self.device, shape)
+    }
+
+    fn ample_pool(&self) -> usize {
+        AMPLE_POOL.max(2 * self.program.layout.sequence_bytes(self.wanted))
     }
 }
 

@@ -1,6 +1,9 @@
-//! Where the routed experts are: one blob each, behind a table of pointers for each layer.
+//! Where the routed experts are: one blob each, all on the device, or all in RAM with a [`Cache`] on the device.
+
+use std::ops::Range;
 
 use rayon::ThreadPool;
+use strata_kernels::matmul::ExpertShape;
 use strata_kernels::ops::{self, ExpertMatrix};
 use strata_kernels::{Buffer, Device, pack};
 use strata_model::layers::{Ffn, Moe};
@@ -8,70 +11,89 @@ use strata_model::{Model, Tensor};
 
 use super::error::Result;
 use super::image::Image;
+use super::tiers::{Cache, Supply};
 
-/// The routed experts of every layer, all in the device's memory.
+/// Layers start on pages of their own, so that each can be pinned alone.
+const LAYER_ALIGNMENT: usize = 64 << 10;
+
+/// The routed experts of every layer.
 #[derive(Default)]
 pub(super) struct Experts {
-    image: Image,
-    /// Where each expert's blob starts in the image, layer after layer.
-    offsets: Vec<usize>,
-    /// Empty for a layer without experts.
-    layers: Vec<LayerExperts>,
+    /// A model has experts in every layer or in none. The draft layer's come last.
+    pub layers: Vec<LayerExperts>,
+    pub cache: Option<Cache>,
+    pub image: Image,
     blobs: Option<Buffer>,
     table: Option<Buffer>,
 }
 
-#[derive(Default)]
-struct LayerExperts {
-    /// The layer's place in the table.
-    first: usize,
-    /// Gate, up and down.
-    matrices: [ExpertMatrix; 3],
+#[derive(Clone)]
+pub(super) struct LayerExperts {
+    pub shape: ExpertShape,
+    pub count: usize,
+    pub active: usize,
+    /// Its blobs in the image.
+    pub bytes: Range<usize>,
+    /// The experts of the layers before it.
+    pub first: usize,
+}
+
+impl LayerExperts {
+    pub fn blob_bytes(&self) -> usize {
+        self.bytes.len() / self.count
+    }
 }
 
 impl Experts {
     pub fn plan(model: &Model) -> Self {
         let mut experts = Self::default();
         for layer in model.all_layers() {
-            let placed = match &layer.ffn {
-                Ffn::Moe(moe) => experts.add_layer(moe),
-                Ffn::Dense(_) => LayerExperts::default(),
-            };
-            experts.layers.push(placed);
+            if let Ffn::Moe(moe) = &layer.ffn {
+                experts.add_layer(moe);
+            }
         }
         experts
     }
 
-    fn add_layer(&mut self, moe: &Moe) -> LayerExperts {
-        let mut layer = LayerExperts { first: self.offsets.len(), ..LayerExperts::default() };
-        for expert in 0..moe.count {
+    fn add_layer(&mut self, moe: &Moe) {
+        self.image.align(LAYER_ALIGNMENT);
+        let (start, stacks) = (self.image.bytes(), [&moe.experts.gate, &moe.experts.up, &moe.experts.down]);
+        let mut add_expert = |expert| {
             let blob = self.image.bytes();
-            self.offsets.push(blob);
-            layer.matrices =
-                [&moe.experts.gate, &moe.experts.up, &moe.experts.down].map(|stack: &Tensor| ExpertMatrix {
-                    offset: (self.image.add_matrix(&stack.matrix(expert), 1) - blob) as u32,
-                    format: stack.format(),
-                    strip_bytes: pack::strip_bytes(stack.format(), stack.inputs()) as u32,
-                });
-        }
-        layer
+            stacks.map(|stack: &Tensor| ExpertMatrix {
+                offset: (self.image.add_matrix(&stack.matrix(expert), 1) - blob) as u32,
+                format: stack.format(),
+                strip_bytes: pack::strip_bytes(stack.format(), stack.inputs()) as u32,
+            })
+        };
+        let [gate, up, down] = (1..moe.count).fold(add_expert(0), |_, expert| add_expert(expert));
+        self.layers.push(LayerExperts {
+            shape: ExpertShape { width: stacks[0].inputs(), hidden: stacks[0].outputs(), gate, up, down },
+            count: moe.count,
+            active: moe.active,
+            bytes: start..self.image.bytes(),
+            first: self.layers.last().map_or(0, |layer| layer.first + layer.count),
+        });
     }
 
     pub fn bytes(&self) -> usize {
-        self.image.bytes()
+        self.layers.last().map_or(0, |layer| layer.bytes.end)
     }
 
+    /// Puts every expert on the device.
     pub fn load(&mut self, device: &Device, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
         let blobs = std::mem::take(&mut self.image).load(device, pool, progress)?;
-        let table: Vec<*mut u8> = self.offsets.iter().map(|&offset| blobs.range(offset, 0)).collect();
+        let offsets = self.layers.iter().flat_map(|layer| layer.bytes.clone().step_by(layer.blob_bytes()));
+        let table: Vec<*mut u8> = offsets.map(|offset| blobs.range(offset, 0)).collect();
         (self.table, self.blobs) = (Some(device.upload(&table)?), Some(blobs));
         Ok(())
     }
 
-    /// The operation of one layer, with only the fields that say where its routed experts are.
-    pub fn placement(&self, layer: usize) -> ops::Experts {
-        let LayerExperts { first, matrices: [gate, up, down] } = self.layers[layer];
-        let blobs = super::base_of(&self.table).cast::<*const u8>().wrapping_add(first);
-        ops::Experts { blobs, gate, up, down, ..Default::default() }
+    /// Completes a layer's operation with where its routed experts are, and gives any that must come just before it.
+    pub fn supply(&self, index: usize, op: &mut ops::Experts, supply: Supply) -> Option<ops::Place> {
+        let LayerExperts { shape, first, .. } = self.layers[index];
+        (op.gate, op.up, op.down) = (shape.gate, shape.up, shape.down);
+        op.blobs = super::base_of(&self.table).cast::<*const u8>().wrapping_add(first);
+        self.cache.as_ref()?.supply(index, op, supply)
     }
 }

@@ -127,10 +127,15 @@ impl Runner {
             depth = depth.min(run.sequence.capacity().min(self.info.context - 1).saturating_sub(end));
         }
         self.send_table(&mut table)?;
+        let sequence_bytes = self.fit_cache()?;
+        let _awake = match &mut self.program.experts.cache {
+            Some(cache) => cache.leave_free(sequence_bytes).map(|()| cache.begin_window())?,
+            None => None,
+        };
 
         let [opening, body, draft_cache, draft] = self.stages(count, runs.len(), depth);
         self.launch(opening)?;
-        self.send_ngrams(&table.trigrams)?;
+        self.send_ngrams(&table.trigrams, self.workspace.frame(&self.program))?;
         self.launch(body)?;
         if let Some(logits) = logits {
             self.download_logits(count, logits)?;
@@ -247,7 +252,7 @@ impl Runner {
             match &mut self.profile {
                 Some(profile) => {
                     let listing = self.workspace.listing(&self.program, stage);
-                    measure::profile(&self.device, &listing, &self.window_scratch, profile)
+                    measure::profile(&self.device, &listing.ops, &listing.labels, &self.window_scratch, profile)
                 }
                 None => Ok(self.recording(stage)?.launch()?),
             }

@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::ThreadPool;
-use rayon::prelude::*;
 use strata_kernels::ops::STRIP_ROWS;
 use strata_kernels::{Buffer, Device, Format, pack};
 use strata_model::Tensor;
@@ -26,6 +25,8 @@ const ALIGNMENT: usize = 256;
 pub(super) struct Image {
     /// Ascending and disjoint.
     pieces: Vec<Piece>,
+    /// The next piece starts here or later.
+    floor: usize,
 }
 
 struct Piece {
@@ -50,7 +51,11 @@ enum Source {
 
 impl Image {
     pub fn bytes(&self) -> usize {
-        self.pieces.last().map_or(0, |piece| piece.place.end).next_multiple_of(ALIGNMENT)
+        self.pieces.last().map_or(0, |piece| piece.place.end).next_multiple_of(ALIGNMENT).max(self.floor)
+    }
+
+    pub fn align(&mut self, alignment: usize) {
+        self.floor = self.bytes().next_multiple_of(alignment);
     }
 
     /// Appends a vector and gives its offset.
@@ -86,22 +91,16 @@ impl Image {
         start
     }
 
-    /// Writes the contents to host memory, on the current thread pool.
-    pub fn write(&self, mut bytes: &mut [u8]) -> Result<()> {
-        let places = self.pieces.iter().rev().map(|piece| {
-            let own;
-            (bytes, own) = std::mem::take(&mut bytes).split_at_mut(piece.place.start);
-            (std::slice::from_ref(piece), own)
-        });
-        places
-            .collect::<Vec<_>>()
-            .into_par_iter()
-            .try_for_each_init(Vec::new, |rows, (piece, own)| fill(piece, own, rows))
-    }
-
-    /// Builds the buffer. `progress` is told of each further stretch of bytes.
+    /// Builds the buffer in the device's memory. `progress` is told of each further stretch of bytes.
     pub fn load(&self, device: &Device, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<Buffer> {
         let buffer = device.allocate(self.bytes())?;
+        let filled = pool.install(|| self.fill(&buffer, device.gpu().map(|_| device), progress));
+        device.synchronize()?;
+        filled.map(|()| buffer)
+    }
+
+    /// Fills a new buffer on the current thread pool. It is in host memory, unless its `gpu` is given to queue copies.
+    pub fn fill(&self, buffer: &Buffer, gpu: Option<&Device>, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
         let batches: Vec<_> =
             self.pieces.chunk_by(|a, b| a.place.start / BATCH_BYTES == b.place.start / BATCH_BYTES).collect();
         let largest = batches.iter().map(|batch| span(batch).len()).max().unwrap_or(0);
@@ -113,26 +112,23 @@ impl Image {
             while let Some(batch) = batches.get(next.fetch_add(1, Ordering::Relaxed)) {
                 let span = span(batch);
                 let target = buffer.range::<u8>(span.start, span.len());
-                if device.gpu().is_none() {
-                    // SAFETY: the buffer is in host memory, and each batch has its own range and one thread.
-                    fill(batch, unsafe { std::slice::from_raw_parts_mut(target, span.len()) }, &mut rows)?;
-                } else {
+                if let Some(device) = gpu {
                     if stagings.len() < 2 {
                         stagings.push(Staging::new(device, largest)?);
                     }
                     stagings.rotate_right(1);
                     fill(batch, stagings[0].open()?, &mut rows)?;
-                    // SAFETY: the range is this batch's own, and the buffer outlives the wait below.
+                    // SAFETY: the range is this batch's own, and dropping a buffer waits for the copies.
                     unsafe { stagings[0].send(target, span.len()) }?;
+                } else {
+                    // SAFETY: the buffer is in host memory, and each batch has its own range and one thread.
+                    fill(batch, unsafe { std::slice::from_raw_parts_mut(target, span.len()) }, &mut rows)?;
                 }
                 progress(span.len());
             }
             Result::<()>::Ok(())
         };
-        let results = pool.broadcast(|_| work().inspect_err(|_| next.store(batches.len(), Ordering::Relaxed)));
-        device.synchronize()?;
-        results.into_iter().collect::<Result<()>>()?;
-        Ok(buffer)
+        rayon::broadcast(|_| work().inspect_err(|_| next.store(batches.len(), Ordering::Relaxed))).into_iter().collect()
     }
 }
 

@@ -1,10 +1,9 @@
 //! What benchmarks need: the time of each operation, and the least that a window must read and compute.
 
-use strata_kernels::ops::{BLOCK_TOKENS, Indexer, Matrix, PAGE_TOKENS, STRIP_ROWS};
+use strata_kernels::ops::{BLOCK_TOKENS, Indexer, Matrix, PAGE_TOKENS, STRIP_ROWS, TierCounts};
 use strata_kernels::{Buffer, Device, Op, ops};
 
 use super::error::{Result, require};
-use super::recorder::Listing;
 use super::{Runner, Sequence};
 
 /// The time spent in one kind of step while profiling.
@@ -20,19 +19,20 @@ pub struct OpTime {
     pub seconds: f64,
 }
 
-/// Runs a listing and adds its times to `profile`.
+/// Runs operations and adds their times to `profile`.
 ///
 /// # Safety
 /// As for [`Device::run`].
 pub(super) unsafe fn profile(
     device: &Device,
-    listing: &Listing,
+    ops: &[Op],
+    labels: &[&'static str],
     scratch: &Buffer,
     profile: &mut Vec<OpTime>,
 ) -> Result<()> {
     // SAFETY: passed on from the caller.
-    let times = unsafe { device.profile(&listing.ops, scratch) }?;
-    for ((op, &name), seconds) in listing.ops.iter().zip(&listing.labels).zip(times) {
+    let times = unsafe { device.profile(ops, scratch) }?;
+    for ((op, &name), seconds) in ops.iter().zip(labels).zip(times) {
         let index = profile.iter().position(|entry| entry.name == name).unwrap_or_else(|| {
             profile.push(OpTime { name, calls: 0, launches: 0, seconds: 0.0 });
             profile.len() - 1
@@ -53,6 +53,11 @@ impl Runner {
     /// The times since profiling began or was last taken, in the order that the steps first ran.
     pub fn take_profile(&mut self) -> Vec<OpTime> {
         self.profile.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// Where the experts that windows chose were found so far, if they are cached. Streamed chunks do not count.
+    pub fn expert_counts(&self) -> Result<Option<TierCounts>> {
+        self.program.experts.cache.as_ref().map(|cache| cache.counts()).transpose()
     }
 
     /// Lengthens a sequence without reading anything, to time windows at a depth. Its later output means nothing.

@@ -5,6 +5,7 @@
 //! depends on which of the two ran it, and never on the other rows or on how the text was cut.
 
 mod budget;
+mod chunk;
 mod error;
 mod experts;
 mod generate;
@@ -18,6 +19,7 @@ mod prompt;
 mod recorder;
 mod sequence;
 mod staging;
+mod tiers;
 mod tower;
 mod weights;
 mod workspace;
@@ -27,6 +29,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
+pub use strata_kernels::ops::TierCounts;
 use strata_kernels::ops::{Page, ROW_TILE};
 use strata_kernels::{Buffer, Device, Recording};
 pub use strata_kernels::ops::CacheFormat;
@@ -40,15 +43,16 @@ pub use self::generate::{Logprobs, MAX_LOGIT_BIAS, Outcome, Run, Sampling};
 use self::layout::{Layout, pages_for};
 pub use self::measure::OpTime;
 use self::ngrams::{Gatherer, Trigram};
-pub use self::options::{DeviceChoice, RunnerInfo, RunnerOptions};
+pub use self::options::{CacheInfo, DeviceChoice, Misses, RunnerInfo, RunnerOptions};
 use self::pool::Pool;
 pub use self::prompt::Picture;
 use self::recorder::Program;
 pub use self::sequence::{Parked, Sequence};
 use self::staging::Staging;
+use self::tiers::Cache;
 pub use self::tower::Tower;
 use self::weights::Weights;
-use self::workspace::{Stage, Workspace};
+use self::workspace::{Frame, MAX_ROWS, Stage, Workspace, ngram_bytes};
 
 /// YaRN is not known to work beyond this.
 const MAX_STRETCH: usize = 4;
@@ -61,7 +65,8 @@ pub struct Runner {
     recordings: HashMap<Stage, Recording>,
     program: Program,
     workspace: Workspace,
-    prompt_scratch: Buffer,
+    /// Empty if chunks borrow from the expert cache.
+    chunk_memory: Buffer,
     window_scratch: Buffer,
     stagings: Stagings,
     gatherer: Gatherer,
@@ -97,9 +102,10 @@ impl Runner {
             activation_bytes: device.activation_bytes(),
             model,
         };
-        let Budget { context, chunk, mut workspace, pool_bytes } = Budget::new(&program, &device, options, wanted)?;
+        let Budget { context, chunk, chunk_bytes, pool_bytes, arena_bytes, mut workspace } =
+            Budget::new(&program, &device, options, wanted)?;
         let page_bytes = program.layout.page_bytes();
-        let info = RunnerInfo {
+        let mut info = RunnerInfo {
             device: match device.gpu() {
                 Some(gpu) => format!("{} (cuda:{})", gpu.name, gpu.ordinal),
                 None => format!("CPU, {} threads", threads.current_num_threads()),
@@ -114,28 +120,38 @@ impl Runner {
             has_draft_layer: program.model.draft.is_some(),
             dense_bytes: program.weights.bytes(),
             expert_bytes: program.experts.bytes(),
+            cache: None,
             disk_bytes: program.model.ple().map_or(0, |ple| ple.table.bytes()),
-            workspace_bytes: workspace.bytes(),
+            workspace_bytes: workspace.bytes() + chunk_bytes,
             pool_bytes: pool_bytes / page_bytes * page_bytes,
         };
 
         let (done, total) = (AtomicUsize::new(0), info.dense_bytes + info.expert_bytes);
         let advance = |bytes| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
         program.weights.load(&device, &threads, &advance)?;
-        program.experts.load(&device, &threads, &advance)?;
+        let pool = Pool::new(&device, page_bytes, pool_bytes / page_bytes, program.layout.head_pages(context))?;
+        if let Some(arena_bytes) = arena_bytes {
+            let layers = program.model.layers.len();
+            let cache = Cache::load(&mut program.experts, layers, arena_bytes, (&device, &threads), options, &advance)?;
+            // SAFETY: only this runner uses the pool's memory, and it keeps the cache out of what sequences hold.
+            pool.adopt(unsafe { cache.arena.part(0, arena_bytes) });
+            (info.cache, program.experts.cache) = (Some(cache.info()), Some(cache));
+        } else {
+            program.experts.load(&device, &threads, &advance)?;
+        }
         progress(total as u64, total as u64);
         workspace.context = context;
         workspace.allocate(&device)?;
 
         let mut runner = Self {
-            prompt_scratch: device.allocate(workspace.prompt_scratch_bytes)?,
+            chunk_memory: device.allocate(chunk_bytes)?,
             window_scratch: device.allocate(workspace.window_scratch_bytes)?,
             stagings: Stagings {
                 table: Staging::new(&device, workspace.table_bytes)?,
-                ngrams: Staging::new(&device, workspace.ngram_bytes)?,
+                ngrams: Staging::new(&device, chunk.max(MAX_ROWS) * ngram_bytes(&program))?,
                 page_table: Staging::new(&device, pages_for(context) * size_of::<Page>())?,
             },
-            pool: Pool::new(&device, page_bytes, pool_bytes / page_bytes, program.layout.head_pages(context))?,
+            pool,
             recordings: HashMap::new(),
             gatherer: Gatherer::default(),
             parked_bytes: Arc::default(),
@@ -169,14 +185,17 @@ impl Runner {
         let tower = match (&mut self.tower, &self.program.model.vision) {
             (Some(tower), _) => tower,
             (tower, Some(vision)) => tower.insert(self.threads.install(|| Tower::load(vision, &self.device))?),
-            (_, None) => return Err(RunnerError::Misuse("this model has no vision tower: give its file with --mmproj")),
+            (_, None) => {
+                return Err(RunnerError::Misuse("this model has no vision tower: give its file with --mmproj"));
+            }
         };
         tower.encode(pixels)
     }
 
     /// Waits for the work that [`Self::read`] has left running.
     pub fn synchronize(&self) -> Result<()> {
-        Ok(self.device.synchronize()?)
+        self.device.synchronize()?;
+        self.program.experts.cache.as_ref().map_or(Ok(()), Cache::check)
     }
 
     fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
@@ -188,12 +207,12 @@ impl Runner {
     }
 
     /// Gathers a window's n-gram rows and queues their upload.
-    fn send_ngrams(&mut self, trigrams: &[Trigram]) -> Result<()> {
+    fn send_ngrams(&mut self, trigrams: &[Trigram], frame: Frame) -> Result<()> {
         let Some(ple) = self.program.model.ple() else { return Ok(()) };
         let staging = &mut self.stagings.ngrams;
         let bytes = self.gatherer.gather(ple, trigrams, &self.device, &self.threads, staging.open()?)?;
-        // SAFETY: the workspace has as much room for n-gram rows as the staging.
-        unsafe { staging.send(self.workspace.at(self.workspace.ngrams), bytes) }
+        // SAFETY: the frame has room for the n-gram rows of its window.
+        unsafe { staging.send(frame.ngrams.cast(), bytes) }
     }
 
     /// Replaces `output` by the first `rows` rows of logits, once the queued work has made them.

@@ -78,6 +78,41 @@ pub struct RunnerOptions {
     pub max_chunk: Option<usize>,
     /// The most bytes for all sequences together. By default the rest of the GPU, or a few gibibytes of RAM.
     pub sequence_memory: Option<usize>,
+    /// The most experts of each layer that a GPU may hold. By default all, if they fit.
+    pub expert_slots: Option<usize>,
+    /// Who computes an expert that the GPU does not hold.
+    pub misses: Misses,
+    /// The most bytes of experts to pin in RAM. The CPU computes the misses of the layers beyond.
+    pub pinned_memory: Option<usize>,
+}
+
+/// Who computes an expert that the GPU's cache lacks. The result is the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Misses {
+    /// Both at once, in shares that follow the rates measured while loading.
+    #[default]
+    Shared,
+    /// The GPU, after fetching it.
+    Fetch,
+    /// The CPU, in place.
+    Host,
+}
+
+/// The GPU's cache of experts, when they do not all fit.
+#[derive(Clone, Debug)]
+pub struct CacheInfo {
+    /// Its size while no sequence or chunk takes any of it.
+    pub bytes: usize,
+    /// The experts of each layer that this holds.
+    pub slots: usize,
+    /// The experts in a layer.
+    pub experts: usize,
+    /// Bytes of experts that the GPU fetches in a second, or zero if it fetches none.
+    pub fetch_rate: f64,
+    /// Bytes of experts that the CPU computes in a second, or zero if it computes none.
+    pub host_rate: f64,
+    /// Bytes of experts that the GPU cannot fetch, because they are not pinned.
+    pub unpinned_bytes: usize,
 }
 
 /// Where a loaded model is and what it can take. It displays as a few lines for the user.
@@ -103,8 +138,10 @@ pub struct RunnerInfo {
     pub has_draft_layer: bool,
     /// Bytes of weights on the device, routed experts apart.
     pub dense_bytes: usize,
-    /// Bytes of routed experts on the device.
+    /// Bytes of routed experts: on the device, or in RAM if there is a cache.
     pub expert_bytes: usize,
+    /// The GPU's cache of them, if they do not all fit.
+    pub cache: Option<CacheInfo>,
     /// Bytes of the n-gram table, which stays on disk.
     pub disk_bytes: usize,
     /// Bytes that windows work in.
@@ -117,12 +154,35 @@ impl fmt::Display for RunnerInfo {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "device:  {}", self.device)?;
         write!(f, "weights: {} dense", Size(self.dense_bytes))?;
-        for (bytes, what) in [(self.expert_bytes, "of experts"), (self.disk_bytes, "of n-grams left on disk")] {
+        let experts = if self.cache.is_some() { "of experts in RAM" } else { "of experts" };
+        for (bytes, what) in [(self.expert_bytes, experts), (self.disk_bytes, "of n-grams left on disk")] {
             if bytes > 0 {
                 write!(f, ", {} {what}", Size(bytes))?;
             }
         }
         writeln!(f, "{}", if self.has_draft_layer { "; with a draft layer" } else { "" })?;
+        if let Some(cache) = &self.cache {
+            let CacheInfo { bytes, slots, experts, fetch_rate, host_rate, unpinned_bytes } = *cache;
+            writeln!(
+                f,
+                "experts: up to {slots} of each layer's {experts} on the GPU, in {} shared with the context",
+                Size(bytes)
+            )?;
+            write!(
+                f,
+                "misses:  fetched at {:.0} GB/s, computed by the CPU at {:.0} GB/s",
+                fetch_rate / 1e9,
+                host_rate / 1e9
+            )?;
+            match unpinned_bytes {
+                0 => writeln!(f)?,
+                _ => writeln!(
+                    f,
+                    "; {} are not pinned, which slows prompts and leaves their misses to the CPU",
+                    Size(unpinned_bytes)
+                )?,
+            }
+        }
         write!(f, "context: {} tokens, read {} at a time", self.context, self.chunk_tokens)?;
         match self.yarn {
             Some(yarn) => write!(f, "; YaRN stretches it {} times, which changes short prompts too", yarn.factor),

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use strata_kernels::ops::{Row, RowKind};
+use strata_kernels::ops::Row;
+use strata_kernels::{Buffer, Op};
 
+use super::chunk::{Chunk, ChunkShape};
 use super::error::{Result, RunnerError, require};
 use super::ngrams::Trigram;
 use super::recorder::Listing;
 use super::staging::put;
-use super::workspace::MAX_ROWS;
+use super::tiers::{Loan, Stream, Supply};
 use super::{Runner, Sequence, measure};
 
 /// A picture's rows, which replace the embeddings of as many placeholder tokens in a prompt.
@@ -80,6 +82,7 @@ impl Runner {
         Ok(())
     }
 
+    /// Reads up to `end`, or as far toward it as there is memory for.
     fn read_chunk(
         &mut self,
         sequence: &mut Sequence,
@@ -88,18 +91,24 @@ impl Runner {
         pictures: &[Picture],
         on_logits: &mut OnLogits,
     ) -> Result<()> {
-        let (start, count) = (sequence.len(), end - sequence.len());
-        let common = Row { run_length: count as u32, ..self.prepare(sequence, end)? };
-        let mut rows: Vec<_> = (start..end)
-            .map(|index| Row {
-                token: tokens[index],
-                index: index as u32,
-                run_offset: (index - start) as u32,
-                ..common
-            })
-            .collect();
-        let next_position = self.place_rows(&mut rows, sequence.cursor.position, pictures)?;
+        let (start, common) = (sequence.len(), self.prepare(sequence, end)?);
+        let mut shape = ChunkShape { rows: end - start, end, wants_logits: on_logits.is_some() };
+        let Loan { memory, supply, mut stream } = self.chunk_memory(&mut shape)?;
+        let chunk = Chunk::record(&self.program, &self.workspace, &self.device, shape, memory.pointer(), supply);
+        // SAFETY: the scratch is dropped before the loan, and nothing else uses that part of it.
+        let scratch = unsafe { memory.part(chunk.scratch.start, chunk.scratch.len()) };
 
+        let (end, run_length) = (shape.end, shape.rows as u32);
+        let row = |index: usize| Row {
+            token: tokens[index],
+            index: index as u32,
+            run_offset: (index - start) as u32,
+            run_length,
+            ..common
+        };
+        let mut rows: Vec<_> = (start..end).map(row).collect();
+        let next_position =
+            self.place_rows(&mut rows, sequence.cursor.position, pictures, chunk.frame.temporaries.cast())?;
         // A draft cell takes the token after its own. A text's last has none, and nothing will attend to it.
         let next_tokens: Vec<_> = (start..end).map(|index| tokens.get(index + 1).copied().unwrap_or(0)).collect();
         let (row_bytes, table) = (size_of_val(&rows[..]), self.stagings.table.open()?);
@@ -109,47 +118,59 @@ impl Runner {
         // SAFETY: the workspace's table is as large as the staging.
         unsafe { self.stagings.table.send(self.workspace.at(self.workspace.table), bytes) }?;
 
-        let workspace = &self.workspace;
-        let mut recorder = workspace.recorder(&self.program, RowKind::Prompt, count, end);
-        recorder.opening();
-        let opening = recorder.take();
-        recorder.body(workspace.at(workspace.ngrams));
-        let head_input = (on_logits.is_some() || recorder.draft_follows_final_norm()).then(|| recorder.head_input());
-        let body = recorder.take();
-        let mut heads = Vec::new();
-        if let (Some(input), Some(_)) = (head_input, &on_logits) {
-            for first in (0..count).step_by(MAX_ROWS) {
-                let rows = first..count.min(first + MAX_ROWS);
-                recorder.head(input, rows.clone(), workspace.at(workspace.logits));
-                heads.push((rows.len(), recorder.take()));
-            }
-        }
-        recorder.draft_cache(workspace.at(workspace.table + row_bytes));
-        let draft_cache = recorder.take();
-
-        self.run(&opening)?;
-        self.send_ngrams(&Trigram::each(&sequence.cursor.recent, &tokens[start..end]).collect::<Vec<_>>())?;
-        self.run(&body)?;
+        let awake =
+            self.program.experts.cache.as_mut().filter(|_| stream.is_none()).and_then(|cache| cache.begin_window());
+        self.run(&chunk.opening, &scratch, &mut stream)?;
+        let trigrams: Vec<_> = Trigram::each(&sequence.cursor.recent, &tokens[start..end]).collect();
+        self.send_ngrams(&trigrams, chunk.frame)?;
+        self.run(&chunk.body, &scratch, &mut stream)?;
         let mut logits = Vec::new();
-        for (rows, head) in heads {
-            self.run(&head)?;
-            self.download_logits(rows, &mut logits)?;
+        for (rows, head) in &chunk.heads {
+            self.run(head, &scratch, &mut None)?;
+            self.download_logits(*rows, &mut logits)?;
             on_logits.iter_mut().for_each(|each| logits.chunks(self.info.vocabulary).for_each(each));
         }
-        self.run(&draft_cache)?;
+        self.run(&chunk.draft_cache, &scratch, &mut None)?;
+        if awake.is_some() {
+            self.synchronize()?;
+        }
         sequence.cursor.push(&tokens[start..end]);
         sequence.cursor.position = next_position;
         Ok(())
     }
 
-    /// Gives rows their positions and uploads those of pictures. Returns the position that follows.
+    /// Finds memory for a chunk, halving it if the expert cache has too little to lend.
+    fn chunk_memory(&mut self, shape: &mut ChunkShape) -> Result<Loan> {
+        let sequence_bytes = self.fit_cache()?;
+        loop {
+            let bytes = Chunk::bytes(&self.program, &self.workspace, &self.device, *shape);
+            let Some(cache) = &mut self.program.experts.cache else {
+                if bytes > self.chunk_memory.bytes() {
+                    // It was measured on the largest chunk, and a smaller one may split its sums more ways.
+                    self.chunk_memory = self.device.allocate(bytes)?;
+                }
+                // SAFETY: only the chunk uses it, and the runner keeps the whole until that has been queued.
+                let memory = unsafe { self.chunk_memory.part(0, bytes) };
+                return Ok(Loan { memory, supply: Supply::default(), stream: None });
+            };
+            if let Some(loan) = cache.lend(shape.rows, bytes, sequence_bytes)? {
+                return Ok(loan);
+            }
+            if shape.rows == 1 {
+                return Err(RunnerError::NoSequenceMemory);
+            }
+            let dropped = shape.rows / 2;
+            (shape.rows, shape.end) = (shape.rows - dropped, shape.end - dropped);
+        }
+    }
+
+    /// Gives rows their positions and uploads those of pictures to `room`. Returns the position that follows.
     ///
     /// All cells of a picture share its first position as their time, so that stands still until the picture ends.
-    fn place_rows(&self, rows: &mut [Row], mut position: u32, pictures: &[Picture]) -> Result<u32> {
+    fn place_rows(&self, rows: &mut [Row], mut position: u32, pictures: &[Picture], room: *mut f32) -> Result<u32> {
         let (width, start) = (self.program.model.width, rows[0].index as usize);
         let end = start + rows.len();
-        let room =
-            |index: usize| self.workspace.at::<f32>(self.workspace.temporaries).wrapping_add((index - start) * width);
+        let room = |index: usize| room.wrapping_add((index - start) * width);
         let pictures: Vec<_> = pictures.iter().filter(|picture| picture.start < end && start < picture.end()).collect();
         for (row, index) in rows.iter_mut().zip(start..) {
             match pictures.iter().find(|picture| (picture.start..picture.end()).contains(&index)) {
@@ -179,19 +200,26 @@ impl Runner {
     }
 
     /// Queues a part of a chunk.
-    fn run(&mut self, listing: &Listing) -> Result<()> {
-        let needed = self.device.scratch_bytes(&listing.ops);
-        if needed > self.prompt_scratch.bytes() {
-            // Scratch was measured on the largest chunk, and a smaller one may split its sums more ways.
-            self.prompt_scratch = self.device.allocate(needed)?;
-        }
-        // SAFETY: the recorder names only this runner's weights and workspace, and the table that has just been sent
-        // names a sequence of this runner with pages up to its last row. All outlive the queued work.
-        unsafe {
-            match &mut self.profile {
-                Some(profile) => measure::profile(&self.device, listing, &self.prompt_scratch, profile),
-                None => Ok(self.device.run(&listing.ops, &self.prompt_scratch)?),
+    fn run(&mut self, listing: &Listing, scratch: &Buffer, stream: &mut Option<Stream>) -> Result<()> {
+        let mut queue = |range: std::ops::Range<usize>| {
+            let (ops, labels) = (&listing.ops[range.clone()], &listing.labels[range]);
+            // SAFETY: the recorder names only this runner's weights, workspace and loan, and the table that has just
+            // been sent names a sequence of this runner with pages up to its last row. All outlive the queued work.
+            unsafe {
+                match &mut self.profile {
+                    Some(profile) => measure::profile(&self.device, ops, labels, scratch, profile),
+                    None => Ok(self.device.run(ops, scratch)?),
+                }
+            }
+        };
+        let mut next = 0;
+        if let Some(stream) = stream {
+            for experts in (0..listing.ops.len()).filter(|&index| matches!(listing.ops[index], Op::Experts(_))) {
+                queue(next..experts)?;
+                next = experts + 1;
+                stream.supply(|| queue(experts..next))?;
             }
         }
+        queue(next..listing.ops.len())
     }
 }

@@ -13,6 +13,7 @@ use strata_model::{Model, Tensor};
 
 use super::experts::Experts;
 use super::layout::{Layout, Offsets};
+use super::tiers::Supply;
 use super::weights::Weights;
 
 /// The strips of the head that a draft reads in full. A token is missed only if another whose estimate is higher falls
@@ -40,6 +41,7 @@ pub(super) struct Recorder<'a> {
     pub window: Window,
     /// The residual: one row of floats for each stream of each row.
     pub streams: *mut f32,
+    pub supply: Supply,
     temporaries: *mut u8,
     top: usize,
     /// The most bytes of temporaries that have been in use.
@@ -56,7 +58,16 @@ struct Block {
 
 impl<'a> Recorder<'a> {
     pub fn new(program: &'a Program, window: Window, streams: *mut f32, temporaries: *mut u8) -> Self {
-        Self { program, window, streams, temporaries, top: 0, peak: 0, listing: Listing::default() }
+        Self {
+            program,
+            window,
+            streams,
+            supply: Supply::default(),
+            temporaries,
+            top: 0,
+            peak: 0,
+            listing: Listing::default(),
+        }
     }
 
     /// Hands over the operations recorded so far.
@@ -305,7 +316,7 @@ impl<'a> Recorder<'a> {
             self.part(&moe.shared.up, Sink::Activations, shared_up),
         ];
         self.multiply("router", self.window.count, block.input, &parts, Residual::default());
-        let op = ops::Experts {
+        let mut op = ops::Experts {
             kind: self.window.kind,
             rows: self.window.count,
             input: block.input,
@@ -319,8 +330,11 @@ impl<'a> Recorder<'a> {
             shared_up,
             shared_down: self.matrix(&moe.shared.down),
             residual: block.residual,
-            ..self.program.experts.placement(index)
+            ..Default::default()
         };
+        if let Some(place) = self.program.experts.supply(index, &mut op, self.supply) {
+            self.push("place", place);
+        }
         self.push("experts", op);
     }
 

@@ -136,7 +136,9 @@ impl Runner {
     pub fn reserve(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<bool> {
         self.check_owner(sequence)?;
         let missing = pages_for(tokens.min(self.info.context)).saturating_sub(sequence.pages.len());
-        let leases = (0..missing).map(|_| self.pool.lease(1).transpose()).collect::<Option<Result<Vec<_>>>>();
+        let leases = (0..missing)
+            .map(|_| self.lease(1, tokens.min(self.info.context)).transpose())
+            .collect::<Option<Result<Vec<_>>>>();
         let Some(leases) = leases.transpose()? else { return Ok(false) };
         for lease in leases {
             // Kernels may read past a sequence's end and weigh that by zero, so it must hold numbers.
@@ -154,7 +156,7 @@ impl Runner {
         let layout = &self.program.layout;
         fork.pages.extend_from_slice(&sequence.pages[..sequence.cursor.full_pages()]);
         if fork.capacity() < sequence.len() {
-            let Some(page) = self.pool.lease(1)? else { return Ok(None) };
+            let Some(page) = self.lease(1, sequence.len())? else { return Ok(None) };
             // SAFETY: both are whole pages of this pool, and the target is new.
             unsafe {
                 self.device.copy(page.at(0), sequence.pages[fork.pages.len()].memory.at(0), layout.page_bytes())
@@ -194,7 +196,7 @@ impl Runner {
             sequence.pages.push(match page.copy() {
                 Some(copy) => copy,
                 None => {
-                    let Some(lease) = self.pool.lease(1)? else { return Ok(None) };
+                    let Some(lease) = self.lease(1, parked.len())? else { return Ok(None) };
                     missing.push(index);
                     Paired::new(lease)
                 }
@@ -258,8 +260,23 @@ impl Runner {
         require(self.pool.owns(&sequence.head), "the sequence belongs to another runner")
     }
 
+    /// Leases pages for a sequence of `tokens`, which is entitled to its own and to those of two forks.
+    fn lease(&self, pages: usize, tokens: usize) -> Result<Option<Lease>> {
+        self.pool.lease(pages, pages_for(tokens) + 3 * (self.program.layout.head_pages(self.info.context) + 1))
+    }
+
+    /// Takes from the expert cache whatever sequences have written over, and gives the bytes that they hold now.
+    pub(super) fn fit_cache(&mut self) -> Result<usize> {
+        let Some(cache) = &mut self.program.experts.cache else { return Ok(0) };
+        let [touched, held] = self.pool.take_reach();
+        if touched > held {
+            cache.leave_free(touched)?;
+        }
+        Ok(held)
+    }
+
     fn empty_sequence(&self, cursor: Cursor) -> Result<Option<Sequence>> {
-        let head = self.pool.lease(self.program.layout.head_pages(self.info.context))?;
+        let head = self.lease(self.program.layout.head_pages(self.info.context), cursor.length)?;
         Ok(head.map(|head| Sequence { cursor, head, pages: Vec::new(), listed: 0 }))
     }
 

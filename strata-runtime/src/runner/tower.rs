@@ -69,8 +69,7 @@ impl Tower {
         add_stage(vision.blocks.len(), &[&vision.merger_norm], &[&vision.merger_up, &vision.merger_down]);
 
         let weights = device.allocate_host(image.bytes())?;
-        // SAFETY: the buffer is in host memory, and nothing else has its address yet.
-        image.write(unsafe { std::slice::from_raw_parts_mut(weights.pointer(), weights.bytes()) })?;
+        image.fill(&weights, None, &|_| {})?;
         Ok(Self { vision: vision.clone(), device: device.clone(), copier: device.second_queue()?, weights, stages })
     }
 

@@ -1,7 +1,8 @@
-//! The memory that windows work in, and the stages of a generated window, whose addresses all point into it.
+//! The memory that every window uses, and the stages of a generated window, whose addresses all point into it.
 
 use strata_kernels::ops::{
-    Advance, Logprobs, MAX_GENERATED_ROWS, Pick, ROW_TILE, Row, RowKind, Sample, Sampling, TokenBias, Window,
+    Activation, Advance, Logprobs, MAX_GENERATED_ROWS, Pick, ROW_TILE, Row, RowKind, Sample, Sampling, TokenBias,
+    Window,
 };
 use strata_kernels::{Buffer, Device};
 
@@ -42,23 +43,46 @@ pub(super) fn padded(rows: usize) -> usize {
     if rows <= ROW_TILE as usize { rows } else { rows.next_multiple_of(ROW_TILE as usize) }
 }
 
+/// Where a window's rows are while they go through the model.
+#[derive(Clone, Copy)]
+pub(super) struct Frame {
+    streams: *mut f32,
+    pub ngrams: *mut Activation,
+    /// They come last, and only recording tells how far they reach.
+    pub temporaries: *mut u8,
+}
+
+impl Frame {
+    pub fn new(program: &Program, memory: *mut u8, rows: usize) -> Self {
+        let ngrams = memory.wrapping_add((rows * stream_bytes(program)).next_multiple_of(256));
+        let temporaries = ngrams.wrapping_add((rows * ngram_bytes(program)).next_multiple_of(256));
+        Self { streams: memory.cast(), ngrams: ngrams.cast(), temporaries }
+    }
+}
+
+fn stream_bytes(program: &Program) -> usize {
+    program.model.architecture.streams() * program.model.width * size_of::<f32>()
+}
+
+/// The bytes of one token's n-gram rows.
+pub(super) fn ngram_bytes(program: &Program) -> usize {
+    program.model.ple().map_or(0, |ple| ple.key.inputs() * program.activation_bytes)
+}
+
 /// Offsets into one buffer. Until that is allocated, the workspace can only measure recordings.
 #[derive(Default)]
 pub(super) struct Workspace {
     pub context: usize,
     pub table: usize,
     pub table_bytes: usize,
-    pub ngrams: usize,
-    pub ngram_bytes: usize,
     pub logits: usize,
-    streams: usize,
     samples: usize,
     chain_rows: usize,
     chain_sampling: usize,
     chain_streams: usize,
-    pub temporaries: usize,
+    /// That of generated windows. A chunk has its own.
+    frame: usize,
     end: usize,
-    pub prompt_scratch_bytes: usize,
     pub window_scratch_bytes: usize,
     buffer: Option<Buffer>,
     results: Option<Buffer>,
@@ -67,10 +91,8 @@ pub(super) struct Workspace {
 impl Workspace {
     pub fn plan(program: &Program, device: &Device, chunk: usize, context: usize) -> Self {
         let model = &program.model;
-        let (rows, stream_bytes) = (chunk.max(MAX_ROWS), model.architecture.streams() * model.width * size_of::<f32>());
         let extras = mask_words(model.vocabulary) * size_of::<u32>() + MAX_LOGIT_BIAS * size_of::<TokenBias>();
-        let table_bytes = (rows * (size_of::<Row>() + size_of::<u32>())).max(TABLE_EXTRAS + MAX_ROWS * extras);
-        let ngram_bytes = model.ple().map_or(0, |ple| rows * ple.key.inputs() * program.activation_bytes);
+        let table_bytes = (chunk * (size_of::<Row>() + size_of::<u32>())).max(TABLE_EXTRAS + MAX_ROWS * extras);
         let mut end = 0;
         let mut take = |bytes: usize| {
             let start = end;
@@ -81,29 +103,24 @@ impl Workspace {
             context,
             table: take(table_bytes),
             table_bytes,
-            ngrams: take(ngram_bytes),
-            ngram_bytes,
             logits: take(MAX_ROWS * logit_width(model) * size_of::<f32>()),
-            streams: take(rows * stream_bytes),
             samples: take(MAX_ROWS * size_of::<u32>()),
             chain_rows: take(MAX_ROWS * size_of::<Row>()),
             chain_sampling: take(MAX_ROWS * size_of::<Sampling>()),
-            chain_streams: take(MAX_ROWS * stream_bytes),
-            temporaries: take(0),
+            chain_streams: take(MAX_ROWS * stream_bytes(program)),
+            frame: take(0),
             ..Self::default()
         };
 
-        let mut recorder = workspace.recorder(program, RowKind::Prompt, rows, context.max(rows));
+        let frame = workspace.frame(program);
+        let mut recorder = workspace.recorder(program, frame, RowKind::Generated, MAX_ROWS, context);
         recorder.opening();
-        recorder.body(workspace.at(workspace.ngrams));
-        let input = recorder.head_input();
-        recorder.head(input, 0..MAX_ROWS, workspace.at(workspace.logits));
+        recorder.body(frame.ngrams);
+        recorder.head_input();
         if let Some(draft) = &model.draft {
             recorder.draft(draft);
         }
-        workspace.prompt_scratch_bytes = device.scratch_bytes(&recorder.take().ops);
-        // Pictures' rows wait among the temporaries until the embedding has read them.
-        workspace.end = workspace.temporaries + recorder.peak.max(rows * model.width * size_of::<f32>());
+        workspace.end = frame.temporaries.addr() - workspace.at::<u8>(0).addr() + recorder.peak;
 
         let stages = (1..=MAX_ROWS).filter(|&rows| padded(rows) == rows).flat_map(|rows| {
             let runs = rows;
@@ -116,7 +133,7 @@ impl Workspace {
 
     /// The device memory that it takes, scratch included.
     pub fn bytes(&self) -> usize {
-        self.end + self.prompt_scratch_bytes + self.window_scratch_bytes
+        self.end + self.window_scratch_bytes
     }
 
     pub fn allocate(&mut self, device: &Device) -> Result<()> {
@@ -133,10 +150,21 @@ impl Workspace {
         super::base_of(&self.results).cast()
     }
 
+    pub fn frame(&self, program: &Program) -> Frame {
+        Frame::new(program, self.at(self.frame), MAX_ROWS)
+    }
+
     /// A recorder for the rows at the start of the table.
-    pub fn recorder<'a>(&self, program: &'a Program, kind: RowKind, rows: usize, depth: usize) -> Recorder<'a> {
+    pub fn recorder<'a>(
+        &self,
+        program: &'a Program,
+        frame: Frame,
+        kind: RowKind,
+        rows: usize,
+        depth: usize,
+    ) -> Recorder<'a> {
         let window = Window { rows: self.at(self.table), count: rows as u32, kind, depth: depth as u32 };
-        Recorder::new(program, window, self.at(self.streams), self.at(self.temporaries))
+        Recorder::new(program, window, frame.streams, frame.temporaries)
     }
 
     pub fn listing(&self, program: &Program, stage: Stage) -> Listing {
@@ -144,8 +172,8 @@ impl Workspace {
         | Stage::Body { rows }
         | Stage::DraftCache { rows, .. }
         | Stage::Draft { runs: rows }) = stage;
-        let model = &program.model;
-        let mut recorder = self.recorder(program, RowKind::Generated, rows, self.context);
+        let (model, frame) = (&program.model, self.frame(program));
+        let mut recorder = self.recorder(program, frame, RowKind::Generated, rows, self.context);
         let result = |offset| self.results().wrapping_byte_add(offset);
         let sample = Sample {
             logits: self.at(self.logits),
@@ -159,7 +187,7 @@ impl Workspace {
         match (stage, &model.draft) {
             (Stage::Opening { .. }, _) => recorder.opening(),
             (Stage::Body { .. }, _) => {
-                recorder.body(self.at(self.ngrams));
+                recorder.body(frame.ngrams);
                 let input = recorder.head_input();
                 recorder.head(input, 0..rows, sample.logits);
                 let host_tokens = result(std::mem::offset_of!(Results, samples)).cast();

@@ -30,5 +30,6 @@ mod limits;
 mod mini_next;
 mod random;
 mod smollm2;
+mod tiers;
 mod twin;
 mod vision;

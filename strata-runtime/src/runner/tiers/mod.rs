@@ -1,0 +1,298 @@
+//! A cache of experts on a GPU that cannot hold them all. RAM keeps every expert, so eviction copies nothing.
+//!
+//! The GPU memory that is left after the dense weights forms one *arena*:
+//!
+//! ```text
+//! | rank 0 | rank 1 | ...  →      | a prompt chunk's loan |      ←  sequences |
+//! ```
+//!
+//! A *rank* is one slot for each layer. Sequences grow down from the top, a chunk borrows below them, and the cache
+//! has the whole ranks that remain. Which expert is in which slot is decided on the device, by [`Place`].
+
+mod home;
+mod rates;
+mod stream;
+
+use std::mem::offset_of;
+use std::ptr::null_mut;
+
+use rayon::ThreadPool;
+use strata_kernels::matmul::{Awake, Crew, HostLayer};
+use strata_kernels::ops::{self, ExpertUse, MAX_HOST_ROWS, Place, TierCounts, TierPlan, Tiers};
+use strata_kernels::{Buffer, Device};
+
+use self::home::Home;
+pub(super) use self::stream::Stream;
+use super::error::{Result, RunnerError};
+use super::experts::{Experts, LayerExperts};
+use super::options::{CacheInfo, Misses, RunnerOptions};
+use super::staging::{Staging, put};
+
+/// A chunk with this many choices for each expert of a layer needs most of them, so it streams them all.
+const STREAMING_CHOICES: usize = 32;
+
+/// How the experts that the cache lacks reach a window.
+#[derive(Clone, Copy)]
+pub(super) enum Supply {
+    /// They are fetched or given to the host once each layer has routed. Any that no slot can take go to `overflow`.
+    OnDemand { overflow: *mut u8, overflow_bytes: usize },
+    /// A [`Stream`] brings all of them ahead of each layer.
+    Streamed,
+}
+
+impl Default for Supply {
+    fn default() -> Self {
+        Self::OnDemand { overflow: null_mut(), overflow_bytes: 0 }
+    }
+}
+
+/// The sizes that a cache of these experts would have.
+pub(super) struct Shape {
+    pub rank_bytes: usize,
+    /// The fewest ranks that it should be left with, and the most that it can use.
+    pub least_ranks: usize,
+    pub most_ranks: usize,
+    /// Device memory for the plan and the books.
+    pub state_bytes: usize,
+    /// Room for any one of the main layers.
+    stage_bytes: usize,
+    streaming_rows: usize,
+    collected_bytes: usize,
+}
+
+impl Shape {
+    pub fn new(layers: &[LayerExperts], main_layers: usize, options: &RunnerOptions) -> Self {
+        let most = |size: fn(&LayerExperts) -> usize| layers.iter().map(size).max().unwrap_or(0);
+        let most_ranks = most(|layer| layer.count).min(options.expert_slots.unwrap_or(usize::MAX));
+        let collected_bytes =
+            MAX_HOST_ROWS as usize * most(|layer| layer.active * layer.shape.width) * size_of::<half::f16>();
+        Self {
+            rank_bytes: layers.iter().map(LayerExperts::blob_bytes).sum(),
+            least_ranks: most(|layer| layer.active).min(most_ranks),
+            most_ranks,
+            // The books are a few hundred kilobytes, and each allocation is rounded up.
+            state_bytes: collected_bytes + (8 << 20),
+            stage_bytes: layers[..main_layers].iter().map(|layer| layer.bytes.len()).max().unwrap_or(0),
+            streaming_rows: most(|layer| STREAMING_CHOICES * layer.count / layer.active),
+            collected_bytes,
+        }
+    }
+
+    /// What a chunk of this many rows borrows besides its own memory.
+    pub fn stream_bytes(&self, rows: usize) -> usize {
+        if rows >= self.streaming_rows { 2 * self.stage_bytes } else { 0 }
+    }
+}
+
+pub(super) struct Cache {
+    /// Dropped first, since it reads the blobs.
+    crew: Crew,
+    home: Home,
+    device: Device,
+    copy_queue: Device,
+    shape: Shape,
+    layers: Vec<Layer>,
+    main_layers: usize,
+    pub arena: Buffer,
+    plan: Buffer,
+    collected: Buffer,
+    /// Rank after rank.
+    owners: Buffer,
+    uses: Buffer,
+    /// Where each expert is during a streamed chunk.
+    stream_table: Buffer,
+    table_staging: Staging,
+    count_staging: Staging,
+    ranks: usize,
+    /// The host's copy of `owners`, until a window changes them.
+    known_owners: Option<Vec<u32>>,
+}
+
+struct Layer {
+    experts: LayerExperts,
+    /// From the start of a rank.
+    slot_offset: usize,
+    /// Nanoseconds an expert, or zero if it cannot go that way.
+    fetch_time: u32,
+    host_time: u32,
+}
+
+/// Memory that a chunk has until the next window.
+pub(super) struct Loan {
+    pub memory: Buffer,
+    pub supply: Supply,
+    pub stream: Option<Stream>,
+}
+
+impl Cache {
+    /// Puts the experts in RAM, makes an empty cache of them, and measures the ways to serve a miss.
+    pub fn load(
+        experts: &mut Experts,
+        main_layers: usize,
+        arena_bytes: usize,
+        (device, pool): (&Device, &ThreadPool),
+        options: &RunnerOptions,
+        progress: &(dyn Fn(usize) + Sync),
+    ) -> Result<Self> {
+        let shape = Shape::new(&experts.layers, main_layers, options);
+        let home = Home::load(experts, device, pool, options, progress)?;
+        let host_layers = experts.layers.iter().map(|layer| HostLayer {
+            shape: layer.shape,
+            count: layer.count,
+            active: layer.active,
+            home: home.blobs(layer),
+            blob_bytes: layer.blob_bytes(),
+        });
+        // One core is left to the thread that waits for the GPU.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // SAFETY: the cache drops its crew before its home.
+        let crew = unsafe { Crew::start(device, host_layers.collect(), pool.current_num_threads().min(cores - 1)) }?;
+        let layers = experts.layers.iter().scan(0, |offset, experts| {
+            let slot_offset = std::mem::replace(offset, *offset + experts.blob_bytes());
+            Some(Layer { experts: experts.clone(), slot_offset, fetch_time: 0, host_time: 0 })
+        });
+        let (layer_count, count) =
+            (experts.layers.len(), experts.layers.iter().map(|layer| layer.count).sum::<usize>());
+        let mut cache = Self {
+            crew,
+            home,
+            device: device.clone(),
+            copy_queue: device.second_queue()?,
+            layers: layers.collect(),
+            main_layers,
+            arena: device.allocate(arena_bytes)?,
+            plan: device.allocate(size_of::<TierPlan>())?,
+            collected: device.allocate(shape.collected_bytes)?,
+            owners: device.allocate(shape.most_ranks * layer_count * size_of::<u32>())?,
+            uses: device.allocate((count + layer_count) * size_of::<ExpertUse>())?,
+            stream_table: device.allocate(count * size_of::<usize>())?,
+            table_staging: Staging::new(device, count * size_of::<usize>())?,
+            count_staging: Staging::new(device, size_of::<u32>())?,
+            ranks: 0,
+            known_owners: None,
+            shape,
+        };
+        cache.measure_rates()?;
+        for layer in &mut cache.layers {
+            match options.misses {
+                Misses::Fetch if layer.fetch_time > 0 => layer.host_time = 0,
+                Misses::Host if layer.host_time > 0 => layer.fetch_time = 0,
+                _ if layer.fetch_time > 0 || layer.host_time > 0 => {}
+                _ => return Err(RunnerError::Unsupported("its experts are floats, and RAM cannot be pinned".into())),
+            }
+        }
+        Ok(cache)
+    }
+
+    pub fn info(&self) -> CacheInfo {
+        let (first, slots) = (&self.layers[0], (self.arena.bytes() / self.shape.rank_bytes).min(self.shape.most_ranks));
+        let rate = |time: u32| if time == 0 { 0.0 } else { 1e9 * first.experts.blob_bytes() as f64 / f64::from(time) };
+        CacheInfo {
+            bytes: slots * self.shape.rank_bytes,
+            slots,
+            experts: first.experts.count,
+            fetch_rate: rate(first.fetch_time),
+            host_rate: rate(first.host_time),
+            unpinned_bytes: self.home.unpinned_bytes(),
+        }
+    }
+
+    pub fn counts(&self) -> Result<TierCounts> {
+        let counts: Vec<u64> = self.plan.read(offset_of!(TierPlan, counts), 3)?;
+        Ok(TierCounts { cached: counts[0], fetched: counts[1], on_host: counts[2] })
+    }
+
+    /// See [`Experts::supply`].
+    pub fn supply(&self, index: usize, op: &mut ops::Experts, supply: Supply) -> Option<Place> {
+        let Supply::OnDemand { overflow, overflow_bytes } = supply else {
+            op.blobs = self.stream_table.pointer::<*const u8>().wrapping_add(self.layers[index].experts.first);
+            return None;
+        };
+        let mut place = self.place(index);
+        if op.rows > MAX_HOST_ROWS || place.host_time == 0 {
+            (place.host_time, place.tiers) = (0, Tiers { plan: place.tiers.plan, ..Tiers::default() });
+        }
+        (op.blobs, op.tiers) = (self.plan.range(offset_of!(TierPlan, blobs), 0), place.tiers);
+        let overflow_count = (overflow_bytes / place.blob_bytes as usize) as u32;
+        Some(Place { rows: op.rows, input: op.input, logits: op.logits, overflow, overflow_count, ..place })
+    }
+
+    /// A layer's operation, without rows.
+    fn place(&self, index: usize) -> Place {
+        let Layer { experts, slot_offset, fetch_time, host_time } = &self.layers[index];
+        Place {
+            count: experts.count as u32,
+            active: experts.active as u32,
+            width: experts.shape.width as u32,
+            layer: index as u32,
+            home: self.home.blobs(experts),
+            blob_bytes: experts.blob_bytes() as u32,
+            slots: self.arena.pointer::<u8>().wrapping_add(*slot_offset),
+            slot_stride: self.shape.rank_bytes,
+            owners: self.owners.pointer::<u32>().wrapping_add(index),
+            owner_stride: self.layers.len() as u32,
+            uses: self.uses.pointer::<ExpertUse>().wrapping_add(experts.first + index),
+            fetch_time: *fetch_time,
+            host_time: *host_time,
+            tiers: Tiers { plan: self.plan.pointer(), collected: self.collected.pointer(), ..self.crew.tiers() },
+            ..Place::default()
+        }
+    }
+
+    /// Gives the cache all of the arena but `bytes` at its top, and forgets what it had there.
+    pub fn leave_free(&mut self, bytes: usize) -> Result<()> {
+        let ranks = ((self.arena.bytes() - bytes) / self.shape.rank_bytes).min(self.shape.most_ranks);
+        if ranks < self.ranks {
+            let kept = ranks * self.layers.len();
+            let lost = self.owners.bytes() - kept * size_of::<u32>();
+            // SAFETY: the range is checked, and only this queue uses it.
+            unsafe { self.device.clear(self.owners.range(kept * size_of::<u32>(), lost), lost) }?;
+            self.known_owners.iter_mut().for_each(|owners| owners[kept..].fill(0));
+        }
+        if std::mem::replace(&mut self.ranks, ranks) != ranks {
+            put(self.count_staging.open()?, &[ranks as u32]);
+            let count = self.plan.range(offset_of!(TierPlan, slot_count), size_of::<u32>());
+            // SAFETY: as above.
+            unsafe { self.count_staging.send(count, size_of::<u32>()) }?;
+        }
+        Ok(())
+    }
+
+    /// Lends `bytes` to a chunk of `rows`, below the `sequence_bytes` at the top, if there is room for all it needs.
+    pub fn lend(&mut self, rows: usize, bytes: usize, sequence_bytes: usize) -> Result<Option<Loan>> {
+        // Without the host, a layer that the GPU cannot fetch from has to be streamed.
+        let must_stream = rows > MAX_HOST_ROWS as usize && self.layers.iter().any(|layer| layer.fetch_time == 0);
+        let streams = must_stream || rows >= self.shape.streaming_rows;
+        let Some(room) = (self.arena.bytes() - sequence_bytes).checked_sub(bytes) else { return Ok(None) };
+        let wanted =
+            |layer: &Layer| layer.experts.count.min(rows * layer.experts.active).saturating_sub(self.ranks / 2);
+        let overflow = self.layers[..self.main_layers].iter().map(|layer| wanted(layer) * layer.experts.blob_bytes());
+        let extra =
+            if streams { 2 * self.shape.stage_bytes } else { overflow.max().unwrap_or(0).min(room / 512 * 256) };
+        let Some(start) = room.checked_sub(extra) else { return Ok(None) };
+        self.leave_free(self.arena.bytes() - start)?;
+
+        let extra_memory = self.arena.range(start, extra);
+        // SAFETY: the runner uses a loan only for the chunk that it is for, through the device's own queue.
+        let memory = unsafe { self.arena.part(room, bytes) };
+        Ok(Some(match streams {
+            true => Loan { memory, supply: Supply::Streamed, stream: Some(self.stream(extra_memory)?) },
+            false => Loan {
+                memory,
+                supply: Supply::OnDemand { overflow: extra_memory, overflow_bytes: extra },
+                stream: None,
+            },
+        }))
+    }
+
+    /// Call it before queueing a window that is supplied on demand, and keep the result until that has ended.
+    pub fn begin_window(&mut self) -> Option<Awake> {
+        self.known_owners = None;
+        self.layers.iter().any(|layer| layer.host_time > 0).then(|| self.crew.wake())
+    }
+
+    /// Whether the host has answered every request so far.
+    pub fn check(&self) -> Result<()> {
+        Ok(self.crew.check()?)
+    }
+}

@@ -1,0 +1,74 @@
+//! The same bytes wherever the experts are: on the GPU, fetched, streamed, or computed by the CPU.
+
+use strata_model::Model;
+use strata_runtime::runner::{DeviceChoice, Misses, Outcome, Runner, RunnerError, RunnerOptions, Sampling};
+use strata_tests::fixture;
+
+use crate::kit::*;
+
+fn cuda() -> RunnerOptions {
+    options(DeviceChoice::Cuda(None))
+}
+
+/// The logits of a short chunk, a long one and some windows, then some drafted windows of another sequence.
+fn exercise(runner: &mut Runner) -> (Vec<f32>, Vec<Outcome>) {
+    let tokens = random_tokens(312, runner.info().vocabulary);
+    let (mut sequence, mut logits) = (open(runner), Vec::new());
+    for end in [20, 290, 297] {
+        runner.read_logits(&mut sequence, &tokens, end, &[], |row| logits.extend(row)).unwrap();
+    }
+    logits.extend(continued_logits(runner, &mut sequence, &tokens[297..], 4));
+    drop(sequence);
+    (logits, speculate(runner, &tokens[..5], &Sampling::default(), 2, 4))
+}
+
+/// Checks each way of loading against the resident one, and gives the runners' counts.
+fn check(name: &str, ways: &[RunnerOptions]) -> Vec<[u64; 3]> {
+    let model = Model::open(fixture(name)).unwrap();
+    let expected = exercise(&mut load_model(&model, &cuda()));
+    let counts = ways.iter().map(|options| {
+        let mut runner = load_model(&model, options);
+        let (logits, windows) = exercise(&mut runner);
+        assert_same_bits(&format!("{options:?}"), &logits, &expected.0, model.vocabulary);
+        assert_eq!(windows, expected.1, "{options:?}");
+        let counts = runner.expert_counts().unwrap().expect("the experts should be cached");
+        [counts.cached, counts.fetched, counts.on_host]
+    });
+    counts.collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_serves_misses_either_way() {
+    let way = |slots, misses| RunnerOptions { expert_slots: Some(slots), misses, ..cuda() };
+    let counts = check(
+        MINI_NEXT,
+        &[way(6, Misses::Fetch), way(6, Misses::Host), way(0, Misses::Shared), way(16, Misses::Shared)],
+    );
+    assert!(matches!(counts[..], [[1.., 1.., 0], [_, 0, 1..], [0, _, _], _]), "{counts:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_fetches_float_experts() {
+    let counts = check(QWEN4EXP, &[RunnerOptions { expert_slots: Some(4), ..cuda() }]);
+    assert!(matches!(counts[..], [[1.., 1.., 0]]), "{counts:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_goes_on_with_little_pinned_memory() {
+    let options =
+        RunnerOptions { expert_slots: Some(6), misses: Misses::Fetch, pinned_memory: Some(4 << 20), ..cuda() };
+    let counts = check(MINI_NEXT, &[options]);
+    assert!(matches!(counts[..], [[1.., 1.., 1..]]), "{counts:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_shares_the_smallest_budget_between_cache_chunks_and_sequences() {
+    let capped = |vram| RunnerOptions { expert_slots: Some(16), max_context: Some(312), vram: Some(vram), ..cuda() };
+    let refusal = Runner::load(&Model::open(fixture(MINI_NEXT)).unwrap(), &capped(0), &|_, _| {});
+    let Err(RunnerError::TooLittleMemory { needed, .. }) = refusal else { panic!("no memory should not do") };
+    check(MINI_NEXT, &[capped(needed), capped(needed + (12 << 20))]);
+}
