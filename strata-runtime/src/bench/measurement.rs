@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::runner::TierCounts;
+
 /// One result. A `share` is of the GPU's peak, from 0 to 1, and is absent on the CPU.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -48,6 +50,8 @@ pub enum Measurement {
         drafts_offered: u64,
         /// Draft tokens that were right.
         drafts_accepted: u64,
+        /// Where experts were found, if they are cached.
+        experts: Option<ExpertShares>,
         /// The bytes that one row must read, for every window, against the memory's rate.
         share: Option<f64>,
     },
@@ -58,6 +62,25 @@ pub enum Measurement {
         /// In the order that they first ran.
         operations: Vec<Operation>,
     },
+}
+
+/// Where the experts that windows chose were found. The three add up to 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct ExpertShares {
+    /// In the GPU's cache.
+    pub cached: f64,
+    /// In RAM, and fetched.
+    pub fetched: f64,
+    /// In RAM, and computed by the CPU.
+    pub on_host: f64,
+}
+
+impl ExpertShares {
+    pub(super) fn of(before: TierCounts, after: TierCounts) -> Self {
+        let counts = [after.cached - before.cached, after.fetched - before.fetched, after.on_host - before.on_host];
+        let [cached, fetched, on_host] = counts.map(|count| count as f64 / counts.iter().sum::<u64>().max(1) as f64);
+        Self { cached, fetched, on_host }
+    }
 }
 
 /// One kind of step, summed over the layers.
@@ -92,10 +115,23 @@ impl fmt::Display for Measurement {
                 let subject = format!("window of {rows} at {depth}{sampled}{drafts}");
                 line(subject, format!("{milliseconds:10.3} ms"), share, "memory peak")
             }
-            Self::Generation { streams, depth, drafts, tokens_per_second, drafts_offered, drafts_accepted, share } => {
+            Self::Generation {
+                streams,
+                depth,
+                drafts,
+                tokens_per_second,
+                drafts_offered,
+                drafts_accepted,
+                experts,
+                share,
+            } => {
                 let drafts = if *drafts { format!("{drafts_accepted}/{drafts_offered}") } else { "no".into() };
                 let subject = format!("{streams} generating at {depth}, {drafts} drafts");
-                line(subject, format!("{tokens_per_second:10.1} tokens/s"), share, "memory peak")
+                line(subject, format!("{tokens_per_second:10.1} tokens/s"), share, "memory peak")?;
+                let Some(shares) = experts else { return Ok(()) };
+                let [cached, fetched, on_host] =
+                    [shares.cached, shares.fetched, shares.on_host].map(|share| 100.0 * share);
+                write!(f, "; experts {cached:.1}% cached, {fetched:.1}% fetched, {on_host:.1}% on the CPU")
             }
             Self::Profile { subject, operations } => {
                 let total: f64 = operations.iter().map(|operation| operation.microseconds).sum();

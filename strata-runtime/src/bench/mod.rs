@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use measurement::{Measurement, Operation};
+pub use measurement::{ExpertShares, Measurement, Operation};
 use strata_kernels::ops::ROW_TILE;
 
 use crate::drafting::Drafter;
@@ -241,7 +241,10 @@ impl Bench<'_> {
         let mut expected = if streams > 1 { vec![joined(&self.serve(1, 1, depth, tokens)?.0[0])] } else { Vec::new() };
         let may_draft = self.plan.spec > 1 && self.runner.info().has_draft_layer;
         for spec in [1].into_iter().chain(may_draft.then_some(self.plan.spec)) {
+            let before = self.runner.expert_counts()?;
             let (served, stats) = self.serve(streams, spec, depth, tokens)?;
+            let experts =
+                before.zip(self.runner.expert_counts()?).map(|(before, after)| ExpertShares::of(before, after));
             let replies: Vec<_> = served.iter().map(|windows| joined(windows)).collect();
             if !replies.starts_with(&expected) {
                 return Err(invalid(format!(
@@ -264,6 +267,7 @@ impl Bench<'_> {
                 tokens_per_second: rate(counted().map(|window| window.tokens.len()).sum(), until - from),
                 drafts_offered: stats.drafts_offered,
                 drafts_accepted: stats.drafts_accepted,
+                experts,
                 share,
             });
         }

@@ -22,8 +22,9 @@ fn exercise(runner: &mut Runner) -> (Vec<f32>, Vec<Outcome>) {
     (logits, speculate(runner, &tokens[..5], &Sampling::default(), 2, 4))
 }
 
-/// Checks each way of loading against the resident one, and gives the runners' counts.
-fn check(name: &str, ways: &[RunnerOptions]) -> Vec<[u64; 3]> {
+/// Checks each way of loading against the resident one, and says whether experts were ever cached, fetched and
+/// computed by the CPU.
+fn check(name: &str, ways: &[RunnerOptions]) -> Vec<[bool; 3]> {
     let model = Model::open(fixture(name)).unwrap();
     let expected = exercise(&mut load_model(&model, &cuda()));
     let counts = ways.iter().map(|options| {
@@ -32,7 +33,7 @@ fn check(name: &str, ways: &[RunnerOptions]) -> Vec<[u64; 3]> {
         assert_same_bits(&format!("{options:?}"), &logits, &expected.0, model.vocabulary);
         assert_eq!(windows, expected.1, "{options:?}");
         let counts = runner.expert_counts().unwrap().expect("the experts should be cached");
-        [counts.cached, counts.fetched, counts.on_host]
+        [counts.cached, counts.fetched, counts.on_host].map(|count| count > 0)
     });
     counts.collect()
 }
@@ -45,14 +46,14 @@ fn cuda_serves_misses_either_way() {
         MINI_NEXT,
         &[way(6, Misses::Fetch), way(6, Misses::Host), way(0, Misses::Shared), way(16, Misses::Shared)],
     );
-    assert!(matches!(counts[..], [[1.., 1.., 0], [_, 0, 1..], [0, _, _], _]), "{counts:?}");
+    assert!(matches!(counts[..], [[true, true, false], [_, false, true], [false, _, _], _]), "{counts:?}");
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_fetches_float_experts() {
     let counts = check(QWEN4EXP, &[RunnerOptions { expert_slots: Some(4), ..cuda() }]);
-    assert!(matches!(counts[..], [[1.., 1.., 0]]), "{counts:?}");
+    assert_eq!(counts, [[true, true, false]]);
 }
 
 #[test]
@@ -61,7 +62,7 @@ fn cuda_goes_on_with_little_pinned_memory() {
     let options =
         RunnerOptions { expert_slots: Some(6), misses: Misses::Fetch, pinned_memory: Some(4 << 20), ..cuda() };
     let counts = check(MINI_NEXT, &[options]);
-    assert!(matches!(counts[..], [[1.., 1.., 1..]]), "{counts:?}");
+    assert_eq!(counts, [[true; 3]]);
 }
 
 #[test]
