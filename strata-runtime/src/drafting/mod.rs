@@ -14,6 +14,8 @@ use lookup::{Lookup, MATCH_LENGTHS};
 
 /// One window in this many runs the draft layer a step further than seems best, to keep both estimates fresh.
 const PROBE_PERIOD: u64 = 16;
+/// Below this acceptance the draft layer is probed a quarter as often. A new request starts well above it.
+const HOPELESS: f64 = 0.2;
 /// The weight that a guess keeps after each later one.
 const MEMORY: f64 = 0.98;
 
@@ -130,7 +132,8 @@ pub(crate) struct Policy {
 impl Policy {
     /// Starts a request from what earlier ones have shown of the draft layer, so that short ones need not each learn it.
     pub(crate) fn introduce(&self, drafter: &mut Drafter) {
-        drafter.layer = self.layer_chance.map_or(drafter.layer, Acceptance::expecting);
+        drafter.layer =
+            self.layer_chance.map_or(drafter.layer, |chance| Acceptance::expecting(chance.max(2.0 * HOPELESS)));
     }
 
     /// Plans for runs given as their drafter and the most drafts that each can use.
@@ -144,7 +147,8 @@ impl Policy {
         let best_steps = best((0..=max_steps).map(|steps| {
             speed(runs.iter().map(|(drafter, _)| drafter.expected_tokens(steps)).sum(), steps * count, steps)
         }));
-        let steps = max_steps.min(best_steps + usize::from(self.windows.is_multiple_of(PROBE_PERIOD)));
+        let period = if self.layer_chance < Some(HOPELESS) { 4 * PROBE_PERIOD } else { PROBE_PERIOD };
+        let steps = max_steps.min(best_steps + usize::from(self.windows.is_multiple_of(period)));
 
         let mut offers: Vec<(usize, u32, f64)> = Vec::new();
         for (run, (drafter, most)) in runs.iter().enumerate() {

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::Limits;
 use super::backend::{Backend, Result};
 use crate::prompt::Prompt;
 
@@ -51,16 +52,13 @@ impl<B: Backend> Checkpoint<B> {
 pub(super) struct PrefixCache<B: Backend> {
     /// Shortest first.
     checkpoints: Vec<Checkpoint<B>>,
-    /// The most bytes parked in RAM. Zero turns the cache off.
-    budget: usize,
-    /// The prompt tokens that take as long as starting another chunk.
-    chunk_cost: usize,
+    limits: Limits,
     clock: u64,
 }
 
 impl<B: Backend> PrefixCache<B> {
-    pub(super) fn new(budget: usize, chunk_cost: usize) -> Self {
-        Self { checkpoints: Vec::new(), budget, chunk_cost, clock: 0 }
+    pub(super) fn new(limits: Limits) -> Self {
+        Self { checkpoints: Vec::new(), limits, clock: 0 }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -125,7 +123,7 @@ impl<B: Backend> PrefixCache<B> {
         prompt: &Arc<Prompt>,
         mark: Mark,
     ) -> Result<()> {
-        if self.budget == 0 || mark.length == 0 {
+        if self.limits.cache_bytes == 0 || mark.length == 0 {
             return Ok(());
         }
         let same = |old: &Checkpoint<B>| old.mark.length == mark.length && old.begins(prompt, mark.length);
@@ -135,9 +133,12 @@ impl<B: Backend> PrefixCache<B> {
             return Ok(());
         }
         self.thin(prompt, mark.length);
+        if self.resident() >= self.limits.resident_checkpoints {
+            self.evict(backend)?;
+        }
         let place = match self.allocate(backend, |backend| backend.fork(sequence))? {
             Some(copy) => Place::Device(copy),
-            None if self.is_worth_parking(mark) => Place::Host(backend.park(sequence)?),
+            None if mark.length >= self.limits.least_parked => Place::Host(backend.park(sequence)?),
             None => return Ok(()),
         };
         let index = self.checkpoints.partition_point(|old| old.mark.length <= mark.length);
@@ -149,19 +150,18 @@ impl<B: Backend> PrefixCache<B> {
 
     /// Parks one checkpoint if the device holds too many, and says whether it did.
     pub(super) fn tidy(&mut self, backend: &mut B) -> Result<bool> {
-        let resident = self.checkpoints.iter().filter(|checkpoint| checkpoint.is_resident()).count();
-        Ok(resident > RECENT && backend.memory_used() > CROWDED && self.evict(backend)?)
+        Ok(self.resident() > RECENT && backend.memory_used() > CROWDED && self.evict(backend)?)
     }
 
     /// Where to leave checkpoints when reading the prompt from `start`, ascending. The last is the end of the reading.
     ///
     /// Each mark ends a chunk, and a chunk costs a pass over the weights however short it is. So a mark must save
-    /// more than that, and the routine ones along a long prompt fall about where a `chunk` ends anyway.
-    pub(super) fn marks(&self, prompt: &Prompt, start: usize, chunk: usize) -> Vec<Mark> {
-        let worth = self.chunk_cost;
-        let spacing = (32 * worth).next_multiple_of(chunk);
+    /// more than that, and the routine ones along a long prompt fall about where a chunk ends anyway.
+    pub(super) fn marks(&self, prompt: &Prompt, start: usize) -> Vec<Mark> {
+        let worth = self.limits.chunk_cost;
+        let spacing = (4 * self.limits.slice).next_multiple_of(self.limits.chunk);
         let end = Mark { length: prompt.tokens.len() - 1, shared: false };
-        if self.budget == 0 {
+        if self.limits.cache_bytes == 0 {
             return vec![end];
         }
         let turns = &prompt.boundaries;
@@ -195,9 +195,8 @@ impl<B: Backend> PrefixCache<B> {
         marks
     }
 
-    /// A short prompt is read again sooner than its recurrent state is copied to RAM and back.
-    fn is_worth_parking(&self, mark: Mark) -> bool {
-        mark.length >= 4 * self.chunk_cost
+    fn resident(&self) -> usize {
+        self.checkpoints.iter().filter(|checkpoint| checkpoint.is_resident()).count()
     }
 
     fn touch(&mut self, index: usize) {
@@ -214,7 +213,7 @@ impl<B: Backend> PrefixCache<B> {
     fn evict(&mut self, backend: &mut B) -> Result<bool> {
         let Some(index) = self.oldest(Checkpoint::is_resident) else { return Ok(false) };
         match &self.checkpoints[index] {
-            Checkpoint { place: Place::Device(sequence), mark, .. } if self.is_worth_parking(*mark) => {
+            Checkpoint { place: Place::Device(sequence), mark, .. } if mark.length >= self.limits.least_parked => {
                 self.checkpoints[index].place = Place::Host(backend.park(sequence)?);
             }
             _ => drop(self.checkpoints.remove(index)),
@@ -224,7 +223,7 @@ impl<B: Backend> PrefixCache<B> {
     }
 
     fn trim(&mut self, backend: &B) {
-        while backend.parked_bytes() > self.budget || self.len() > MAX_CHECKPOINTS {
+        while backend.parked_bytes() > self.limits.cache_bytes || self.len() > MAX_CHECKPOINTS {
             let too_many = self.len() > MAX_CHECKPOINTS;
             let Some(index) = self.oldest(|checkpoint| too_many || !checkpoint.is_resident()) else { return };
             self.checkpoints.remove(index);

@@ -6,6 +6,7 @@
 
 mod backend;
 mod cache;
+mod limits;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -17,59 +18,20 @@ use std::time::Instant;
 pub(crate) use backend::Backend;
 use backend::Result;
 use cache::{Mark, PrefixCache};
+pub(crate) use limits::Limits;
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 pub(crate) use stream::{End, Job, Tokens, Update};
 use stream::{State, Stream};
 
 use crate::drafting::{Policy, Shape};
 use crate::prompt::Prompt;
-use crate::runner::{Run, RunnerInfo};
-use crate::{EngineOptions, Error, Stats};
+use crate::runner::Run;
+use crate::{Error, Stats};
 
-/// Tokens reserved beyond a sequence's end: a window's run, and the draft layer's steps after it.
-const LOOKAHEAD: usize = 2 * ROW_TILE as usize;
 /// The windows that follow a slice of a prompt with more to come. After a prompt's last slice there is one.
 const WINDOWS_PER_SLICE: usize = 8;
 /// The most finished answers that wait to be read again.
 const MAX_HISTORIES: usize = 32;
-
-/// The sizes that the scheduler works within.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    pub context: usize,
-    /// The most requests that run at once.
-    pub parallel: usize,
-    /// The most prompt tokens in a step that nobody else waits for.
-    pub chunk: usize,
-    /// The most in a step that others wait for.
-    pub slice: usize,
-    /// The prompt tokens that take as long as starting another chunk.
-    pub chunk_cost: usize,
-    /// The most drafts in a run.
-    pub drafts: usize,
-    pub has_draft_layer: bool,
-    pub cache_bytes: usize,
-}
-
-impl Limits {
-    pub(crate) fn new(info: &RunnerInfo, options: &EngineOptions) -> Self {
-        let (slice, chunk_cost) = if info.is_gpu { (2048, 256) } else { (64, 16) };
-        Self {
-            context: info.context,
-            parallel: options.parallel,
-            chunk: info.chunk_tokens,
-            slice: info.chunk_tokens.min(slice),
-            chunk_cost,
-            drafts: options.spec - 1,
-            has_draft_layer: info.has_draft_layer,
-            cache_bytes: options.cache_bytes,
-        }
-    }
-
-    fn with_lookahead(&self, tokens: usize) -> usize {
-        self.context.min(tokens + LOOKAHEAD)
-    }
-}
 
 /// The statistics as other threads see them.
 #[derive(Clone, Default)]
@@ -108,7 +70,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             backend,
             limits,
             streams: Vec::new(),
-            cache: PrefixCache::new(limits.cache_bytes, limits.chunk_cost),
+            cache: PrefixCache::new(limits),
             policy: Policy::default(),
             histories: VecDeque::new(),
             short_of_memory: false,
@@ -234,7 +196,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         let prompt = &stream.job.prompt;
         let (sequence, cached) = self.cache.resume(self.backend, prompt)?.unzip();
         let (cached, total) = (cached.unwrap_or(0), prompt.tokens.len());
-        stream.marks = self.cache.marks(prompt, cached, self.limits.chunk);
+        stream.marks = self.cache.marks(prompt, cached);
         stream.marks.retain(|mark| mark.length > cached);
         (stream.length, stream.cached) = (cached, cached);
         if self.place(index, sequence)? {

@@ -18,6 +18,8 @@ const LIMITS: Limits = Limits {
     drafts: 7,
     has_draft_layer: true,
     cache_bytes: 1000,
+    least_parked: 64,
+    resident_checkpoints: usize::MAX,
 };
 const AMPLE: usize = 100_000;
 
@@ -284,6 +286,14 @@ fn a_side_request_does_not_cost_a_conversation_its_history() {
         assert!(scheduler.stats().parked_bytes <= budget);
         assert_eq!(scheduler.serve(&conversation, &[]), expected);
     }
+}
+
+#[test]
+fn checkpoints_beyond_the_resident_limit_are_parked() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::on(&mut mock, Limits { resident_checkpoints: 2, ..LIMITS });
+    assert_eq!([1, 2, 3, 4, 1].map(|seed| scheduler.serve(&text(seed, 161), &[])), [0, 0, 0, 0, 160]);
+    assert_eq!(scheduler.stats().parked_bytes, 2 * (1 + 160 / PAGE));
 }
 
 #[test]

@@ -1,0 +1,61 @@
+//! The sizes that the scheduler works within, which follow from the options and from where the model is.
+
+use strata_kernels::ops::ROW_TILE;
+
+use crate::EngineOptions;
+use crate::runner::RunnerInfo;
+
+/// Tokens reserved beyond a sequence's end: a window's run, and the draft layer's steps after it.
+const LOOKAHEAD: usize = 2 * ROW_TILE as usize;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub context: usize,
+    /// The most requests that run at once.
+    pub parallel: usize,
+    /// The most prompt tokens in a step that nobody else waits for.
+    pub chunk: usize,
+    /// The most in a step that others wait for.
+    pub slice: usize,
+    /// The prompt tokens that take as long as starting another chunk.
+    pub chunk_cost: usize,
+    /// The most drafts in a run.
+    pub drafts: usize,
+    pub has_draft_layer: bool,
+    /// The most bytes parked in RAM. Zero turns the prefix cache off.
+    pub cache_bytes: usize,
+    /// A shorter prompt is read again sooner than its recurrent state is copied to RAM and back.
+    pub least_parked: usize,
+    /// The most checkpoints on the device.
+    pub resident_checkpoints: usize,
+}
+
+impl Limits {
+    pub(crate) fn new(info: &RunnerInfo, options: &EngineOptions) -> Self {
+        let on_gpu = Self {
+            context: info.context,
+            parallel: options.parallel,
+            chunk: info.chunk_tokens,
+            slice: 2048,
+            chunk_cost: 256,
+            drafts: options.spec - 1,
+            has_draft_layer: info.has_draft_layer,
+            cache_bytes: options.cache_bytes,
+            least_parked: 1024,
+            resident_checkpoints: usize::MAX,
+        };
+        let limits = match (info.is_gpu, &info.cache) {
+            (true, None) => on_gpu,
+            // Every chunk fetches the experts that the GPU lacks, and every checkpoint makes it lack more.
+            (true, Some(_)) => {
+                Self { slice: 4096, chunk_cost: 2048, least_parked: 0, resident_checkpoints: 4, ..on_gpu }
+            }
+            (false, _) => Self { slice: 64, chunk_cost: 16, least_parked: 64, ..on_gpu },
+        };
+        Self { slice: limits.slice.min(limits.chunk), ..limits }
+    }
+
+    pub(super) fn with_lookahead(&self, tokens: usize) -> usize {
+        self.context.min(tokens + LOOKAHEAD)
+    }
+}
