@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         };
         let ffn = match &layer.ffn {
             Ffn::Dense(ffn) => format!("{} hidden values in {}", ffn.up.outputs(), ffn.up.format()),
-            Ffn::Moe(moe) => format!("{} of {} experts in {}", moe.active, moe.count, moe.experts.up.format()),
+            Ffn::Moe(moe) => format!("{} of {} experts in {}", moe.active, moe.count, moe.formats[0]),
         };
         println!("layer {index}: {mixer}, then {ffn}");
     }

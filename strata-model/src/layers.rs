@@ -5,7 +5,10 @@
 
 use std::sync::Arc;
 
+use strata_kernels::Format;
+
 use crate::ngram::NgramHash;
+use crate::pack::Blobs;
 use crate::tensor::Tensor;
 
 /// A small tensor, already decoded.
@@ -159,12 +162,25 @@ pub struct Moe {
     pub active: usize,
     /// To each expert's logit.
     pub router: Tensor,
-    /// Stacks of `count` matrices.
-    pub experts: Swiglu,
+    /// A routed expert's hidden values.
+    pub hidden: usize,
+    /// How a routed expert's gate, up and down matrices are stored.
+    pub formats: [Format; 3],
+    /// Their weights.
+    pub experts: Routed,
     /// To the logit of the shared expert's weight.
     pub shared_router: Tensor,
     /// The expert that every token uses.
     pub shared: Swiglu,
+}
+
+/// The weights of a layer's routed experts.
+#[derive(Clone, Debug)]
+pub enum Routed {
+    /// Stacks with a matrix for each expert.
+    Stacks(Box<Swiglu>),
+    /// In a pack file.
+    Packed(Blobs),
 }
 
 /// The hashed n-gram embedding.

@@ -9,6 +9,7 @@ pub mod gguf;
 pub mod layers;
 mod model;
 mod ngram;
+mod pack;
 mod picture;
 mod reply;
 mod rope;
@@ -20,6 +21,7 @@ pub use chat::{Chat, ChatError, ChatTemplate, Message, Part, Prompt, Role, Tool,
 pub use error::{Error, Result};
 pub use model::{Architecture, Draft, Model, RecommendedSampling};
 pub use ngram::NgramHash;
+pub use pack::Blobs;
 pub use picture::Pixels;
 pub use reply::{Delta, ReplyOptions, ReplyParser};
 pub use rope::{Rope, Yarn};

@@ -177,6 +177,17 @@ impl Tensor {
         values
     }
 
+    pub(crate) fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    /// Some bytes of a tensor that is as the file lists it, from the mapping, read ahead.
+    pub(crate) fn stored(&self, start: usize, length: usize) -> &[u8] {
+        // Only a hint.
+        let _ = self.file.bytes.advise_range(Advice::WillNeed, self.offset + start, length);
+        &self.file.bytes[self.offset..][..self.bytes()][start..][..length]
+    }
+
     fn identity(&self) -> impl Eq + Hash {
         (Arc::as_ptr(&self.file), &self.name, self.offset, &self.shape)
     }

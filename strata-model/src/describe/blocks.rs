@@ -1,12 +1,14 @@
 //! Describes one layer, block by block.
 
+use strata_kernels::Format;
 use strata_kernels::ops::{MAX_ACTIVE_EXPERTS, MAX_EXPERTS, STREAMS};
 
 use super::Describer;
 use crate::error::{Result, ensure, invalid};
-use crate::layers::{Attention, Ffn, Gdn, HyperConnection, Indexer, Layer, Mixer, Moe, Ple, Read, Swiglu};
+use crate::layers::{Attention, Ffn, Gdn, HyperConnection, Indexer, Layer, Mixer, Moe, Ple, Read, Routed, Swiglu};
 use crate::model::Architecture;
 use crate::ngram::NgramHash;
+use crate::pack::{self, Blobs};
 
 const GDN_HEAD_WIDTH: usize = 128;
 pub(super) const INDEXER_HEAD_WIDTH: usize = 128;
@@ -169,6 +171,36 @@ impl Describer<'_> {
         let count = self.size_up_to("expert_count", MAX_EXPERTS as usize)?;
         let active = self.size_up_to("expert_used_count", count.min(MAX_ACTIVE_EXPERTS as usize))?;
         let hidden = self.width_key("expert_feed_forward_length")?;
+        let (formats, experts) = self.routed(prefix, count, hidden)?;
+        let moe = Moe {
+            count,
+            active,
+            hidden,
+            formats,
+            experts,
+            router: self.matrix(&format!("{prefix}ffn_gate_inp"), self.width, count)?,
+            shared_router: self.matrix(&format!("{prefix}ffn_gate_inp_shexp"), self.width, 1)?,
+            shared: self.swiglu(prefix, "_shexp", "expert_shared_feed_forward_length")?,
+        };
+        let blob_bytes = moe.blob_layout().1;
+        ensure!(u32::try_from(blob_bytes).is_ok(), "experts of {blob_bytes} bytes each are not supported");
+        if let Routed::Packed(Blobs(blobs)) = &moe.experts {
+            let fits = blobs.shape().len() == 2 && (blobs.row_bytes(), blobs.outputs()) == (blob_bytes, count);
+            ensure!(fits, "tensor {} does not fit the model's sizes; make the pack again", blobs.name());
+        }
+        Ok(moe)
+    }
+
+    fn routed(&self, prefix: &str, count: usize, hidden: usize) -> Result<([Format; 3], Routed)> {
+        let (blobs, formats) = pack::blob_names(prefix);
+        if let Some(blobs) = self.tensors.get(&blobs) {
+            pack::check_version(self.metadata)?;
+            let known: Vec<_> =
+                self.metadata.require::<Vec<u32>>(&formats)?.into_iter().filter_map(Format::from_id).collect();
+            let formats =
+                known.try_into().map_err(|_| invalid!("{formats} is not three known types; make the pack again"))?;
+            return Ok((formats, Routed::Packed(Blobs(blobs.clone()))));
+        }
         let stack = |name: &str, inputs, outputs| {
             self.tensor(&format!("{prefix}ffn_{name}_exps.weight"), &[inputs, outputs, count])
         };
@@ -177,14 +209,8 @@ impl Describer<'_> {
         } else {
             (stack("gate", self.width, hidden)?, stack("up", self.width, hidden)?)
         };
-        Ok(Moe {
-            count,
-            active,
-            router: self.matrix(&format!("{prefix}ffn_gate_inp"), self.width, count)?,
-            experts: Swiglu { gate, up, down: stack("down", hidden, self.width)? },
-            shared_router: self.matrix(&format!("{prefix}ffn_gate_inp_shexp"), self.width, 1)?,
-            shared: self.swiglu(prefix, "_shexp", "expert_shared_feed_forward_length")?,
-        })
+        let down = stack("down", hidden, self.width)?;
+        Ok(([gate.format(), up.format(), down.format()], Routed::Stacks(Box::new(Swiglu { gate, up, down }))))
     }
 
     fn ple(&self, prefix: &str) -> Result<Ple> {

@@ -48,11 +48,7 @@ impl<'a> Writer<'a> {
         let mut header = [*MAGIC, VERSION.to_le_bytes()].concat();
         put_size(&mut header, self.tensors.len());
         put_size(&mut header, self.metadata.iter().len());
-        for (key, value) in self.metadata.iter() {
-            put_string(&mut header, key);
-            header.extend(kind(value).to_le_bytes());
-            put_value(&mut header, value);
-        }
+        self.metadata.iter().for_each(|(key, value)| header.extend(value.encode(key)));
         let (mut pieces, mut end) = (Vec::new(), 0);
         for tensor in &self.tensors {
             put_string(&mut header, &tensor.name);
@@ -80,6 +76,17 @@ impl<'a> Writer<'a> {
             })
         };
         write().map_err(Error::io(path))
+    }
+}
+
+impl Value {
+    /// The value under a key, as a file holds it.
+    pub(crate) fn encode(&self, key: &str) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        put_string(&mut bytes, key);
+        bytes.extend(kind(self).to_le_bytes());
+        put_value(&mut bytes, self);
+        bytes
     }
 }
 

@@ -241,10 +241,10 @@ impl Bench<'_> {
         let mut expected = if streams > 1 { vec![joined(&self.serve(1, 1, depth, tokens)?.0[0])] } else { Vec::new() };
         let may_draft = self.plan.spec > 1 && self.runner.info().has_draft_layer;
         for spec in [1].into_iter().chain(may_draft.then_some(self.plan.spec)) {
-            let before = self.runner.expert_counts()?;
+            let before = self.runner.expert_counts();
             let (served, stats) = self.serve(streams, spec, depth, tokens)?;
             let experts =
-                before.zip(self.runner.expert_counts()?).map(|(before, after)| ExpertShares::of(before, after));
+                before.zip(self.runner.expert_counts()).map(|(before, after)| ExpertShares::of(before, after));
             let replies: Vec<_> = served.iter().map(|windows| joined(windows)).collect();
             if !replies.starts_with(&expected) {
                 return Err(invalid(format!(

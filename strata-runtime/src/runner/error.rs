@@ -19,6 +19,12 @@ pub enum RunnerError {
         Size(*available)
     )]
     TooLittleMemory { needed: usize, available: usize },
+    #[error(
+        "the model needs {} of RAM, and the machine has {}. Make a pack with `strata pack`, which runs from disk",
+        Size(*needed),
+        Size(*available)
+    )]
+    TooLittleRam { needed: usize, available: usize },
     #[error("a context of {context} tokens is more than {limit} allows: pass --max-context {most} or less")]
     ContextTooLong { context: usize, most: usize, limit: &'static str },
     #[error("{tokens} tokens do not fit in the context of {context}: shorten the input or raise --max-context")]

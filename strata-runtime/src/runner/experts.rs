@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use rayon::ThreadPool;
+use rayon::prelude::*;
 use strata_kernels::matmul::ExpertShape;
-use strata_kernels::ops::{self, ExpertMatrix};
-use strata_kernels::{Buffer, Device, pack};
-use strata_model::layers::{Ffn, Moe};
-use strata_model::{Model, Tensor};
+use strata_kernels::{Buffer, Device, ops};
+use strata_model::layers::{Ffn, Moe, Routed};
+use strata_model::{Blobs, Model};
 
 use super::error::Result;
 use super::image::Image;
@@ -32,60 +32,97 @@ pub(super) struct LayerExperts {
     pub shape: ExpertShape,
     pub count: usize,
     pub active: usize,
-    /// Its blobs in the image.
-    pub bytes: Range<usize>,
+    pub blob_bytes: usize,
     /// The experts of the layers before it.
     pub first: usize,
+    /// Its blobs in the image, unless they are left in a pack file's mapping.
+    pub copied: Range<usize>,
+    pub mapped: Option<Blobs>,
 }
 
 impl LayerExperts {
-    pub fn blob_bytes(&self) -> usize {
-        self.bytes.len() / self.count
+    pub fn bytes(&self) -> usize {
+        self.count * self.blob_bytes
+    }
+
+    /// The first blob, given the buffer that the image was loaded into.
+    pub fn blobs(&self, image: &Buffer) -> *const u8 {
+        match &self.mapped {
+            Some(blobs) => blobs.mapped(0).as_ptr(),
+            None => image.range(self.copied.start, self.copied.len()),
+        }
     }
 }
 
 impl Experts {
-    pub fn plan(model: &Model) -> Self {
+    /// If `maps`, experts that are in a pack file stay there.
+    pub fn plan(model: &Model, maps: bool) -> Self {
         let mut experts = Self::default();
         for layer in model.all_layers() {
             if let Ffn::Moe(moe) = &layer.ffn {
-                experts.add_layer(moe);
+                experts.add_layer(moe, maps);
             }
         }
         experts
     }
 
-    fn add_layer(&mut self, moe: &Moe) {
-        self.image.align(LAYER_ALIGNMENT);
-        let (start, stacks) = (self.image.bytes(), [&moe.experts.gate, &moe.experts.up, &moe.experts.down]);
-        let mut add_expert = |expert| {
-            let blob = self.image.bytes();
-            stacks.map(|stack: &Tensor| ExpertMatrix {
-                offset: (self.image.add_matrix(&stack.matrix(expert), 1) - blob) as u32,
-                format: stack.format(),
-                strip_bytes: pack::strip_bytes(stack.format(), stack.inputs()) as u32,
-            })
-        };
-        let [gate, up, down] = (1..moe.count).fold(add_expert(0), |_, expert| add_expert(expert));
+    fn add_layer(&mut self, moe: &Moe, maps: bool) {
+        let (image, (shape, blob_bytes), mut mapped) = (&mut self.image, moe.blob_layout(), None);
+        let start = image.bytes().next_multiple_of(LAYER_ALIGNMENT);
+        image.skip_to(start);
+        match &moe.experts {
+            Routed::Packed(blobs) if maps => mapped = Some(blobs.clone()),
+            Routed::Packed(blobs) => (0..moe.count).for_each(|expert| image.add_blob(blobs, expert)),
+            Routed::Stacks(stacks) => {
+                for (expert, blob) in (start..).step_by(blob_bytes).take(moe.count).enumerate() {
+                    for (stack, place) in
+                        [(&stacks.gate, shape.gate), (&stacks.up, shape.up), (&stacks.down, shape.down)]
+                    {
+                        image.skip_to(blob + place.offset as usize);
+                        image.add_matrix(&stack.matrix(expert), 1);
+                    }
+                }
+                image.skip_to(start + moe.count * blob_bytes);
+            }
+        }
+        let (first, copied) = (self.layers.last().map_or(0, |layer| layer.first + layer.count), start..image.bytes());
         self.layers.push(LayerExperts {
-            shape: ExpertShape { width: stacks[0].inputs(), hidden: stacks[0].outputs(), gate, up, down },
+            shape,
             count: moe.count,
             active: moe.active,
-            bytes: start..self.image.bytes(),
-            first: self.layers.last().map_or(0, |layer| layer.first + layer.count),
+            blob_bytes,
+            first,
+            copied,
+            mapped,
         });
     }
 
+    /// The memory that they take, which leaves out any that are mapped.
     pub fn bytes(&self) -> usize {
-        self.layers.last().map_or(0, |layer| layer.bytes.end)
+        self.layers.last().map_or(0, |layer| layer.copied.end)
     }
 
-    /// Puts every expert on the device.
+    pub fn mapped_bytes(&self) -> usize {
+        self.layers.iter().filter(|layer| layer.mapped.is_some()).map(LayerExperts::bytes).sum()
+    }
+
+    /// Reads the mapped experts once, to check them.
+    pub fn check_mapped(&self, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        for (layer, blobs) in self.layers.iter().filter_map(|layer| Some((layer, layer.mapped.as_ref()?))) {
+            let check = |expert| blobs.check(expert, blobs.mapped(expert)).map(|()| progress(layer.blob_bytes));
+            pool.install(|| (0..layer.count).into_par_iter().try_for_each(check))?;
+        }
+        Ok(())
+    }
+
+    /// Puts every expert where the device can use it.
     pub fn load(&mut self, device: &Device, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
-        let blobs = std::mem::take(&mut self.image).load(device, pool, progress)?;
-        let offsets = self.layers.iter().flat_map(|layer| layer.bytes.clone().step_by(layer.blob_bytes()));
-        let table: Vec<*mut u8> = offsets.map(|offset| blobs.range(offset, 0)).collect();
-        (self.table, self.blobs) = (Some(device.upload(&table)?), Some(blobs));
+        let image = std::mem::take(&mut self.image).load(device, pool, progress)?;
+        let table = self.layers.iter().flat_map(|layer| {
+            let first = layer.blobs(&image);
+            (0..layer.count).map(move |expert| first.wrapping_add(expert * layer.blob_bytes))
+        });
+        (self.table, self.blobs) = (Some(device.upload(&table.collect::<Vec<_>>())?), Some(image));
         Ok(())
     }
 

@@ -145,6 +145,7 @@ impl Runner {
             (0..depth).try_for_each(|_| self.launch(draft))?;
         }
         self.synchronize()?;
+        self.program.experts.cache.iter_mut().try_for_each(|cache| cache.end_window())?;
         if depth == 0 && self.info.has_draft_layer {
             // Nothing waits for this, so it runs during the host's next step.
             self.launch(draft_cache)?;

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::ThreadPool;
 use strata_kernels::ops::STRIP_ROWS;
 use strata_kernels::{Buffer, Device, Format, pack};
-use strata_model::Tensor;
 use strata_model::layers::Vector;
+use strata_model::{Blobs, Tensor};
 
 use super::error::Result;
 use super::staging::Staging;
@@ -36,6 +36,8 @@ struct Piece {
 
 enum Source {
     Floats(Vector),
+    /// An expert that is packed already.
+    Blob(Blobs, usize),
     /// Some outputs of a matrix. Output `interleave * i + c` is row `i` of the matrix's `c`th part.
     Strips {
         matrix: Tensor,
@@ -54,8 +56,16 @@ impl Image {
         self.pieces.last().map_or(0, |piece| piece.place.end).next_multiple_of(ALIGNMENT).max(self.floor)
     }
 
-    pub fn align(&mut self, alignment: usize) {
-        self.floor = self.bytes().next_multiple_of(alignment);
+    /// Leaves a gap, so that what is appended next starts at `offset`.
+    pub fn skip_to(&mut self, offset: usize) {
+        assert!(offset >= self.bytes());
+        self.floor = offset;
+    }
+
+    pub fn add_blob(&mut self, blobs: &Blobs, expert: usize) {
+        let start = self.bytes();
+        let place = start..start + blobs.mapped(expert).len();
+        self.pieces.push(Piece { place, source: Source::Blob(blobs.clone(), expert) });
     }
 
     /// Appends a vector and gives its offset.
@@ -143,6 +153,7 @@ fn fill(batch: &[Piece], bytes: &mut [u8], rows: &mut Vec<u8>) -> Result<()> {
         let bytes = &mut bytes[place.start - start..place.end - start];
         match source {
             Source::Floats(vector) => bytes.copy_from_slice(bytemuck::cast_slice(vector)),
+            Source::Blob(blobs, expert) => blobs.read(*expert, bytes)?,
             Source::Strips { matrix, outputs, interleave } => {
                 let (row_bytes, count) = (matrix.row_bytes(), outputs.len() / interleave);
                 rows.resize(rows.len().max(outputs.len() * row_bytes), 0);

@@ -56,8 +56,8 @@ impl Runner {
     }
 
     /// Where the experts that windows chose were found so far, if they are cached. Streamed chunks do not count.
-    pub fn expert_counts(&self) -> Result<Option<TierCounts>> {
-        self.program.experts.cache.as_ref().map(|cache| cache.counts()).transpose()
+    pub fn expert_counts(&self) -> Option<TierCounts> {
+        self.program.experts.cache.as_ref().map(|cache| cache.counts)
     }
 
     /// Lengthens a sequence without reading anything, to time windows at a depth. Its later output means nothing.

@@ -29,10 +29,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
+pub use strata_kernels::ops::CacheFormat;
 pub use strata_kernels::ops::TierCounts;
 use strata_kernels::ops::{Page, ROW_TILE};
 use strata_kernels::{Buffer, Device, Recording};
-pub use strata_kernels::ops::CacheFormat;
 use strata_model::{Model, Pixels, Yarn};
 
 use self::budget::Budget;
@@ -98,12 +98,15 @@ impl Runner {
         let mut program = Program {
             layout: Layout::new(&model, wanted, options.cache)?,
             weights: Weights::plan(&model),
-            experts: Experts::plan(&model),
+            experts: Experts::plan(&model, false),
             activation_bytes: device.activation_bytes(),
             model,
         };
         let Budget { context, chunk, chunk_bytes, pool_bytes, arena_bytes, mut workspace } =
             Budget::new(&program, &device, options, wanted)?;
+        if (arena_bytes.is_some() || device.gpu().is_none()) && budget::must_map(&program, &device, options)? {
+            program.experts = Experts::plan(&program.model, true);
+        }
         let page_bytes = program.layout.page_bytes();
         let mut info = RunnerInfo {
             device: match device.gpu() {
@@ -120,15 +123,18 @@ impl Runner {
             has_draft_layer: program.model.draft.is_some(),
             dense_bytes: program.weights.bytes(),
             expert_bytes: program.experts.bytes(),
+            mapped_bytes: program.experts.mapped_bytes(),
             cache: None,
             disk_bytes: program.model.ple().map_or(0, |ple| ple.table.bytes()),
             workspace_bytes: workspace.bytes() + chunk_bytes,
             pool_bytes: pool_bytes / page_bytes * page_bytes,
         };
 
-        let (done, total) = (AtomicUsize::new(0), info.dense_bytes + info.expert_bytes);
+        let (done, total) = (AtomicUsize::new(0), info.dense_bytes + info.expert_bytes + info.mapped_bytes);
         let advance = |bytes| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
+        threads.install(|| program.model.check_pack())?;
         program.weights.load(&device, &threads, &advance)?;
+        program.experts.check_mapped(&threads, &advance)?;
         let pool = Pool::new(&device, page_bytes, pool_bytes / page_bytes, program.layout.head_pages(context))?;
         if let Some(arena_bytes) = arena_bytes {
             let layers = program.model.layers.len();

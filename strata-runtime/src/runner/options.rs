@@ -74,6 +74,8 @@ pub struct RunnerOptions {
     pub vram: Option<usize>,
     /// How keys and values are stored. Eight bits take about half the memory, and change the logits slightly.
     pub cache: CacheFormat,
+    /// The RAM to plan for, in bytes. By default, what the machine has.
+    pub ram: Option<usize>,
     /// The most tokens in a prompt chunk. By default chosen from free memory.
     pub max_chunk: Option<usize>,
     /// The most bytes for all sequences together. By default the rest of the GPU, or a few gibibytes of RAM.
@@ -140,6 +142,8 @@ pub struct RunnerInfo {
     pub dense_bytes: usize,
     /// Bytes of routed experts: on the device, or in RAM if there is a cache.
     pub expert_bytes: usize,
+    /// Bytes of routed experts that RAM has no room for, which stay in a pack file.
+    pub mapped_bytes: usize,
     /// The GPU's cache of them, if they do not all fit.
     pub cache: Option<CacheInfo>,
     /// Bytes of the n-gram table, which stays on disk.
@@ -161,6 +165,13 @@ impl fmt::Display for RunnerInfo {
             }
         }
         writeln!(f, "{}", if self.has_draft_layer { "; with a draft layer" } else { "" })?;
+        if self.mapped_bytes > 0 {
+            let size = Size(self.mapped_bytes);
+            writeln!(
+                f,
+                "         {size} of experts stay in the pack for lack of RAM, so some are read from disk as they are needed"
+            )?;
+        }
         if let Some(cache) = &self.cache {
             let CacheInfo { bytes, slots, experts, fetch_rate, host_rate, unpinned_bytes } = *cache;
             writeln!(

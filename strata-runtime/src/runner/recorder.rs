@@ -324,7 +324,7 @@ impl<'a> Recorder<'a> {
             count: moe.count as u32,
             active: moe.active as u32,
             width: self.program.model.width as u32,
-            hidden: moe.experts.up.outputs() as u32,
+            hidden: moe.hidden as u32,
             shared_logit,
             shared_gate,
             shared_up,

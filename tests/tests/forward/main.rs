@@ -28,6 +28,7 @@ mod files;
 mod kit;
 mod limits;
 mod mini_next;
+mod packs;
 mod random;
 mod smollm2;
 mod tiers;

@@ -32,7 +32,7 @@ fn check(name: &str, ways: &[RunnerOptions]) -> Vec<[bool; 3]> {
         let (logits, windows) = exercise(&mut runner);
         assert_same_bits(&format!("{options:?}"), &logits, &expected.0, model.vocabulary);
         assert_eq!(windows, expected.1, "{options:?}");
-        let counts = runner.expert_counts().unwrap().expect("the experts should be cached");
+        let counts = runner.expert_counts().expect("the experts should be cached");
         [counts.cached, counts.fetched, counts.on_host].map(|count| count > 0)
     });
     counts.collect()

@@ -1,4 +1,4 @@
-//! The experts' home in RAM, pinned layer by layer so that the GPU can read it.
+//! The experts' home: RAM, pinned layer by layer so that the GPU can read it, or a pack file's mapping.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,9 +11,10 @@ use crate::runner::experts::{Experts, LayerExperts};
 use crate::runner::options::RunnerOptions;
 
 pub(super) struct Home {
-    /// For each layer, its pin or else its size. Dropped before the memory.
-    pins: Vec<OnceLock<Result<Buffer, usize>>>,
+    /// For each layer, its pin if it has one. Dropped before the memory.
+    pins: Vec<OnceLock<Buffer>>,
     memory: Buffer,
+    layers: Vec<LayerExperts>,
 }
 
 impl Home {
@@ -25,22 +26,21 @@ impl Home {
         progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Self> {
         let (image, layers) = (std::mem::take(&mut experts.image), &experts.layers);
-        let home = Self {
-            pins: layers.iter().map(|_| OnceLock::new()).collect(),
-            memory: device.allocate_ram(image.bytes())?,
-        };
+        let (pins, memory) = (layers.iter().map(|_| OnceLock::new()).collect(), device.allocate_ram(image.bytes())?);
+        let home = Self { pins, memory, layers: layers.clone() };
 
         // Pinning takes as long as one thread's share of the packing, so it follows close behind that.
         let (done, next) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let pin_up_to = |end: usize| {
-            let claim = |index: usize| layers.get(index).filter(|layer| layer.bytes.end <= end).map(|_| index + 1);
+            let claim = |index: usize| layers.get(index).filter(|layer| layer.copied.end <= end).map(|_| index + 1);
             while let Ok(index) = next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim) {
-                let bytes = &layers[index].bytes;
-                let is_allowed = bytes.end <= options.pinned_memory.unwrap_or(usize::MAX);
-                // SAFETY: the range is in the memory, which outlives the pin.
-                let pin =
-                    is_allowed.then(|| unsafe { device.pin(home.memory.range(bytes.start, bytes.len()), bytes.len()) });
-                home.pins[index].get_or_init(|| pin.and_then(|pin| pin.ok()).ok_or(bytes.len()));
+                let bytes = &layers[index].copied;
+                if !bytes.is_empty() && bytes.end <= options.pinned_memory.unwrap_or(usize::MAX) {
+                    // SAFETY: the range is in the memory, which outlives the pin.
+                    let pin = unsafe { device.pin(home.memory.range(bytes.start, bytes.len()), bytes.len()) };
+                    // A layer that cannot be pinned is left to the CPU.
+                    let _ = pin.map(|pin| home.pins[index].set(pin));
+                }
             }
         };
         let advance = |bytes| {
@@ -52,15 +52,15 @@ impl Home {
         Ok(home)
     }
 
-    pub fn blobs(&self, layer: &LayerExperts) -> *const u8 {
-        self.memory.range(layer.bytes.start, layer.bytes.len())
+    pub fn blobs(&self, layer: usize) -> *const u8 {
+        self.layers[layer].blobs(&self.memory)
     }
 
     pub fn is_pinned(&self, layer: usize) -> bool {
-        matches!(self.pins[layer].get(), Some(Ok(_)))
+        self.pins[layer].get().is_some()
     }
 
     pub fn unpinned_bytes(&self) -> usize {
-        self.pins.iter().filter_map(|pin| pin.get()?.as_ref().err()).sum()
+        (0..self.layers.len()).filter(|&layer| !self.is_pinned(layer)).map(|layer| self.layers[layer].bytes()).sum()
     }
 }

@@ -9,6 +9,7 @@
 //! A *rank* is one slot for each layer. Sequences grow down from the top, a chunk borrows below them, and the cache
 //! has the whole ranks that remain. Which expert is in which slot is decided on the device, by [`Place`].
 
+mod admit;
 mod home;
 mod rates;
 mod stream;
@@ -67,12 +68,12 @@ impl Shape {
         let collected_bytes =
             MAX_HOST_ROWS as usize * most(|layer| layer.active * layer.shape.width) * size_of::<half::f16>();
         Self {
-            rank_bytes: layers.iter().map(LayerExperts::blob_bytes).sum(),
+            rank_bytes: layers.iter().map(|layer| layer.blob_bytes).sum(),
             least_ranks: most(|layer| layer.active).min(most_ranks),
             most_ranks,
             // The books are a few hundred kilobytes, and each allocation is rounded up.
             state_bytes: collected_bytes + (8 << 20),
-            stage_bytes: layers[..main_layers].iter().map(|layer| layer.bytes.len()).max().unwrap_or(0),
+            stage_bytes: layers[..main_layers].iter().map(LayerExperts::bytes).max().unwrap_or(0),
             streaming_rows: most(|layer| STREAMING_CHOICES * layer.count / layer.active),
             collected_bytes,
         }
@@ -104,6 +105,9 @@ pub(super) struct Cache {
     table_staging: Staging,
     count_staging: Staging,
     ranks: usize,
+    windows: usize,
+    /// As of the last generated window.
+    pub counts: TierCounts,
     /// The host's copy of `owners`, until a window changes them.
     known_owners: Option<Vec<u32>>,
 }
@@ -136,19 +140,19 @@ impl Cache {
     ) -> Result<Self> {
         let shape = Shape::new(&experts.layers, main_layers, options);
         let home = Home::load(experts, device, pool, options, progress)?;
-        let host_layers = experts.layers.iter().map(|layer| HostLayer {
+        let host_layers = experts.layers.iter().enumerate().map(|(index, layer)| HostLayer {
             shape: layer.shape,
             count: layer.count,
             active: layer.active,
-            home: home.blobs(layer),
-            blob_bytes: layer.blob_bytes(),
+            home: home.blobs(index),
+            blob_bytes: layer.blob_bytes,
         });
         // One core is left to the thread that waits for the GPU.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // SAFETY: the cache drops its crew before its home.
         let crew = unsafe { Crew::start(device, host_layers.collect(), pool.current_num_threads().min(cores - 1)) }?;
         let layers = experts.layers.iter().scan(0, |offset, experts| {
-            let slot_offset = std::mem::replace(offset, *offset + experts.blob_bytes());
+            let slot_offset = std::mem::replace(offset, *offset + experts.blob_bytes);
             Some(Layer { experts: experts.clone(), slot_offset, fetch_time: 0, host_time: 0 })
         });
         let (layer_count, count) =
@@ -169,6 +173,8 @@ impl Cache {
             table_staging: Staging::new(device, count * size_of::<usize>())?,
             count_staging: Staging::new(device, size_of::<u32>())?,
             ranks: 0,
+            windows: 0,
+            counts: TierCounts::default(),
             known_owners: None,
             shape,
         };
@@ -186,7 +192,7 @@ impl Cache {
 
     pub fn info(&self) -> CacheInfo {
         let (first, slots) = (&self.layers[0], (self.arena.bytes() / self.shape.rank_bytes).min(self.shape.most_ranks));
-        let rate = |time: u32| if time == 0 { 0.0 } else { 1e9 * first.experts.blob_bytes() as f64 / f64::from(time) };
+        let rate = |time: u32| if time == 0 { 0.0 } else { 1e9 * first.experts.blob_bytes as f64 / f64::from(time) };
         CacheInfo {
             bytes: slots * self.shape.rank_bytes,
             slots,
@@ -195,11 +201,6 @@ impl Cache {
             host_rate: rate(first.host_time),
             unpinned_bytes: self.home.unpinned_bytes(),
         }
-    }
-
-    pub fn counts(&self) -> Result<TierCounts> {
-        let counts: Vec<u64> = self.plan.read(offset_of!(TierPlan, counts), 3)?;
-        Ok(TierCounts { cached: counts[0], fetched: counts[1], on_host: counts[2] })
     }
 
     /// See [`Experts::supply`].
@@ -225,8 +226,8 @@ impl Cache {
             active: experts.active as u32,
             width: experts.shape.width as u32,
             layer: index as u32,
-            home: self.home.blobs(experts),
-            blob_bytes: experts.blob_bytes() as u32,
+            home: self.home.blobs(index),
+            blob_bytes: experts.blob_bytes as u32,
             slots: self.arena.pointer::<u8>().wrapping_add(*slot_offset),
             slot_stride: self.shape.rank_bytes,
             owners: self.owners.pointer::<u32>().wrapping_add(index),
@@ -258,15 +259,17 @@ impl Cache {
         Ok(())
     }
 
-    /// Lends `bytes` to a chunk of `rows`, below the `sequence_bytes` at the top, if there is room for all it needs.
+    /// Lends `bytes` to a chunk of `rows`, below the `sequence_bytes` at the top, unless it must be shorter.
     pub fn lend(&mut self, rows: usize, bytes: usize, sequence_bytes: usize) -> Result<Option<Loan>> {
-        // Without the host, a layer that the GPU cannot fetch from has to be streamed.
-        let must_stream = rows > MAX_HOST_ROWS as usize && self.layers.iter().any(|layer| layer.fetch_time == 0);
-        let streams = must_stream || rows >= self.shape.streaming_rows;
+        let streams = rows >= self.shape.streaming_rows;
+        if !streams && rows > MAX_HOST_ROWS as usize && self.layers.iter().any(|layer| layer.fetch_time == 0) {
+            // Only the host can serve such a layer on demand.
+            return Ok(None);
+        }
         let Some(room) = (self.arena.bytes() - sequence_bytes).checked_sub(bytes) else { return Ok(None) };
         let wanted =
             |layer: &Layer| layer.experts.count.min(rows * layer.experts.active).saturating_sub(self.ranks / 2);
-        let overflow = self.layers[..self.main_layers].iter().map(|layer| wanted(layer) * layer.experts.blob_bytes());
+        let overflow = self.layers[..self.main_layers].iter().map(|layer| wanted(layer) * layer.experts.blob_bytes);
         let extra =
             if streams { 2 * self.shape.stage_bytes } else { overflow.max().unwrap_or(0).min(room / 512 * 256) };
         let Some(start) = room.checked_sub(extra) else { return Ok(None) };
@@ -289,6 +292,13 @@ impl Cache {
     pub fn begin_window(&mut self) -> Option<Awake> {
         self.known_owners = None;
         self.layers.iter().any(|layer| layer.host_time > 0).then(|| self.crew.wake())
+    }
+
+    /// Call it once a generated window has ended.
+    pub fn end_window(&mut self) -> Result<()> {
+        let counts: Vec<u64> = self.plan.read(offset_of!(TierPlan, counts), 3)?;
+        self.counts = TierCounts { cached: counts[0], fetched: counts[1], on_host: counts[2] };
+        self.admit_unpinned()
     }
 
     /// Whether the host has answered every request so far.

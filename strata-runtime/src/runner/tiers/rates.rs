@@ -16,7 +16,7 @@ impl Cache {
             let experts = self.layers[index].experts.clone();
             let nanoseconds = |seconds: f64| ((seconds * 1e9) as u32).max(1);
             if self.home.is_pinned(index) {
-                self.layers[index].fetch_time = nanoseconds(link_seconds_a_byte * experts.blob_bytes() as f64);
+                self.layers[index].fetch_time = nanoseconds(link_seconds_a_byte * experts.blob_bytes as f64);
             }
             if [experts.shape.gate, experts.shape.up, experts.shape.down].iter().all(|matrix| !matrix.format.is_float())
             {

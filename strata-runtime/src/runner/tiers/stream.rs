@@ -37,7 +37,7 @@ impl Cache {
         let (mut table, mut waiting) = (Vec::new(), VecDeque::new());
         for (index, layer) in self.layers[..self.main_layers].iter().enumerate() {
             let (stage, blob_bytes) =
-                (stages.wrapping_add(index % 2 * self.shape.stage_bytes), layer.experts.blob_bytes());
+                (stages.wrapping_add(index % 2 * self.shape.stage_bytes), layer.experts.blob_bytes);
             let mut slots = vec![None; layer.experts.count];
             for (rank, owners) in owners.chunks(self.layers.len()).enumerate().filter(|(_, owners)| owners[index] > 0) {
                 let slot = self.arena.range::<u8>(rank * self.shape.rank_bytes + layer.slot_offset, blob_bytes);
@@ -46,7 +46,7 @@ impl Cache {
             let missing: Vec<_> = (0..slots.len()).filter(|&expert| slots[expert].is_none()).collect();
             let ranges =
                 missing.chunk_by(|a, b| a + 1 == *b).map(|run| run[0] * blob_bytes..(run[0] + run.len()) * blob_bytes);
-            waiting.push_back(Copies { home: self.home.blobs(&layer.experts), stage, ranges: ranges.collect() });
+            waiting.push_back(Copies { home: self.home.blobs(index), stage, ranges: ranges.collect() });
             table
                 .extend((0..).zip(slots).map(|(expert, slot)| slot.unwrap_or(stage.wrapping_add(expert * blob_bytes))));
         }

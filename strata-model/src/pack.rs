@@ -1,0 +1,203 @@
+//! Pack files: a model whose routed experts are stored as the kernels read them, so that they can be mapped.
+//!
+//! A pack file is one GGUF. Each layer's three stacks of experts give way to one tensor with a *blob* in each row,
+//! and everything else is copied. A blob ends with its own checksum, and one more covers the metadata and the other
+//! tensors, but for the n-gram table, which is never read whole.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rayon::prelude::*;
+use strata_kernels::matmul::ExpertShape;
+use strata_kernels::ops::ExpertMatrix;
+use strata_kernels::{Format, pack};
+
+use crate::error::{Error, Result, ensure};
+use crate::gguf::{Metadata, Writer};
+use crate::layers::{Ffn, Moe, Routed, Swiglu};
+use crate::model::Model;
+use crate::tensor::Tensor;
+
+/// Changes whenever the layout of a strip or of a blob does.
+const VERSION: u32 = 1;
+const VERSION_KEY: &str = "strata.pack.version";
+const CHECKSUM_KEY: &str = "strata.pack.checksum";
+const ALIGNMENT: usize = 256;
+const DAMAGED: &str = "the pack is damaged; make it again with `strata pack`";
+
+impl Moe {
+    /// Where an expert's matrices are in its blob, and the blob's size. Its last four bytes are for a checksum.
+    pub fn blob_layout(&self) -> (ExpertShape, usize) {
+        let (width, hidden, mut end) = (self.router.inputs(), self.hidden, 0_usize);
+        let [gate, up, down] = [0, 1, 2].map(|index| {
+            let (inputs, outputs) = if index < 2 { (width, hidden) } else { (hidden, width) };
+            let (format, offset) = (self.formats[index], end.next_multiple_of(ALIGNMENT));
+            end = offset + pack::packed_bytes(format, inputs, outputs);
+            ExpertMatrix { offset: offset as u32, format, strip_bytes: pack::strip_bytes(format, inputs) as u32 }
+        });
+        (ExpertShape { width, hidden, gate, up, down }, (end + size_of::<u32>()).next_multiple_of(ALIGNMENT))
+    }
+}
+
+/// One layer's experts in a pack file.
+#[derive(Clone, Debug)]
+pub struct Blobs(pub(crate) Tensor);
+
+impl Blobs {
+    /// An expert's blob in the file's mapping. Each is followed by the next.
+    pub fn mapped(&self, expert: usize) -> &[u8] {
+        self.0.row(expert)
+    }
+
+    /// Copies an expert's blob and checks it.
+    pub fn read(&self, expert: usize, blob: &mut [u8]) -> Result<()> {
+        self.0.read_rows(expert..expert + 1, blob)?;
+        self.check(expert, blob)
+    }
+
+    /// Checks an expert's blob against its checksum.
+    pub fn check(&self, expert: usize, blob: &[u8]) -> Result<()> {
+        let (contents, stored) = blob.split_at(blob.len() - size_of::<u32>());
+        let is_sound = blob_checksum(self.0.name(), expert, contents) == stored;
+        ensure!(
+            is_sound,
+            "{}: expert {expert} of {} fails its checksum, so {DAMAGED}",
+            self.0.path().display(),
+            self.0.name()
+        );
+        Ok(())
+    }
+}
+
+fn blob_checksum(tensor: &str, expert: usize, contents: &[u8]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new();
+    [tensor.as_bytes(), &(expert as u32).to_le_bytes(), contents].iter().for_each(|bytes| hasher.update(bytes));
+    hasher.finalize().to_le_bytes()
+}
+
+/// The name of a layer's blobs, and of the key that lists their three formats.
+pub(crate) fn blob_names(prefix: &str) -> (String, String) {
+    (format!("{prefix}ffn_packed_exps.weight"), format!("strata.pack.{prefix}formats"))
+}
+
+pub(crate) fn check_version(metadata: &Metadata) -> Result<()> {
+    let version: u32 = metadata.require(VERSION_KEY)?;
+    ensure!(
+        version == VERSION,
+        "the pack has version {version}, and this build reads {VERSION}; make it again with `strata pack`"
+    );
+    Ok(())
+}
+
+/// The checksum of everything in a pack but its blobs and its n-gram table.
+fn checksum<'a>(metadata: &Metadata, tensors: impl Iterator<Item = &'a Tensor>) -> Result<u32> {
+    const PIECE_BYTES: usize = 1 << 20;
+    let mut hasher = crc32fast::Hasher::new();
+    metadata.iter().filter(|(key, _)| *key != CHECKSUM_KEY).for_each(|(key, value)| hasher.update(&value.encode(key)));
+    for tensor in
+        tensors.filter(|tensor| !tensor.name().contains("_exps") && !tensor.name().starts_with("per_layer_token"))
+    {
+        let (rows, step) = (tensor.outputs(), PIECE_BYTES.div_ceil(tensor.row_bytes()));
+        let pieces = (0..rows).into_par_iter().step_by(step).map_init(Vec::new, |bytes, first| {
+            bytes.resize(step.min(rows - first) * tensor.row_bytes(), 0);
+            tensor.read_rows(first..rows.min(first + step), bytes).map(|()| crc32fast::hash(bytes))
+        });
+        hasher.update(format!("{} {}", tensor.name(), tensor.format()).as_bytes());
+        pieces.collect::<Result<Vec<_>>>()?.iter().for_each(|piece| hasher.update(&piece.to_le_bytes()));
+    }
+    Ok(hasher.finalize())
+}
+
+impl Model {
+    /// Whether the model is a pack file.
+    pub fn is_pack(&self) -> bool {
+        matches!(self.metadata().get::<u32>(VERSION_KEY), Ok(Some(_)))
+    }
+
+    /// If this is a pack, checks all of it but the blobs, which are checked as they are read.
+    pub fn check_pack(&self) -> Result<()> {
+        let stored = self.metadata().get::<u32>(CHECKSUM_KEY)?;
+        let is_sound = !self.is_pack() || stored == Some(checksum(self.metadata(), self.tensors().iter())?);
+        ensure!(is_sound, "{} fails its checksum, so {DAMAGED}", self.files()[0].display());
+        Ok(())
+    }
+
+    /// Writes the model as a pack file, which appears only once it is whole. `progress` is told the bytes done and
+    /// the bytes in all.
+    pub fn write_pack(&self, path: &Path, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<()> {
+        ensure!(!self.is_pack(), "{} is a pack already", self.files()[0].display());
+        let own_layers = self.all_layers().take(if self.draft_file.is_some() { self.layers.len() } else { usize::MAX });
+        let layers: Vec<_> = (own_layers.enumerate())
+            .filter_map(|(index, layer)| match &layer.ffn {
+                Ffn::Moe(moe) => Some((blob_names(&format!("blk.{index}.")), &**moe, moe.stacks()?)),
+                Ffn::Dense(_) => None,
+            })
+            .collect();
+        ensure!(!layers.is_empty(), "{} has no routed experts, so a pack would gain nothing", self.name);
+        let is_packed = |tensor: &Tensor| {
+            layers.iter().any(|(_, _, stacks)| {
+                [&stacks.gate, &stacks.up, &stacks.down].iter().any(|own| own.name() == tensor.name())
+            })
+        };
+        let copied: Vec<_> = self.tensors().iter().filter(|tensor| !is_packed(tensor)).collect();
+
+        let mut metadata = Metadata::default();
+        (self.metadata().iter().filter(|(key, _)| !key.starts_with("split.")))
+            .for_each(|(key, value)| metadata.set(key, value.clone()));
+        metadata.set("general.name", self.name.as_str());
+        metadata.set("general.alignment", ALIGNMENT as u32);
+        metadata.set(VERSION_KEY, VERSION);
+        layers
+            .iter()
+            .for_each(|((_, key), moe, _)| metadata.set(key, moe.formats.map(|format| format as u32).to_vec()));
+        metadata.set(CHECKSUM_KEY, checksum(&metadata, copied.iter().copied())?);
+
+        let packed_bytes: usize = layers.iter().map(|(_, moe, _)| moe.count * moe.blob_layout().1).sum();
+        let (done, total) =
+            (AtomicUsize::new(0), packed_bytes + copied.iter().map(|tensor| tensor.bytes()).sum::<usize>());
+        let advance = |bytes: usize| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
+        let mut writer = Writer::new(metadata);
+        for tensor in copied {
+            writer.tensor(tensor.name(), tensor.format(), tensor.shape(), move |row, bytes| {
+                bytes.copy_from_slice(tensor.stored(row * tensor.row_bytes(), bytes.len()));
+                advance(bytes.len());
+            });
+        }
+        for ((name, _), moe, stacks) in &layers {
+            let (shape, blob_bytes) = moe.blob_layout();
+            writer.tensor(name, Format::F32, &[blob_bytes / size_of::<f32>(), moe.count], move |first, blobs| {
+                (first..)
+                    .zip(blobs.chunks_mut(blob_bytes))
+                    .for_each(|(expert, blob)| fill_blob(name, stacks, shape, expert, blob));
+                advance(blobs.len());
+            });
+        }
+        write_whole(&writer, path)
+    }
+}
+
+impl Moe {
+    fn stacks(&self) -> Option<&Swiglu> {
+        if let Routed::Stacks(stacks) = &self.experts { Some(&**stacks) } else { None }
+    }
+}
+
+fn fill_blob(name: &str, stacks: &Swiglu, shape: ExpertShape, expert: usize, blob: &mut [u8]) {
+    for (stack, place) in [(&stacks.gate, shape.gate), (&stacks.up, shape.up), (&stacks.down, shape.down)] {
+        let (matrix, bytes) = (stack.matrix(expert), pack::packed_bytes(place.format, stack.inputs(), stack.outputs()));
+        let target = &mut blob[place.offset as usize..][..bytes];
+        pack::pack(place.format, matrix.inputs(), 0..matrix.outputs(), |row| matrix.row(row), target);
+    }
+    let (contents, checksum) = blob.split_at_mut(blob.len() - size_of::<u32>());
+    checksum.copy_from_slice(&blob_checksum(name, expert, contents));
+}
+
+/// Writes under another name first. That name is fixed, so another try replaces what a killed one left.
+fn write_whole(writer: &Writer, path: &Path) -> Result<()> {
+    let partial = path.with_added_extension("partial");
+    let finish = || std::fs::File::open(&partial)?.sync_all().and_then(|()| std::fs::rename(&partial, path));
+    writer.write(&partial).and_then(|()| finish().map_err(Error::io(path))).inspect_err(|_| {
+        // It may never have been made.
+        let _ = std::fs::remove_file(&partial);
+    })
+}

@@ -1,0 +1,70 @@
+//! Fills the cache of layers that the GPU cannot fetch from, by copying between windows.
+
+use std::cmp::Reverse;
+
+use strata_kernels::ops::ExpertUse;
+
+use super::Cache;
+use crate::runner::error::Result;
+
+/// Reading the books takes tens of microseconds, so it is done once in this many windows.
+const INTERVAL: usize = 4;
+/// A copy from unpinned memory costs about as much as this many runs on the host.
+const RUNS_TO_REPLACE: u32 = 4;
+
+impl Cache {
+    pub(super) fn admit_unpinned(&mut self) -> Result<()> {
+        self.windows += 1;
+        if self.home.unpinned_bytes() == 0 || !self.windows.is_multiple_of(INTERVAL) {
+            return Ok(());
+        }
+        let mut owners: Vec<u32> = self.owners.read(0, self.ranks * self.layers.len())?;
+        let uses: Vec<[u32; 2]> = self.uses.read(0, self.uses.bytes() / size_of::<ExpertUse>())?;
+        let mut uses: Vec<_> = uses.into_iter().map(|[last, host_runs]| ExpertUse { last, host_runs }).collect();
+        for (index, layer) in self.layers.iter().enumerate().filter(|&(index, _)| !self.home.is_pinned(index)) {
+            let (count, blob_bytes) = (layer.experts.count, layer.experts.blob_bytes);
+            let slots: Vec<_> = owners.iter().skip(index).step_by(self.layers.len()).take(count).copied().collect();
+            let uses = &mut uses[layer.experts.first + index..][..=count];
+            for (expert, rank) in admissions(uses, &slots) {
+                let slot = self.arena.range(rank * self.shape.rank_bytes + layer.slot_offset, blob_bytes);
+                // SAFETY: the slot is the cache's, no window is running, and the blobs outlive the writes below.
+                unsafe {
+                    self.device.copy(slot, self.home.blobs(index).wrapping_add(expert * blob_bytes), blob_bytes)
+                }?;
+                (owners[rank * self.layers.len() + index], uses[expert].host_runs) = (expert as u32 + 1, 0);
+            }
+        }
+        self.uses.write(0, &uses)?;
+        Ok(self.owners.write(0, &owners)?)
+    }
+}
+
+/// Pairs the experts that the host has lately run most with the slots that are empty or unused for longest.
+fn admissions(uses: &[ExpertUse], owners: &[u32]) -> Vec<(usize, usize)> {
+    let now = uses[uses.len() - 1].last;
+    let age = |expert: usize| now.wrapping_sub(uses[expert].last);
+    let is_wanted = |&expert: &usize| uses[expert].host_runs > 1 && (age(expert) as usize) < INTERVAL;
+    let mut wanted: Vec<_> = (0..uses.len() - 1).filter(is_wanted).collect();
+    wanted.sort_by_key(|&expert| Reverse(uses[expert].host_runs));
+    let slot_age = |slot: usize| owners[slot].checked_sub(1).map(|owner| age(owner as usize));
+    let mut slots: Vec<_> = (0..owners.len()).collect();
+    slots.sort_by_key(|&slot| Reverse(slot_age(slot).unwrap_or(u32::MAX)));
+    let is_worthwhile = |&(expert, slot): &(usize, usize)| {
+        slot_age(slot).is_none_or(|idle| idle as usize >= INTERVAL && uses[expert].host_runs >= RUNS_TO_REPLACE)
+    };
+    wanted.into_iter().zip(slots).take_while(is_worthwhile).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn busy_experts_take_empty_slots_and_then_stale_ones() {
+        // Experts 0 and 1 hold slots. The last entry is the clock.
+        let uses = [(100, 0), (40, 0), (99, 2), (100, 9), (100, 5), (60, 9), (100, 1), (100, 0)];
+        let uses = uses.map(|(last, host_runs)| ExpertUse { last, host_runs });
+        assert_eq!(admissions(&uses, &[1, 2, 0]), [(3, 2), (4, 1)]);
+        assert_eq!(admissions(&uses, &[0, 0, 0, 0]), [(3, 0), (4, 1), (2, 2)]);
+    }
+}

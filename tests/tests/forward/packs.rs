@@ -1,0 +1,95 @@
+//! Pack files give the bytes of the model that they were made from, loaded or mapped, and damage is found.
+
+use std::path::{Path, PathBuf};
+
+use strata_model::{Draft, Model};
+use strata_runtime::runner::{DeviceChoice, Runner, RunnerOptions, Sampling};
+use strata_tests::{Checkpoint, fixture};
+
+use crate::kit::*;
+
+on_each_device!(a_pack_gives_the_same_bytes_loaded_or_mapped);
+
+fn write_pack(source: &Path, folder: &Path) -> PathBuf {
+    let path = folder.join("packed.gguf");
+    Model::open(source).unwrap().write_pack(&path, &|_, _| {}).unwrap();
+    path
+}
+
+/// Too little RAM for any experts, and on a GPU too few slots.
+fn starved(device: DeviceChoice) -> RunnerOptions {
+    RunnerOptions { ram: Some(0), expert_slots: Some(6), ..options(device) }
+}
+
+fn a_pack_gives_the_same_bytes_loaded_or_mapped(device: DeviceChoice) {
+    let (folder, case) = (tempfile::tempdir().unwrap(), Cases::named("hello"));
+    let pack = Model::open_with(write_pack(&fixture(MINI_NEXT), folder.path()), Draft::File(fixture(MINI_NEXT_DRAFT)))
+        .unwrap();
+    let results = |runner: &mut Runner| {
+        let logits = chunk_logits(runner, &random_tokens(140, pack.vocabulary), 130);
+        (logits, speculate(runner, &case.prompt_ids, &Sampling::default(), 1, 20))
+    };
+    let expected = results(&mut load(MINI_NEXT, device));
+    for (options, is_mapped) in [(options(device), false), (starved(device), true)] {
+        let mut runner = load_model(&pack, &options);
+        assert_eq!(runner.info().mapped_bytes > 0, is_mapped);
+        let (logits, windows) = results(&mut runner);
+        assert_same_bits(&format!("{options:?}"), &logits, &expected.0, pack.vocabulary);
+        assert_eq!(windows, expected.1);
+    }
+}
+
+#[test]
+fn a_draft_layer_in_the_model_is_packed_with_it() {
+    let (folder, mut model) = (tempfile::tempdir().unwrap(), Checkpoint::read(&fixture(MINI_NEXT_DRAFT)));
+    model.tensors.extend(Checkpoint::read(&fixture(MINI_NEXT)).tensors);
+    let source = folder.path().join("model.gguf");
+    model.write(&source);
+    let prompt = Cases::named("hello").prompt_ids;
+    let windows = |path: &Path| speculate(&mut load_path(path, DeviceChoice::Cpu), &prompt, &Sampling::default(), 3, 6);
+    assert_eq!(windows(&write_pack(&source, folder.path())), windows(&source));
+}
+
+#[test]
+fn too_little_ram_calls_for_a_pack() {
+    let refusal = Runner::load(&Model::open(fixture(MINI_NEXT)).unwrap(), &starved(DeviceChoice::Cpu), &|_, _| {});
+    assert!(refusal.err().unwrap().to_string().contains("Make a pack with `strata pack`"));
+}
+
+#[test]
+fn damage_and_other_versions_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = write_pack(&fixture(QWEN4EXP), folder.path());
+    let sound = std::fs::read(&path).unwrap();
+    let after = |text: &[u8]| sound.windows(text.len()).position(|bytes| bytes == text).unwrap() + text.len();
+    let head = Model::open(&path).unwrap().head.row(7).to_vec();
+    for (offset, words) in [
+        (sound.len() - 9000, "expert 6 of blk.5.ffn_packed_exps.weight fails its checksum"),
+        (after(&head), "packed.gguf fails its checksum"),
+        (after(b"rope.freq_base") + 4, "packed.gguf fails its checksum"),
+        (after(b"strata.pack.version") + 4, "the pack has version 3"),
+    ] {
+        let mut bytes = sound.clone();
+        bytes[offset] ^= 2;
+        std::fs::write(&path, bytes).unwrap();
+        for options in [options(DeviceChoice::Cpu), starved(DeviceChoice::Cpu)] {
+            let loaded =
+                Model::open(&path).map_err(Into::into).and_then(|pack| Runner::load(&pack, &options, &|_, _| {}));
+            let message = loaded.err().unwrap().to_string();
+            assert!(message.contains(words), "{message}");
+        }
+    }
+}
+
+#[test]
+fn a_pack_appears_only_when_it_is_whole() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), Model::open(fixture(QWEN4EXP)).unwrap());
+    let (path, files) = (folder.path().join("packed.gguf"), || folder.path().read_dir().unwrap().count());
+    model.write_pack(&path, &|_, _| assert!(!path.exists())).unwrap();
+    assert!(path.exists() && files() == 1);
+
+    // A folder is in the way, so the last step fails.
+    std::fs::remove_file(&path).unwrap();
+    std::fs::create_dir(&path).unwrap();
+    assert!(model.write_pack(&path, &|_, _| {}).is_err() && files() == 1);
+}
