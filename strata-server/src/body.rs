@@ -24,12 +24,9 @@ pub(crate) async fn with_body<T: Send + 'static>(
     let received = tokio::time::timeout(UPLOAD_TIME_LIMIT, receive(request)).await;
     let bytes =
         received.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive"))??;
-    let (app, permit) = (app.clone(), app.preparations.clone().acquire_owned().await);
-    let task = tokio::task::spawn_blocking(move || {
-        let _permit = permit;
-        work(&app, Field { value: &parse(bytes)?, path: String::new() })
-    });
-    task.await.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
+    let shared = app.clone();
+    let done = app.workers.run(move || work(&shared, Field { value: &parse(bytes)?, path: String::new() })).await;
+    done.ok_or_else(|| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed while reading the request"))?
 }
 
 async fn receive(request: Request) -> Result<Vec<u8>> {

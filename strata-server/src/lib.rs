@@ -27,6 +27,7 @@ mod respond;
 mod server;
 mod slot;
 mod web;
+mod workers;
 
 pub use server::{Server, ServerError, ServerOptions};
 pub use slot::LoadError;

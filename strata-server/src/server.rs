@@ -11,17 +11,16 @@ use axum::routing::get;
 use axum::serve::ListenerExt;
 use strata_model::{ChatError, ChatTemplate, Model, Tokenizer};
 use strata_runtime::Engine;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 
 use crate::guard::{self, Guard};
 use crate::metrics::Metrics;
 use crate::slot::{LoadError, Slot};
+use crate::workers::Workers;
 use crate::{api, web};
 
 /// How long the requests that a fault has failed get to deliver their errors.
 const FAULT_GRACE: Duration = Duration::from_secs(3);
-/// Bodies that are parsed and tokenised at once, which bounds the memory and the cores that this takes.
-const PARALLEL_PREPARATIONS: usize = 8;
 
 /// Where and for whom a [`Server`] listens.
 #[derive(Clone)]
@@ -97,12 +96,13 @@ pub(crate) struct App {
     pub name: String,
     pub started: u64,
     pub context: usize,
+    pub has_vision: bool,
     pub tokenizer: Arc<Tokenizer>,
     pub template: Option<ChatTemplate>,
     pub slot: Slot,
     pub metrics: Metrics,
     pub heartbeat: Duration,
-    pub preparations: Arc<Semaphore>,
+    pub workers: Workers,
 }
 
 /// A bound port and a loaded model.
@@ -133,12 +133,13 @@ impl Server {
             name: model.name.clone(),
             started: api::unix_time(),
             context: engine.info().context,
+            has_vision: model.vision.is_some(),
             tokenizer: engine.tokenizer().clone(),
             template,
             slot: Slot::new(engine, Box::new(load)),
             metrics: Metrics::new(&model.name),
             heartbeat: options.heartbeat,
-            preparations: Arc::new(Semaphore::new(PARALLEL_PREPARATIONS)),
+            workers: Workers::start()?,
         });
         Ok(Self { address: listener.local_addr()?, listener, guard, app, idle_unload: options.idle_unload })
     }

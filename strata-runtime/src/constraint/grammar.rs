@@ -46,8 +46,8 @@ fn check_size(mut open: Vec<&Value>) -> Result<()> {
     while let Some(value) = open.pop() {
         open.extend(value.as_array().into_iter().flatten());
         open.extend(value.as_object().into_iter().flat_map(|object| object.values()));
-        count +=
-            usize::from(value.is_object() || value.is_boolean()) + value["required"].as_array().map_or(0, Vec::len);
+        let listed = |key| value[key].as_array().map_or(0, Vec::len);
+        count += usize::from(value.is_object() || value.is_boolean()) + listed("required") + listed("enum");
         if count > MAX_SCHEMA_PARTS {
             return Err(Error::Schema(format!("it has more than {MAX_SCHEMA_PARTS} parts")));
         }

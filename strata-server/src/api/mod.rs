@@ -171,6 +171,7 @@ async fn props(State(app): State<Arc<App>>) -> Json<Value> {
         "model_alias": app.name,
         "default_generation_settings": {"n_ctx": app.context},
         "chat_template": app.template.as_ref().map_or("", |template| template.source()),
+        "modalities": {"vision": app.has_vision, "audio": false},
         "bos_token": bos,
         "eos_token": eos,
         "build_info": concat!("strata ", env!("CARGO_PKG_VERSION")),

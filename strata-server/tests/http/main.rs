@@ -6,5 +6,6 @@ mod guards;
 mod harness;
 mod life;
 mod messages;
+mod pictures;
 mod responses;
 mod soak;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::guards::bad_requests;
 use crate::harness::*;
@@ -19,7 +19,9 @@ fn soak_ends_with_the_same_answer_and_the_same_memory() {
     let probe =
         with(question("Tell me a story"), json!({"temperature": 1.5, "seed": 1, "max_tokens": 60, "logprobs": true}));
     let before = server.ask(CHAT, &probe)["choices"].take();
-    let (sent, bad) = (AtomicUsize::new(0), bad_requests());
+    // Written out once, so that the clients' own copies of large bodies do not count as the server's growth.
+    let bad: Vec<_> = bad_requests().into_iter().map(|(path, body, _)| (path, body.to_string())).collect();
+    let sent = AtomicUsize::new(0);
     let resident = [1, 2, 3, 4, 5].map(|fifths| {
         let next = || {
             sent.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| (n < REQUESTS * fifths / 5).then_some(n + 1))
@@ -39,7 +41,7 @@ fn soak_ends_with_the_same_answer_and_the_same_memory() {
     assert!(resident[4] < resident[0] + MAX_GROWTH_KIB);
 }
 
-fn send(server: &Running, bad: &[(&str, Value, &str)], number: u64) {
+fn send(server: &Running, bad: &[(&str, String)], number: u64) {
     let mut random = fastrand::Rng::with_seed(number);
     let path = random.choice([CHAT, COMPLETIONS, RESPONSES, MESSAGES]).unwrap();
     let text = format!("Repeat: {}", random.u32(..3000));
@@ -54,8 +56,8 @@ fn send(server: &Running, bad: &[(&str, Value, &str)], number: u64) {
     }
     match random.u8(..10) {
         0 => {
-            let (path, body, _) = random.choice(bad).unwrap();
-            server.post(path, body).json(400);
+            let (path, body) = random.choice(bad).unwrap();
+            server.send("POST", path, &[], body.as_bytes()).json(400);
         }
         1 => {
             let text = body.to_string();
