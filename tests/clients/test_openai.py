@@ -87,7 +87,9 @@ def test_responses_stream_a_call_and_read_its_result(client, function):
 
 
 def test_responses_structured_output(client):
-    assert client.responses.parse(input=PERSON, text_format=Person, **GREEDY).output_parsed == Person(name="Alice", age=30)
+    assert client.responses.parse(input=PERSON, text_format=Person, **GREEDY).output_parsed == Person(
+        name="Alice", age=30
+    )
 
 
 def test_overflow(client):
