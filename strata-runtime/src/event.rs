@@ -5,6 +5,8 @@ use std::time::Duration;
 use serde::Serialize;
 use strata_model::Delta;
 
+use crate::runner::TierCounts;
+
 /// One step in the life of a request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -111,7 +113,7 @@ pub(crate) fn rate(tokens: usize, time: Duration) -> f64 {
 }
 
 /// The engine's present load, and its totals since it was loaded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     /// Requests being read or answered.
     pub running: usize,
@@ -135,4 +137,6 @@ pub struct Stats {
     pub drafts_accepted: u64,
     /// Times that a request was moved to RAM to let older ones go on.
     pub preemptions: u64,
+    /// Who computed the experts of generated rows, if they do not all fit on the GPU.
+    pub experts: Option<TierCounts>,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use strata_model::Pixels;
 
-use crate::runner::{Outcome, Parked, Picture, Run, Runner, RunnerError, Sequence};
+use crate::runner::{Outcome, Parked, Picture, Run, Runner, RunnerError, Sequence, TierCounts};
 
 pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
 
@@ -22,6 +22,7 @@ pub(crate) trait Backend {
     fn read(&mut self, sequence: &mut Self::Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()>;
     fn generate(&mut self, runs: &mut [Run<'_, Self::Sequence>], draft_steps: usize) -> Result<Vec<Outcome>>;
     fn parked_bytes(&self) -> usize;
+    fn expert_counts(&self) -> Option<TierCounts>;
     /// The share of the memory for sequences that is taken.
     fn memory_used(&self) -> f64;
 }
@@ -64,6 +65,10 @@ impl Backend for Runner {
 
     fn parked_bytes(&self) -> usize {
         Runner::parked_bytes(self)
+    }
+
+    fn expert_counts(&self) -> Option<TierCounts> {
+        Runner::expert_counts(self)
     }
 
     fn memory_used(&self) -> f64 {

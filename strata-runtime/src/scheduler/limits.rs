@@ -48,7 +48,7 @@ impl Limits {
             (true, None) => on_gpu,
             // Every chunk fetches the experts that the GPU lacks, and every checkpoint makes it lack more.
             (true, Some(_)) => {
-                Self { slice: 4096, chunk_cost: 2048, least_parked: 0, resident_checkpoints: 4, ..on_gpu }
+                Self { slice: 8192, chunk_cost: 4096, least_parked: 0, resident_checkpoints: 4, ..on_gpu }
             }
             (false, _) => Self { slice: 64, chunk_cost: 16, least_parked: 64, ..on_gpu },
         };

@@ -122,6 +122,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             memory_used: self.backend.memory_used(),
             checkpoints: self.cache.len(),
             parked_bytes: self.backend.parked_bytes(),
+            experts: self.backend.expert_counts(),
             ..self.totals
         };
     }

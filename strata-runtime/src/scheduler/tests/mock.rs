@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use strata_model::Pixels;
 
-use crate::runner::{Outcome, Picture, Run, RunnerError};
+use crate::runner::{Outcome, Picture, Run, RunnerError, TierCounts};
 use crate::scheduler::backend::{Backend, Result};
 
 pub(super) const PAGE: usize = 16;
@@ -165,6 +165,10 @@ impl Backend for Mock {
 
     fn parked_bytes(&self) -> usize {
         self.on_host.get()
+    }
+
+    fn expert_counts(&self) -> Option<TierCounts> {
+        None
     }
 
     fn memory_used(&self) -> f64 {
