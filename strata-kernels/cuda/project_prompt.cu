@@ -1,9 +1,10 @@
-// `Project` for prompt rows: the dense product, with its sums going straight from registers to the sinks.
+// `Project` for prompt rows: the dense product, with its sums going straight from registers to the outputs.
 //
 // A warp's store covers whole sectors of four rows, which L2 merges, so a detour through shared memory would only add
 // barriers between the warpgroups.
 #include "dense_prompt.cuh"
 #include "products.cuh"
+#include "residual_prompt.cuh"
 
 namespace {
 
@@ -44,78 +45,65 @@ DEVICE void store(T* output, Corner at, const float (&sums)[GROUPS][4]) {
         });
 }
 
-template <int GROUPS>
-DEVICE void add(const Residual& residual, Corner at, const float (&sums)[GROUPS][4]) {
-    // Loads are issued in batches, as the compiler must assume that each store changes what the next one reads.
-    constexpr uint32_t BATCH = 4;
-    const uint32_t count = residual.stream_count;
-#pragma unroll
-    for (uint32_t batch = 0; batch < 2 * GROUPS; batch += BATCH) {
-        if (at.row + 4 * batch >= at.rows) break;
-        const auto each_place = [&](auto visit) {
-#pragma unroll
-            for (uint32_t i = 0; i < BATCH; ++i) {
-                const uint32_t row = at.row + (batch + i) / 2 * 8 + i % 2;
-#pragma unroll
-                for (uint32_t c = 0; c < STREAMS; ++c)
-                    if (row < at.rows && c < count)
-                        visit(i, c, row * count + c,
-                              residual.streams + at.output + size_t(row * count + c) * at.outputs);
-            }
-        };
-        float2 before[BATCH][STREAMS];
-        float gates[BATCH][STREAMS];
-        each_place([&](uint32_t i, uint32_t c, uint32_t gate, const float* place) {
-            before[i][c] = *reinterpret_cast<const float2*>(place);
-            gates[i][c] = residual.gates ? residual.gates[gate] : 1.f;
-        });
-        each_place([&](uint32_t i, uint32_t c, uint32_t, float* place) {
-            const float(&sum)[4] = sums[(batch + i) / 2];
-            store_pair(place, fmaf(gates[i][c], sum[i % 2], before[i][c].x),
-                       fmaf(gates[i][c], sum[i % 2 + 2], before[i][c].y));
-        });
-    }
-}
-
-struct Sinks {
+struct Outputs {
     static constexpr size_t SHARED_BYTES = 0;
 
-    Sink sinks[MAX_PARTS];
     void* outputs[MAX_PARTS];
-    Residual residual;
+    bool floats[MAX_PARTS];
 
-    template <int GROUPS>
-    DEVICE void operator()(const Dense& dense, const Patch& patch, const Strip& strip,
-                           const float (&sums)[GROUPS][4]) const {
+    template <int ROWS>
+    DEVICE void prepare(const Dense&, const Patch&) const {}
+
+    template <int ROWS>
+    DEVICE void finish(const Dense& dense, const Patch& patch, const Strip& strip, const PatchSums<ROWS>& sums) const {
         const uint32_t lane = threadIdx.x % WARP;
-        const Corner at{patch.first_row + lane % 4 * 2, strip.first_output + lane / 4 * 2, dense.input.rows,
+        const Corner at{patch.first_row + lane % 4 * 2, strip.first_output + lane / 4 * 2, dense.rows,
                         dense.parts[strip.part].outputs};
         const size_t split_start = size_t(patch.split) * at.rows * at.outputs;
         if (at.output < at.outputs) {
-            if (sinks[strip.part] == SINK_ACTIVATIONS)
-                store(static_cast<Activation*>(outputs[strip.part]) + split_start, at, sums);
-            else if (sinks[strip.part] == SINK_FLOATS)
+            if (floats[strip.part])
                 store(static_cast<float*>(outputs[strip.part]) + split_start, at, sums);
             else
-                add(residual, at, sums);
+                store(static_cast<Activation*>(outputs[strip.part]) + split_start, at, sums);
         }
         __syncwarp();
+    }
+};
+
+struct StoredProduct {
+    const float* values;
+    uint32_t width;
+
+    DEVICE void operator()(size_t row, const uint32_t (&columns)[ROW_QUADS], float4 (&y)[ROW_QUADS]) const {
+#pragma unroll
+        for (uint32_t quad = 0; quad < ROW_QUADS; ++quad)
+            y[quad] = *reinterpret_cast<const float4*>(values + row * width + columns[quad]);
     }
 };
 
 }  // namespace
 
 void project_split(const Project& op, uint32_t splits, Launch& launch) {
-    Dense dense{.input = {.values = op.input, .rows = op.rows, .width = op.parts[0].weights.inputs},
-                .part_count = op.part_count,
-                .splits = splits};
-    Sinks sinks{.residual = op.residual};
+    Dense dense{.input = op.input, .rows = op.rows, .part_count = op.part_count, .splits = splits};
+    Outputs outputs{};
     for (uint32_t part = 0; part < op.part_count; ++part) {
         dense.parts[part] = op.parts[part].weights;
-        sinks.sinks[part] = op.parts[part].sink;
-        sinks.outputs[part] = op.parts[part].output;
+        outputs.outputs[part] = op.parts[part].output;
+        outputs.floats[part] = op.parts[part].sink != SINK_ACTIVATIONS;
     }
-    start_dense(dense, sinks, launch);
+    start_dense(dense, outputs, launch);
 }
 
-void project_prompt(const Project& op, Launch& launch) { project_split(op, 1, launch); }
+// A residual sink is a second launch. In the product's epilogue it took as long, with the tensor cores idle, and had no
+// whole rows for the norm.
+void project_prompt(const Project& op, Launch& launch) {
+    Project stored = op;
+    for (uint32_t index = 0; index < op.part_count; ++index)
+        if (Part& part = stored.parts[index]; part.sink == SINK_RESIDUAL)
+            part.output = take_scratch<float>(launch, size_t(op.rows) * part.weights.outputs);
+    project_split(stored, 1, launch);
+    for (uint32_t index = 0; index < op.part_count; ++index)
+        if (const Part& part = stored.parts[index]; part.sink == SINK_RESIDUAL)
+            start_residual_pass(op.residual, op.rows, part.weights.outputs,
+                                StoredProduct{static_cast<float*>(part.output), part.weights.outputs}, launch);
+}

@@ -41,6 +41,9 @@ DEVICE void prefetch(const void* start, uint32_t bytes, uint32_t thread, uint32_
 #endif
 }
 
+/// Starts fetching the 32 bytes around an address into L2. Unlike ranges on Hopper, a warp asks for all at once.
+DEVICE void prefetch_sector(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 /// Starts copying 16 bytes to shared memory, or zeros if not `valid`. `from` must be a global address either way.
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800

@@ -138,12 +138,22 @@ typedef struct Window {
     uint32_t depth;
 } Window;
 
+/// The first step of a [`Mix`]: the RMS norm of each of the `STREAMS` streams.
+typedef struct StreamNorm {
+    const float* weight;
+    Activation* output;
+    float epsilon;
+} StreamNorm;
+
 /// Where a block's output `y` is added: `streams[row][c] += gates[row][c] * y[row]`.
 typedef struct Residual {
     float* streams;
     /// Null for gates of one.
     const float* gates;
     uint32_t stream_count;
+    /// If it has an output, the CUDA kernels for prompt rows also take this norm of the new streams, while they hold
+    /// them. All others ignore it.
+    StreamNorm next_norm;
 } Residual;
 
 /// Copies each row's embedding to all of its streams.
@@ -183,6 +193,8 @@ typedef struct Mix {
     /// Receives the write gates, if there is an `inject`.
     float* gates;
     float epsilon;
+    /// The output of a `Residual::next_norm` that has taken this operation's norm, or null.
+    const Activation* normalised;
 } Mix;
 
 /// What becomes of a product.

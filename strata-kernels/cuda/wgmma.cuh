@@ -23,6 +23,11 @@ struct PhaseBarrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    /// Arrives once this thread's `copy_async` calls so far have landed.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
     /// Waits for the end of the latest phase with this parity. A new barrier counts as having ended an odd one.
     DEVICE void wait(uint32_t parity) {
         asm volatile(
@@ -56,10 +61,10 @@ DEVICE void take_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-/// A barrier among `THREADS` of the block's threads.
+/// A barrier among `THREADS` of the block's threads. `barrier` 0 is that of `__syncthreads`.
 template <int THREADS>
-DEVICE void sync_some() {
-    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+DEVICE void sync_some(uint32_t barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
 /// Describes rows of 128 bytes under the 128-byte swizzle. Adding `n` to it moves `16 n` bytes on.

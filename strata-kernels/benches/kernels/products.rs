@@ -52,7 +52,7 @@ pub fn project(criterion: &mut Criterion, rig: &Rig) {
     let values = rig.random(6144, 1.0);
     let input = rig.activations(&values.repeat(most_rows));
     let output = rig.poisoned::<f32>(most_rows * 16_384);
-    let residual = Residual { streams: rig.zeroed(most_rows * 4 * WIDTH), gates: std::ptr::null(), stream_count: 4 };
+    let residual = Residual { streams: rig.zeroed(most_rows * 4 * WIDTH), stream_count: 4, ..Default::default() };
     for (format, inputs, outputs) in inward.into_iter().chain(outward) {
         let weights = Weights::random(rig, format, inputs, outputs);
         let expected = weights.multiply(&values[..inputs]);
@@ -113,7 +113,7 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
                 shared_logit: rig.zeroed(rows),
                 shared_gate: input,
                 shared_up: input,
-                residual: Residual { streams: rig.zeroed(rows * 4 * WIDTH), gates: std::ptr::null(), stream_count: 4 },
+                residual: Residual { streams: rig.zeroed(rows * 4 * WIDTH), stream_count: 4, ..Default::default() },
                 ..small
             };
             // Rows route independently here, which is harder than text.

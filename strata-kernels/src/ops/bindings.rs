@@ -161,6 +161,23 @@ impl Default for Window {
         }
     }
 }
+#[doc = " The first step of a [`Mix`]: the RMS norm of each of the `STREAMS` streams."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct StreamNorm {
+    pub weight: *const f32,
+    pub output: *mut Activation,
+    pub epsilon: f32,
+}
+impl Default for StreamNorm {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[doc = " Where a block's output `y` is added: `streams[row][c] += gates[row][c] * y[row]`."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -169,6 +186,8 @@ pub struct Residual {
     #[doc = " Null for gates of one."]
     pub gates: *const f32,
     pub stream_count: u32,
+    #[doc = " If it has an output, the CUDA kernels for prompt rows also take this norm of the new streams, while they hold\n them. All others ignore it."]
+    pub next_norm: StreamNorm,
 }
 impl Default for Residual {
     fn default() -> Self {
@@ -238,6 +257,8 @@ pub struct Mix {
     #[doc = " Receives the write gates, if there is an `inject`."]
     pub gates: *mut f32,
     pub epsilon: f32,
+    #[doc = " The output of a `Residual::next_norm` that has taken this operation's norm, or null."]
+    pub normalised: *const Activation,
 }
 impl Default for Mix {
     fn default() -> Self {

@@ -89,6 +89,7 @@ fn parts_mix_formats_and_sinks(rig: &Rig) {
             streams: rig.upload(&before),
             gates: if stream_count == 1 { std::ptr::null() } else { rig.upload(&gates) },
             stream_count: stream_count as u32,
+            ..Default::default()
         };
         rig.run(&[Project { residual, ..operation(rig, kind, &input, &parts) }.into()]);
         for (part, weights) in parts.iter().zip(&weights) {

@@ -168,6 +168,7 @@ impl<'a> Recorder<'a> {
 
     /// Starts a block.
     fn read(&mut self, read: &Read) -> Block {
+        let normalised = self.norm_in_last_write(read);
         self.top = 0;
         let (width, mut residual) = (self.program.model.width, self.residual());
         let hyper = match read {
@@ -187,9 +188,26 @@ impl<'a> Recorder<'a> {
             output,
             gates,
             epsilon: self.program.model.epsilon,
+            normalised,
         };
         self.push("mix", mix);
         Block { input: output, residual }
+    }
+
+    /// Hands a mixer's norm to the write just before it, if there is one, which spares a prompt a pass over its
+    /// residual. The result lies above that block's temporaries, and so above the mixer's.
+    fn norm_in_last_write(&mut self, read: &Read) -> *const Activation {
+        let (Read::Hyper(hyper), ops::RowKind::Prompt) = (read, self.window.kind) else { return null() };
+        let (output, weight) = (self.activations(hyper.norm.len()), self.vector(&hyper.norm));
+        match self.listing.ops.last_mut() {
+            Some(Op::Project(ops::Project { residual, .. }) | Op::Experts(ops::Experts { residual, .. }))
+                if residual.streams == self.streams =>
+            {
+                residual.next_norm = ops::StreamNorm { weight, output, epsilon: self.program.model.epsilon };
+                output
+            }
+            _ => null(),
+        }
     }
 
     /// A draft layer takes the streams from before a final mixer, but from after a final norm.
@@ -416,7 +434,7 @@ impl<'a> Recorder<'a> {
     }
 
     fn residual(&self) -> Residual {
-        Residual { streams: self.streams, gates: null(), stream_count: self.stream_count() }
+        Residual { streams: self.streams, stream_count: self.stream_count(), ..Residual::default() }
     }
 
     fn activations(&mut self, width: usize) -> *mut Activation {

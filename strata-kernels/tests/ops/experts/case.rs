@@ -118,7 +118,12 @@ impl Case {
             shared_gate: rig.activations(&of_rows(&self.shared_gate)),
             shared_up: rig.activations(&of_rows(&self.shared_up)),
             shared_down: self.shared_down.upload(rig),
-            residual: Residual { streams, gates: rig.upload(&of_rows(&self.gates)), stream_count: 4 },
+            residual: Residual {
+                streams,
+                gates: rig.upload(&of_rows(&self.gates)),
+                stream_count: 4,
+                ..Default::default()
+            },
             tiers: Default::default(),
         }
     }

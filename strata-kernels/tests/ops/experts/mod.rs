@@ -1,6 +1,6 @@
 //! The mixture of experts against its formula in f64, and its one contract for both kinds of row on both devices.
 
-mod case;
+pub mod case;
 mod tiers;
 
 use case::{Case, Sizes};

@@ -69,6 +69,7 @@ impl Mixer {
             output: rig.poisoned_activations(rows * self.width),
             gates: rig.poisoned(4 * rows),
             epsilon: EPSILON,
+            normalised: std::ptr::null(),
         }
     }
 

@@ -4,9 +4,12 @@ mod case;
 
 use case::Mixer;
 use strata_kernels::Format;
-use strata_kernels::ops::RowKind;
+use strata_kernels::Op;
+use strata_kernels::ops::{Mix, Part, Project, Residual, RowKind, Sink, StreamNorm};
 
+use crate::experts::case::{Case, Sizes};
 use crate::kit::{Rig, assert_close, assert_same};
+use crate::weights::Weights;
 
 fn matches_the_reference(rig: &Rig) {
     for (width, rank, format, inject, rows) in [
@@ -14,6 +17,7 @@ fn matches_the_reference(rig: &Rig) {
         (256, 32, Format::Q8_0, Some(Format::F32), 8),
         (160, 40, Format::F16, None, 3),
         (192, 256, Format::Q4_K, Some(Format::Q6_K), 2),
+        (4168, 8, Format::BF16, None, 2),
         (2560, 320, Format::BF16, Some(Format::BF16), 5),
     ] {
         let mixer = Mixer::random(rig, width, rank, format, inject);
@@ -45,4 +49,35 @@ fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
     }
 }
 
-crate::on_both_devices!(matches_the_reference, a_row_does_not_depend_on_its_companions);
+fn a_norm_taken_by_the_last_write_changes_nothing(rig: &Rig) {
+    let (kind, rows) = (RowKind::Prompt, 5);
+    for (width, experts) in [(96, None), (4168, None), (96, Some(Format::Q8_0)), (96, Some(Format::F16))] {
+        let mixer = Mixer::random(rig, width, 8, Format::BF16, None);
+        let streams = mixer.streams(rig, rows);
+        let write = |residual| -> Op {
+            if let Some(format) = experts {
+                let case = Case::random(rig, [format; 4], Sizes { width, hidden: 32, count: 4, active: 2, rows });
+                return strata_kernels::ops::Experts { residual, ..case.operation(rig, kind, 0..rows) }.into();
+            }
+            let input = rig.activations(&rig.random(rows * 32, 1.0));
+            let mut op = Project { kind, rows: rows as u32, input, part_count: 1, residual, ..Default::default() };
+            let weights = Weights::random(rig, Format::Q8_0, 32, width).upload(rig);
+            op.parts[0] = Part { weights, sink: Sink::Residual, output: std::ptr::null_mut() };
+            op.into()
+        };
+        let (plain, normalised) = (mixer.operation(rig, kind, &streams), rig.poisoned_activations(streams.len()));
+        let fused = Mix { normalised, output: rig.poisoned_activations(rows * width), ..plain };
+        let next_norm = StreamNorm { weight: plain.norm, output: normalised, epsilon: plain.epsilon };
+        let gates = rig.upload(&rig.random(rows * 4, 1.0));
+        let residual = Residual { streams: plain.streams.cast_mut(), gates, stream_count: 4, next_norm };
+        rig.run(&[write(residual), fused.into(), plain.into()]);
+        let [fused, plain] = [fused, plain].map(|op| rig.read_activations(op.output, rows * width));
+        assert_same(&fused, &plain, &format!("width {width}, experts {experts:?}"));
+    }
+}
+
+crate::on_both_devices!(
+    matches_the_reference,
+    a_row_does_not_depend_on_its_companions,
+    a_norm_taken_by_the_last_write_changes_nothing
+);

@@ -1,0 +1,143 @@
+// The dense product's main loop on Hopper. A third warpgroup copies activations and packed weights into the ring, and
+// runs on into the next patch. The other two decode a tile while wgmma multiplies the one before it. No barrier spans
+// the block, so they drift apart and fill each other's gaps.
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include "dense_patch.cuh"
+#include "wgmma.cuh"
+
+namespace hopper {
+
+constexpr int THREADS = DENSE_THREADS + GROUP_THREADS;
+/// A stage's room for each strip's tile. Only F32 needs more, and is read in place.
+constexpr int SLOT_BYTES = Tile<FORMAT_F16>::bytes;
+
+__host__ __device__ constexpr int stage_bytes(int rows) { return rows * STAGE_ROW_BYTES + DENSE_WARPS * SLOT_BYTES; }
+
+__host__ __device__ constexpr int stage_count(int rows) { return 192 * 1024 / stage_bytes(rows); }
+
+constexpr size_t shared_bytes(int rows) { return stage_count(rows) * stage_bytes(rows) + SWIZZLE_BYTES; }
+
+/// Readies the map for patches of `rows` rows. Values outside the input then read as zero.
+inline cudaError_t describe_input(Dense& dense, uint32_t rows) {
+    static const auto encode = [] {
+        void* function = nullptr;
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+        return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+    }();
+    if (!encode) return cudaErrorNotSupported;
+    const cuuint64_t sizes[] = {dense.inputs(), dense.rows}, row_bytes = dense.inputs() * sizeof(Activation);
+    const cuuint32_t box[] = {TILE_WIDTH, rows}, steps[] = {1, 1};
+    const auto failure =
+        encode(&dense.map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2, const_cast<Activation*>(dense.input), sizes, &row_bytes,
+               box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return failure ? cudaErrorInvalidValue : cudaSuccess;
+}
+
+#if __CUDA_ARCH__ == 900
+
+/// A barrier within each group.
+DEVICE void sync_group() { sync_some<GROUP_THREADS>(1 + threadIdx.x / GROUP_THREADS); }
+
+template <int ROWS>
+class Pipeline {
+  public:
+    DEVICE Pipeline(const Dense& dense, uint8_t* memory)
+        : dense(dense), stages(memory + -shared_address(memory) % SWIZZLE_BYTES) {
+        if (threadIdx.x < STAGES) {
+            full(threadIdx.x).initialise(GROUP_THREADS + 1);
+            empty(threadIdx.x).initialise(DENSE_WARPS);
+        }
+        __syncthreads();
+    }
+
+    /// Has the multiplying warps call `work` for each of the block's patches.
+    template <typename Work>
+    DEVICE void run(Work work) {
+        if (__shfl_sync(~0u, threadIdx.x >= DENSE_THREADS, 0)) {
+            give_registers<40>();
+            wait_for_inputs();
+            dense.each_patch<ROWS>([&](const Patch& patch) { fill(patch); });
+        } else {
+            take_registers<232>();
+            wait_for_inputs();
+            dense.each_patch<ROWS>(work);
+        }
+    }
+
+    DEVICE void multiply(const Patch& patch, const Strip& strip, PatchSums<ROWS>& sums) {
+        const uint32_t lane = threadIdx.x % WARP, slot = ROW_BYTES + threadIdx.x / WARP * SLOT_BYTES;
+        uint32_t held[4][4] = {}, previous = 0;
+#pragma unroll 1
+        for (uint32_t tile = patch.first_tile; tile < patch.end_tile;
+             ++tile, previous = cursor.stage, cursor.advance()) {
+            const uint8_t* const stage = stages + cursor.stage * stage_bytes(ROWS);
+            full(cursor.stage).wait(cursor.parity);
+            uint32_t weights[4][4];
+            dispatch_format(strip.format, [&]<Format F>() {
+                if constexpr (Tile<F>::bytes <= SLOT_BYTES)
+                    decode_halves<F>(Tile<F>::load(stage + slot, 0, 1, lane), tile, lane, weights);
+                else
+                    decode_halves<F>(Tile<F>::load(strip.bytes, tile, dense.tiles(), lane), tile, lane, weights);
+            });
+            wait_for_wgmma(sums);
+#pragma unroll
+            for (int i = 0; i < 16; ++i) overwrite(held[i / 4][i % 4], weights[i / 4][i % 4], dense.zero);
+            if (tile != patch.first_tile && lane == 0) empty(previous).arrive();
+            begin_wgmma();
+#pragma unroll
+            for (int j = 0; j < 4; ++j) wgmma_f16(sums, held[j], describe_rows(stage) + 2 * j);
+            commit_wgmma();
+        }
+        wait_for_wgmma(sums);
+        if (lane == 0) empty(previous).arrive();
+    }
+
+  private:
+    static constexpr int STAGES = stage_count(ROWS), ROW_BYTES = ROWS * STAGE_ROW_BYTES;
+
+    DEVICE static PhaseBarrier& full(uint32_t stage) {
+        __shared__ PhaseBarrier barriers[2 * STAGES];
+        return barriers[stage];
+    }
+
+    DEVICE static PhaseBarrier& empty(uint32_t stage) { return full(STAGES + stage); }
+
+    /// A slot is laid out as a strip of one tile, so the scales that four tiles share follow it.
+    DEVICE void fill(const Patch& patch) {
+        constexpr uint32_t STRIP_THREADS = GROUP_THREADS / DENSE_WARPS;
+        const uint32_t number = threadIdx.x % GROUP_THREADS / STRIP_THREADS, first = threadIdx.x % STRIP_THREADS * 16;
+        const Strip strip = dense.strip(patch.first_strip + number);
+        uint32_t tile_bytes = 0, shared_bytes = 0;
+        dispatch_format(strip.format, [&]<Format F>() {
+            if (Tile<F>::bytes <= SLOT_BYTES)
+                tile_bytes = Tile<F>::bytes, shared_bytes = 16 * layout_of(F).block_scale_bytes;
+        });
+        const uint8_t* const shared_scales = strip.bytes + dense.tiles() * tile_bytes + first;
+#pragma unroll 1
+        for (uint32_t tile = patch.first_tile; tile < patch.end_tile; ++tile, cursor.advance()) {
+            uint8_t* const stage = stages + cursor.stage * stage_bytes(ROWS);
+            uint8_t* const to = stage + ROW_BYTES + number * SLOT_BYTES + first;
+            const uint8_t* const from = strip.bytes + tile * tile_bytes + first;
+            empty(cursor.stage).wait(cursor.parity ^ 1);
+            if (threadIdx.x == DENSE_THREADS)
+                copy_box(stage, dense.map, tile * TILE_WIDTH, patch.first_row, ROW_BYTES, full(cursor.stage));
+#pragma unroll
+            for (uint32_t at = 0; at < SLOT_BYTES; at += 16 * STRIP_THREADS)
+                if (first + at < tile_bytes) copy_async(to + at, from + at);
+            if (first < shared_bytes) copy_async(to + tile_bytes, shared_scales + tile / 4 * shared_bytes);
+            full(cursor.stage).arrive_after_copies();
+        }
+    }
+
+    const Dense& dense;
+    uint8_t* stages;
+    StageCursor<STAGES> cursor;
+};
+
+#endif
+
+}  // namespace hopper
