@@ -53,6 +53,9 @@ pub struct ModelArgs {
     /// The most GPU memory to hold, such as 12GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     vram: Option<usize>,
+    /// The RAM to plan for; experts beyond it are read from a pack file [default: what the machine has]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    ram: Option<usize>,
     /// The most rows in a window, a token and its drafts; 1 turns drafts off
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..=8))]
     pub spec: u8,
@@ -126,6 +129,7 @@ impl ModelArgs {
             threads: self.threads.map_or(0, usize::from),
             max_context: self.max_context.map(|tokens| tokens as usize),
             vram: self.vram,
+            ram: self.ram,
             cache: self.kv,
             ..RunnerOptions::default()
         };
@@ -162,12 +166,8 @@ impl Prepared {
         load: impl FnOnce(&(dyn Fn(u64, u64) + Sync)) -> Result<T>,
         info: impl FnOnce(&T) -> &RunnerInfo,
     ) -> Result<T> {
-        let (started, bar) = (std::time::Instant::now(), terminal::bytes_bar("Loading", 0));
-        let loaded = load(&|done, total| {
-            bar.set_length(total);
-            bar.set_position(done);
-        })?;
-        bar.finish_and_clear();
+        let started = std::time::Instant::now();
+        let loaded = terminal::with_bytes_bar("Loading", load)?;
         let (name, seconds) = (terminal::printable(&self.model.name), started.elapsed().as_secs_f64());
         note!("{}", dim(format_args!("model:   {name}, loaded in {seconds:.1} s\n{}", info(&loaded))));
         Ok(loaded)

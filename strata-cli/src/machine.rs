@@ -5,7 +5,8 @@ use std::io;
 pub use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use indicatif::DecimalBytes;
 use strata_kernels::GpuInfo;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -86,6 +87,19 @@ pub fn free_disk(path: &Path) -> Result<u64> {
     let folder = existing_folder(path);
     let disk = rustix::fs::statvfs(folder).with_context(|| format!("cannot measure {}", folder.display()))?;
     Ok(disk.f_bavail * disk.f_frsize)
+}
+
+/// The free bytes at `path`, if they are at least `bytes`.
+pub fn require_room(path: &Path, bytes: u64) -> Result<u64> {
+    let free = free_disk(path)?;
+    ensure!(
+        bytes <= free,
+        "{} is needed at {}, and {} is free",
+        DecimalBytes(bytes),
+        path.display(),
+        DecimalBytes(free)
+    );
+    Ok(free)
 }
 
 /// Drops a file from the page cache, so that reading it measures the disk.

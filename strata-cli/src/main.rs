@@ -11,6 +11,7 @@ mod inspect;
 mod load;
 mod machine;
 mod models;
+mod pack;
 mod reply;
 mod run;
 mod score;
@@ -52,6 +53,8 @@ enum Command {
         /// A name from `strata list`
         name: String,
     },
+    /// Save a model in the kernels' layout, which loads sooner and can run with less RAM
+    Pack(pack::Args),
     /// Check this machine, and say which model fits it
     Doctor,
     /// Show a model's layers and storage types
@@ -89,6 +92,7 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Pull(args) => models::pull(&args),
         Command::List => models::list(),
         Command::Rm { name } => models::remove(&name),
+        Command::Pack(args) => pack::run(&args),
         Command::Doctor => doctor::run(),
         Command::Inspect(args) => inspect::run(&args),
         Command::Score(args) => score::run(args),

@@ -60,6 +60,15 @@ pub fn bytes_bar(message: &str, bytes: u64) -> ProgressBar {
     bar(message, bytes, "{decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}")
 }
 
+/// Shows a bar while `work` runs, which is to report the bytes done and the bytes in all.
+pub fn with_bytes_bar<T>(message: &str, work: impl FnOnce(&(dyn Fn(u64, u64) + Sync)) -> T) -> T {
+    let bar = bytes_bar(message, 0);
+    work(&|done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    })
+}
+
 pub fn tokens_bar(message: &str, tokens: usize) -> ProgressBar {
     bar(message, tokens as u64, "{human_pos}/{human_len} tokens {eta}")
 }

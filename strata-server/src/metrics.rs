@@ -6,7 +6,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use strata_runtime::{Engine, Finish, FinishReason, RunnerInfo};
+use strata_runtime::{Engine, Finish, FinishReason, RunnerInfo, Stats};
 
 pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -55,11 +55,8 @@ impl Metrics {
     pub fn scrape(&self, engine: Option<&Engine>) -> String {
         let mut registry = Registry::with_labels([("model_name".into(), self.model.clone().into())].into_iter());
         let stats = engine.map(Engine::stats).unwrap_or_default();
-        let info = engine.map(|engine| engine.info().clone()).unwrap_or_default();
-        let sequences = stats.memory_used * info.pool_bytes as f64;
-        let on_device = (info.dense_bytes + info.expert_bytes + info.workspace_bytes) as f64 + sequences;
-        let (on_gpu, on_cpu) = if info.gpu.is_some() { (on_device, 0.0) } else { (0.0, on_device) };
-        let bytes = |pick: fn(&RunnerInfo) -> usize| engine.map_or(0, |engine| pick(engine.info())) as f64;
+        let [gpu, ram, disk] = engine.map(|engine| bytes_by_tier(engine.info(), &stats)).unwrap_or_default();
+        let experts = stats.experts.unwrap_or_default();
         for (name, help, value) in [
             ("vllm:num_requests_running", "Requests being read or answered", stats.running as f64),
             ("vllm:num_requests_waiting", "Requests waiting for a place or for memory", stats.waiting as f64),
@@ -67,17 +64,9 @@ impl Metrics {
             ("strata:model_loaded", "Whether the model is loaded", f64::from(engine.is_some())),
             ("strata:checkpoints", "Checkpoints in the prefix cache", stats.checkpoints as f64),
             ("strata:parked_bytes", "RAM held by parked conversations", stats.parked_bytes as f64),
-            ("strata:gpu_bytes", "GPU memory in use by weights, sequences and scratch", on_gpu),
-            (
-                "strata:ram_bytes",
-                "RAM in use by the same, and by parked conversations",
-                on_cpu + stats.parked_bytes as f64,
-            ),
-            ("strata:disk_bytes", "Weights that are read from disk", info.disk_bytes as f64),
-            ("strata:dense_bytes", "Weights on the device, routed experts apart", bytes(|info| info.dense_bytes)),
-            ("strata:expert_bytes", "Routed experts on the device", bytes(|info| info.expert_bytes)),
-            ("strata:disk_bytes", "Weights that are read from disk", bytes(|info| info.disk_bytes)),
-            ("strata:sequence_pool_bytes", "Memory that sequences may take", bytes(|info| info.pool_bytes)),
+            ("strata:gpu_bytes", "GPU memory held by weights, sequences and scratch", gpu as f64),
+            ("strata:ram_bytes", "RAM held by the same, and by parked conversations", ram as f64),
+            ("strata:disk_bytes", "Weights that are read from disk", disk as f64),
         ] {
             registry.register(name, help, ConstGauge::new(value));
         }
@@ -89,6 +78,8 @@ impl Metrics {
             ("vllm:spec_decode_num_draft_tokens", "Draft tokens checked", stats.drafts_offered),
             ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right", stats.drafts_accepted),
             ("vllm:num_preemptions", "Requests moved to RAM for a while", stats.preemptions),
+            ("strata:expert_cache_queries", "Experts looked up", experts.cached + experts.fetched + experts.on_host),
+            ("strata:expert_cache_hits", "Experts found in the GPU's cache", experts.cached),
         ] {
             registry.register(name, help, ConstCounter::new(value));
         }
@@ -100,4 +91,17 @@ impl Metrics {
         text::encode(&mut page, &registry).expect("writing to a string cannot fail");
         page
     }
+}
+
+/// Bytes on the GPU, in RAM and on disk.
+fn bytes_by_tier(info: &RunnerInfo, stats: &Stats) -> [usize; 3] {
+    let sequences = (stats.memory_used * info.pool_bytes as f64) as usize;
+    let resident = info.dense_bytes + info.expert_bytes + info.workspace_bytes + sequences;
+    let (gpu, ram) = match &info.cache {
+        // Sequences and scratch take their memory out of the cache's.
+        Some(cache) => (info.dense_bytes + cache.bytes, info.expert_bytes),
+        None if info.gpu.is_some() => (resident, 0),
+        None => (0, resident),
+    };
+    [gpu, ram + stats.parked_bytes, info.disk_bytes + info.mapped_bytes]
 }

@@ -162,6 +162,8 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
     }
     out!("{:<20}{:>6} GB  fits; a tiny model for trying Strata", "smollm2", 0.3)?;
     let suitable = machine.suitable_quant();
-    report.problem_if(suitable.is_none(), "Flash-Next's experts do not fit in this machine's RAM. With 48 GB they do.");
+    let cure = "Flash-Next's experts need 48 GB of RAM. With less it runs more slowly, from a file that is as large again: \
+                strata pack -m flash-next -o flash-next.pack.gguf";
+    report.problem_if(suitable.is_none(), cure);
     Ok(suitable.map_or_else(|| "smollm2".to_owned(), names::flash_next))
 }

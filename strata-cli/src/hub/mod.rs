@@ -7,7 +7,7 @@ pub mod names;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use indicatif::DecimalBytes;
 
 use self::cache::Repo;
@@ -112,13 +112,9 @@ impl Hub {
         if bytes == 0 {
             return Ok(());
         }
-        let (root, free) = (self.root.display(), machine::free_disk(&self.root)?);
-        let (size, room) = (DecimalBytes(bytes), DecimalBytes(free));
-        ensure!(
-            bytes <= free,
-            "{repo} needs {size} but {root} has {room} free; make room, or set HF_HOME to another disk"
-        );
-        note!("{repo}: {size} to download into {root} ({room} free)");
+        let free = machine::require_room(&self.root, bytes)
+            .with_context(|| format!("{repo} does not fit; make room, or set HF_HOME to another disk"))?;
+        note!("{repo}: {} to download into {} ({} free)", DecimalBytes(bytes), self.root.display(), DecimalBytes(free));
         if bytes > LARGE_DOWNLOAD && !agreed && !terminal::confirm("Download it?")? {
             bail!("nothing was downloaded; pass --yes to allow it, or try the small `-m smollm2`");
         }

@@ -117,6 +117,18 @@ fn inspect_describes_the_layers_and_finds_the_draft_file() {
 }
 
 #[test]
+fn a_pack_answers_like_its_model_and_keeps_its_draft_layer() {
+    let (sandbox, question) = (Sandbox::new(), "Tell me a joke.");
+    sandbox.run(&["pack", "-m", &mini_next(), "-o", "mini.pack.gguf"]).ok();
+    let packed = sandbox.run(&["run", "-m", "mini.pack.gguf", "-t", "0", question]);
+    assert_eq!(packed.ok(), greedy(&sandbox, &[question], b"").ok());
+    assert!(packed.stderr.contains("with a draft layer"));
+
+    fs::copy(mini_next(), sandbox.path("own.gguf")).unwrap();
+    sandbox.run(&["pack", "-m", "own.gguf", "-o", "./own.gguf"]).fails(&["part of the model", "-o"]);
+}
+
+#[test]
 fn doctor_reports_the_machine_and_a_next_step() {
     let outcome = Sandbox::new().run(&["doctor"]);
     for start in ["GPU", "CPU", "RAM", "Disk", "flash-next:q2_0", "Start with: strata chat -m "] {

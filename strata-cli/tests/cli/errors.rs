@@ -94,6 +94,12 @@ fn a_draft_file_for_another_model() {
 }
 
 #[test]
+fn a_picture_for_a_model_without_a_tower() {
+    let picture = fixture("conformance/vision.png");
+    Sandbox::new().run(&["run", "-m", &mini_next(), "--image", &picture, "What is this?"]).fails(&["--mmproj"]);
+}
+
+#[test]
 fn bad_token_files() {
     let sandbox = Sandbox::new();
     for (ids, phrases) in
