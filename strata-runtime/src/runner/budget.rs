@@ -6,7 +6,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::chunk::{Chunk, ChunkShape};
 use super::error::{Result, RunnerError};
-use super::layout::Layout;
+use super::layout::{Layout, pages_for};
 use super::options::RunnerOptions;
 use super::recorder::Program;
 use super::tiers;
@@ -26,6 +26,9 @@ const CUDA_CONTEXT: usize = 640 << 20;
 /// Room for sequences where memory is plentiful, unless two of the whole context need more.
 const AMPLE_POOL: usize = 4 << 30;
 
+/// A sequence's keys and values may take one part in this many of the arena. Beyond about that, the experts that they
+/// displace cost more to fetch than the few keys and values that a token reads.
+const NEAR_SHARE: usize = 3;
 /// RAM that the experts must leave to the rest of the process.
 const RAM_MARGIN: usize = 2 << 30;
 
@@ -38,6 +41,8 @@ pub(super) struct Budget {
     /// What the expert cache shares with chunks and sequences, if the experts do not all fit.
     pub arena_bytes: Option<usize>,
     pub workspace: Workspace,
+    /// The program's, but for which pages are near.
+    pub layout: Layout,
 }
 
 /// One way to divide the memory that the dense weights and the workspace leave.
@@ -61,7 +66,7 @@ struct Planner<'a> {
 impl Budget {
     /// Fits a context of `wanted` tokens or, unless the options insist on it, as much of it as possible.
     pub fn new(program: &Program, device: &Device, options: &RunnerOptions, wanted: usize) -> Result<Self> {
-        let layout = &program.layout;
+        let mut layout = program.layout.clone();
         let at_least = |default: usize| if options.max_context.is_some() { wanted } else { wanted.min(default) };
         let largest = if device.gpu().is_some() { GPU_CHUNK } else { CPU_CHUNK };
         let largest_chunk = options.max_chunk.unwrap_or(largest).clamp(1, GPU_CHUNK).min(wanted);
@@ -86,6 +91,9 @@ impl Budget {
                         division = tiered;
                     }
                 }
+                if let (Some(arena_bytes), None) = (division.arena_bytes, options.gpu_context) {
+                    layout.keep_near((arena_bytes / NEAR_SHARE / layout.page_bytes()).max(pages_for(LEAST_CONTEXT)));
+                }
                 if division.pool_bytes < layout.sequence_bytes(wanted.min(LEAST_CONTEXT)) {
                     let needed = fixed + division.least_bytes + layout.sequence_bytes(at_least(LEAST_CONTEXT));
                     return Err(RunnerError::TooLittleMemory { needed, available });
@@ -96,7 +104,7 @@ impl Budget {
 
         let Division { chunk, chunk_bytes, pool_bytes, arena_bytes, .. } = division;
         let pool_bytes = pool_bytes.min(options.sequence_memory.unwrap_or(usize::MAX));
-        let context = longest_context(layout, pool_bytes, wanted);
+        let context = longest_context(&layout, pool_bytes, wanted);
         if context < at_least(LEAST_CONTEXT) {
             return Err(RunnerError::ContextTooLong {
                 context: at_least(LEAST_CONTEXT),
@@ -104,7 +112,7 @@ impl Budget {
                 limit: "the memory",
             });
         }
-        Ok(Self { context, chunk: chunk.min(context), chunk_bytes, pool_bytes, arena_bytes, workspace })
+        Ok(Self { context, chunk: chunk.min(context), chunk_bytes, pool_bytes, arena_bytes, workspace, layout })
     }
 }
 

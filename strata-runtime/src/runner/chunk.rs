@@ -5,6 +5,7 @@ use std::ops::Range;
 use strata_kernels::Device;
 use strata_kernels::ops::{Row, RowKind};
 
+use super::pages::PageStage;
 use super::recorder::{Listing, Program};
 use super::tiers::Supply;
 use super::workspace::{Frame, MAX_ROWS, Workspace};
@@ -18,8 +19,9 @@ pub(super) struct Chunk {
     /// Each makes the logits of this many further rows.
     pub heads: Vec<(usize, Listing)>,
     pub draft_cache: Listing,
-    /// The end of the chunk's memory.
     pub scratch: Range<usize>,
+    /// Room for a [`PageStage`], which ends the chunk's memory.
+    pub page_stage: Range<usize>,
 }
 
 /// All that a chunk's operations depend on, but for where they work.
@@ -65,11 +67,13 @@ impl Chunk {
         let start = (frame.temporaries.addr() - memory.addr() + temporaries).next_multiple_of(256);
         let listings = [&opening, &body, &draft_cache].into_iter().chain(heads.iter().map(|(_, head)| head));
         let scratch = listings.map(|listing| device.scratch_bytes(&listing.ops)).max().unwrap_or(0);
-        Self { frame, opening, body, heads, draft_cache, scratch: start..start + scratch.next_multiple_of(256) }
+        let scratch = start..start + scratch.next_multiple_of(256);
+        let page_stage = scratch.end..scratch.end + PageStage::bytes(&program.layout, end - rows..end);
+        Self { frame, opening, body, heads, draft_cache, scratch, page_stage }
     }
 
     /// The memory that a chunk needs, a multiple of 256 bytes.
     pub fn bytes(program: &Program, workspace: &Workspace, device: &Device, shape: ChunkShape) -> usize {
-        Self::record(program, workspace, device, shape, super::base_of(&None), Supply::Streamed).scratch.end
+        Self::record(program, workspace, device, shape, super::base_of(&None), Supply::Streamed).page_stage.end
     }
 }

@@ -17,7 +17,12 @@ pub(super) struct Layout {
     /// A page's keys and values, which its pooled keys follow.
     pub keys_values_bytes: usize,
     pub pooled_bytes: usize,
+    /// The most that one layer has of a page's keys and values.
+    pub layer_page_bytes: usize,
     pub cache: CacheFormat,
+    /// How many of a sequence's pages keep their keys and values on the device.
+    pub near_pages: usize,
+    has_dense_attention: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -31,7 +36,7 @@ pub(super) struct Offsets {
 impl Layout {
     pub fn new(model: &Model, context: usize, cache: CacheFormat) -> Result<Self> {
         let take = |end: &mut usize, bytes: usize| std::mem::replace(end, (*end + bytes).next_multiple_of(ALIGNMENT));
-        let mut layout = Self { cache, ..Self::default() };
+        let mut layout = Self { cache, near_pages: usize::MAX, ..Self::default() };
         for layer in model.all_layers() {
             let mut offsets = Offsets::default();
             if let Some(ple) = &layer.ple {
@@ -49,6 +54,8 @@ impl Layout {
                         .map_err(RunnerError::Unsupported)?;
                     let bytes = Attention::page_bytes(attention.kv_heads as u32, attention.head_width as u32, cache);
                     offsets.keys_values = take(&mut layout.keys_values_bytes, bytes);
+                    layout.layer_page_bytes = layout.layer_page_bytes.max(bytes.next_multiple_of(ALIGNMENT));
+                    layout.has_dense_attention |= attention.indexer.is_none();
                     if let Some(indexer) = &attention.indexer {
                         Indexer::check_reach(indexer.budget_blocks, context).map_err(RunnerError::Unsupported)?;
                         offsets.mixer_state = take(&mut layout.state_bytes, Indexer::STATE_BYTES);
@@ -80,9 +87,30 @@ impl Layout {
         (self.page_table_offset(context) + pages_for(context) * size_of::<Page>()).div_ceil(self.page_bytes())
     }
 
-    /// The memory of a sequence that fills its context.
+    /// Sends the keys and values of later pages to RAM, unless a layer would read them all for every token.
+    pub fn keep_near(&mut self, pages: usize) {
+        if !self.has_dense_attention && self.pooled_bytes > 0 {
+            self.near_pages = pages;
+        }
+    }
+
+    pub fn far_pages(&self, tokens: usize) -> usize {
+        pages_for(tokens).saturating_sub(self.near_pages)
+    }
+
+    /// The far pages whose pooled keys take the device memory of one near page.
+    pub fn far_pages_a_block(&self) -> usize {
+        (self.page_bytes() / self.pooled_bytes.max(1)).min(u64::BITS as usize)
+    }
+
+    /// The device memory of a sequence's pages, in near pages.
+    pub fn device_pages(&self, tokens: usize) -> usize {
+        pages_for(tokens).min(self.near_pages) + self.far_pages(tokens).div_ceil(self.far_pages_a_block())
+    }
+
+    /// The device memory of a sequence that fills its context.
     pub fn sequence_bytes(&self, context: usize) -> usize {
-        (self.head_pages(context) + pages_for(context)) * self.page_bytes()
+        (self.head_pages(context) + self.device_pages(context)) * self.page_bytes()
     }
 }
 

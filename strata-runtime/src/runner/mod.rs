@@ -14,6 +14,7 @@ mod layout;
 mod measure;
 mod ngrams;
 mod options;
+mod pages;
 mod pool;
 mod prompt;
 mod recorder;
@@ -31,7 +32,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use strata_kernels::ops::CacheFormat;
 pub use strata_kernels::ops::TierCounts;
-use strata_kernels::ops::{Page, ROW_TILE};
+use strata_kernels::ops::{PAGE_TOKENS, Page, ROW_TILE};
 use strata_kernels::{Buffer, Device, Recording};
 use strata_model::{Model, Pixels, Yarn};
 
@@ -44,6 +45,7 @@ use self::layout::{Layout, pages_for};
 pub use self::measure::OpTime;
 use self::ngrams::{Gatherer, Trigram};
 pub use self::options::{CacheInfo, DeviceChoice, Misses, RunnerInfo, RunnerOptions};
+use self::pages::FarPages;
 use self::pool::Pool;
 pub use self::prompt::Picture;
 use self::recorder::Program;
@@ -71,6 +73,7 @@ pub struct Runner {
     stagings: Stagings,
     gatherer: Gatherer,
     pool: Pool,
+    far_pages: FarPages,
     parked_bytes: Arc<AtomicUsize>,
     /// Loaded for the first picture.
     tower: Option<Tower>,
@@ -102,8 +105,12 @@ impl Runner {
             activation_bytes: device.activation_bytes(),
             model,
         };
-        let Budget { context, chunk, chunk_bytes, pool_bytes, arena_bytes, mut workspace } =
+        if let Some(tokens) = options.gpu_context {
+            program.layout.keep_near(pages_for(tokens));
+        }
+        let Budget { layout, context, chunk, chunk_bytes, pool_bytes, arena_bytes, mut workspace } =
             Budget::new(&program, &device, options, wanted)?;
+        program.layout = layout;
         if (arena_bytes.is_some() || device.gpu().is_none()) && budget::must_map(&program, &device, options)? {
             program.experts = Experts::plan(&program.model, true);
         }
@@ -117,6 +124,7 @@ impl Runner {
             gpu: device.gpu().cloned(),
             threads: threads.current_num_threads(),
             context,
+            device_context: context.min(program.layout.near_pages.saturating_mul(PAGE_TOKENS as usize)),
             yarn: program.model.rope.yarn,
             vocabulary: program.model.vocabulary,
             chunk_tokens: chunk,
@@ -158,6 +166,7 @@ impl Runner {
                 page_table: Staging::new(&device, pages_for(context) * size_of::<Page>())?,
             },
             pool,
+            far_pages: FarPages::new(&device, &program.layout, context)?,
             recordings: HashMap::new(),
             gatherer: Gatherer::default(),
             parked_bytes: Arc::default(),

@@ -1,6 +1,7 @@
 //! What a caller may choose when loading a model, and what it is told of the result.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use strata_kernels::ops::CacheFormat;
@@ -82,6 +83,11 @@ pub struct RunnerOptions {
     pub sequence_memory: Option<usize>,
     /// The most experts of each layer that a GPU may hold. By default all, if they fit.
     pub expert_slots: Option<usize>,
+    /// A file that an expert cache starts from, if it exists, and is saved to when the runner is dropped.
+    pub expert_profile: Option<PathBuf>,
+    /// The tokens of a sequence whose keys and values stay on the GPU, if attention is sparse. Later ones go to RAM.
+    /// By default all, unless they would crowd out an expert cache.
+    pub gpu_context: Option<usize>,
     /// Who computes an expert that the GPU does not hold.
     pub misses: Misses,
     /// The most bytes of experts to pin in RAM. The CPU computes the misses of the layers beyond.
@@ -130,6 +136,8 @@ pub struct RunnerInfo {
     pub threads: usize,
     /// The longest sequence.
     pub context: usize,
+    /// The tokens of it whose keys and values are on the device. The rest are in RAM.
+    pub device_context: usize,
     /// How the context is stretched, if it is.
     pub yarn: Option<Yarn>,
     /// Logits in a row.
@@ -195,6 +203,9 @@ impl fmt::Display for RunnerInfo {
             }
         }
         write!(f, "context: {} tokens, read {} at a time", self.context, self.chunk_tokens)?;
+        if self.device_context < self.context {
+            write!(f, "; keys and values past {} go to RAM", self.device_context)?;
+        }
         match self.yarn {
             Some(yarn) => write!(f, "; YaRN stretches it {} times, which changes short prompts too", yarn.factor),
             None => Ok(()),

@@ -17,6 +17,7 @@ pub(super) struct Pool(Arc<Mutex<Slabs>>);
 struct Slabs {
     /// A queue of its own, so that allocating does not wait for a running window.
     device: Device,
+    allocate: fn(&Device, usize) -> Result<Buffer, Error>,
     block_bytes: usize,
     slab_blocks: usize,
     /// How many more blocks may be taken from the device.
@@ -50,6 +51,7 @@ impl Pool {
         let (slabs, shared_blocks) = (Vec::new(), blocks);
         let slabs = Slabs {
             device,
+            allocate: Device::allocate,
             block_bytes,
             slab_blocks,
             unallocated: blocks,
@@ -59,6 +61,13 @@ impl Pool {
             furthest: 0,
         };
         Ok(Self(Arc::new(Mutex::new(slabs))))
+    }
+
+    /// A pool of single blocks in pinned RAM.
+    pub fn in_host_memory(device: &Device, block_bytes: usize, blocks: usize) -> Result<Self> {
+        let pool = Self::new(device, block_bytes, blocks, 1)?;
+        pool.lock().allocate = Device::allocate_host;
+        Ok(pool)
     }
 
     /// Makes the end of `arena` the pool's one slab.
@@ -113,7 +122,7 @@ impl Pool {
             if blocks < count {
                 return Ok(None);
             }
-            match slabs.device.allocate(blocks * slabs.block_bytes) {
+            match (slabs.allocate)(&slabs.device, blocks * slabs.block_bytes) {
                 Ok(buffer) => slabs.slabs.push(Slab { buffer, used: vec![false; blocks] }),
                 // Another program has taken what was free when the model was loaded.
                 Err(Error::OutOfMemory { .. }) => return Ok(None),

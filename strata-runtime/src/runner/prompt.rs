@@ -8,6 +8,7 @@ use strata_kernels::{Buffer, Op};
 use super::chunk::{Chunk, ChunkShape};
 use super::error::{Result, RunnerError, require};
 use super::ngrams::Trigram;
+use super::pages::PageStage;
 use super::recorder::Listing;
 use super::staging::put;
 use super::tiers::{Loan, Stream, Supply};
@@ -30,6 +31,12 @@ impl Picture {
     fn end(&self) -> usize {
         self.start + self.rows * self.columns
     }
+}
+
+/// What must be copied around some of a chunk's operations.
+struct Feeds {
+    experts: Option<Stream>,
+    pages: Option<PageStage>,
 }
 
 type OnLogits<'a> = Option<&'a mut dyn FnMut(&[f32])>;
@@ -93,7 +100,7 @@ impl Runner {
     ) -> Result<()> {
         let (start, common) = (sequence.len(), self.prepare(sequence, end)?);
         let mut shape = ChunkShape { rows: end - start, end, wants_logits: on_logits.is_some() };
-        let Loan { memory, supply, mut stream } = self.chunk_memory(&mut shape)?;
+        let Loan { memory, supply, stream } = self.chunk_memory(&mut shape)?;
         let chunk = Chunk::record(&self.program, &self.workspace, &self.device, shape, memory.pointer(), supply);
         // SAFETY: the scratch is dropped before the loan, and nothing else uses that part of it.
         let scratch = unsafe { memory.part(chunk.scratch.start, chunk.scratch.len()) };
@@ -118,19 +125,26 @@ impl Runner {
         // SAFETY: the workspace's table is as large as the staging.
         unsafe { self.stagings.table.send(self.workspace.at(self.workspace.table), bytes) }?;
 
-        let awake =
-            self.program.experts.cache.as_mut().filter(|_| stream.is_none()).and_then(|cache| cache.begin_window());
-        self.run(&chunk.opening, &scratch, &mut stream)?;
+        let mut feeds = Feeds { experts: stream, pages: None };
+        if !chunk.page_stage.is_empty() {
+            let (layout, stage) = (&self.program.layout, memory.range(chunk.page_stage.start, chunk.page_stage.len()));
+            let pages = PageStage::new(&self.device, layout, start..end, &self.page_entries(sequence), stage);
+            self.list_pages(sequence, layout.near_pages, &pages.entries())?;
+            feeds.pages = Some(pages);
+        }
+        let cache = self.program.experts.cache.as_mut().filter(|_| feeds.experts.is_none());
+        let awake = cache.and_then(|cache| cache.begin_window());
+        self.run(&chunk.opening, &scratch, &mut feeds)?;
         let trigrams: Vec<_> = Trigram::each(&sequence.cursor.recent, &tokens[start..end]).collect();
         self.send_ngrams(&trigrams, chunk.frame)?;
-        self.run(&chunk.body, &scratch, &mut stream)?;
+        self.run(&chunk.body, &scratch, &mut feeds)?;
         let mut logits = Vec::new();
         for (rows, head) in &chunk.heads {
-            self.run(head, &scratch, &mut None)?;
+            self.run(head, &scratch, &mut feeds)?;
             self.download_logits(*rows, &mut logits)?;
             on_logits.iter_mut().for_each(|each| logits.chunks(self.info.vocabulary).for_each(each));
         }
-        self.run(&chunk.draft_cache, &scratch, &mut None)?;
+        self.run(&chunk.draft_cache, &scratch, &mut feeds)?;
         if awake.is_some() {
             self.synchronize()?;
         }
@@ -200,7 +214,7 @@ impl Runner {
     }
 
     /// Queues a part of a chunk.
-    fn run(&mut self, listing: &Listing, scratch: &Buffer, stream: &mut Option<Stream>) -> Result<()> {
+    fn run(&mut self, listing: &Listing, scratch: &Buffer, feeds: &mut Feeds) -> Result<()> {
         let mut queue = |range: std::ops::Range<usize>| {
             let (ops, labels) = (&listing.ops[range.clone()], &listing.labels[range]);
             // SAFETY: the recorder names only this runner's weights, workspace and loan, and the table that has just
@@ -213,12 +227,19 @@ impl Runner {
             }
         };
         let mut next = 0;
-        if let Some(stream) = stream {
-            for experts in (0..listing.ops.len()).filter(|&index| matches!(listing.ops[index], Op::Experts(_))) {
-                queue(next..experts)?;
-                next = experts + 1;
-                stream.supply(|| queue(experts..next))?;
+        for (index, op) in listing.ops.iter().enumerate() {
+            match (op, &mut *feeds) {
+                (Op::Experts(_), Feeds { experts: Some(stream), .. }) => {
+                    queue(next..index)?;
+                    stream.supply(|| queue(index..index + 1))?;
+                }
+                (Op::Attention(op), Feeds { pages: Some(stage), .. }) => {
+                    queue(next..index)?;
+                    stage.supply(op, || queue(index..index + 1))?;
+                }
+                _ => continue,
             }
+            next = index + 1;
         }
         queue(next..listing.ops.len())
     }

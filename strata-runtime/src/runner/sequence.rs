@@ -10,6 +10,7 @@ use strata_kernels::ops::{PAGE_TOKENS, Page, Row};
 use super::Runner;
 use super::error::{Result, RunnerError, require};
 use super::layout::pages_for;
+use super::pages::PageMemory;
 use super::pool::Lease;
 use super::staging::put;
 
@@ -17,7 +18,7 @@ use super::staging::put;
 pub struct Sequence {
     pub(super) cursor: Cursor,
     head: Lease,
-    pages: Vec<Arc<Paired<Lease, HostBytes>>>,
+    pages: Vec<Arc<Paired<PageMemory, HostBytes>>>,
     /// How many of the pages the device's table lists.
     listed: usize,
 }
@@ -26,7 +27,7 @@ pub struct Sequence {
 pub struct Parked {
     cursor: Cursor,
     head: HostBytes,
-    pages: Vec<Arc<Paired<HostBytes, Lease>>>,
+    pages: Vec<Arc<Paired<HostBytes, PageMemory>>>,
 }
 
 /// How far a sequence has come.
@@ -135,16 +136,16 @@ impl Runner {
     /// Makes room for `tokens` in all, or for the whole context if that is less. False if memory is short for now.
     pub fn reserve(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<bool> {
         self.check_owner(sequence)?;
-        let missing = pages_for(tokens.min(self.info.context)).saturating_sub(sequence.pages.len());
-        let leases = (0..missing)
-            .map(|_| self.lease(1, tokens.min(self.info.context)).transpose())
-            .collect::<Option<Result<Vec<_>>>>();
-        let Some(leases) = leases.transpose()? else { return Ok(false) };
-        for lease in leases {
+        let tokens = tokens.min(self.info.context);
+        let pages = (sequence.pages.len()..pages_for(tokens)).map(|index| self.lease_page(index, tokens).transpose());
+        let Some(pages) = pages.collect::<Option<Result<Vec<_>>>>().transpose()? else { return Ok(false) };
+        for page in pages {
             // Kernels may read past a sequence's end and weigh that by zero, so it must hold numbers.
-            // SAFETY: the page is this sequence's alone.
-            unsafe { self.device.clear(lease.at(0), self.program.layout.page_bytes()) }?;
-            sequence.pages.push(Paired::new(lease));
+            for (part, bytes) in page.parts(&self.program.layout) {
+                // SAFETY: the page is this sequence's alone.
+                unsafe { self.device.clear(part, bytes) }?;
+            }
+            sequence.pages.push(Paired::new(page));
         }
         Ok(true)
     }
@@ -153,18 +154,15 @@ impl Runner {
     pub fn fork(&mut self, sequence: &Sequence) -> Result<Option<Sequence>> {
         self.check_owner(sequence)?;
         let Some(mut fork) = self.empty_sequence(sequence.cursor.clone())? else { return Ok(None) };
-        let layout = &self.program.layout;
         fork.pages.extend_from_slice(&sequence.pages[..sequence.cursor.full_pages()]);
         if fork.capacity() < sequence.len() {
-            let Some(page) = self.lease(1, sequence.len())? else { return Ok(None) };
-            // SAFETY: both are whole pages of this pool, and the target is new.
-            unsafe {
-                self.device.copy(page.at(0), sequence.pages[fork.pages.len()].memory.at(0), layout.page_bytes())
-            }?;
+            let Some(page) = self.lease_page(fork.pages.len(), sequence.len())? else { return Ok(None) };
+            self.copy_page(&page, &sequence.pages[fork.pages.len()].memory)?;
             fork.pages.push(Paired::new(page));
         }
+        let bytes = self.program.layout.used_head_bytes(sequence.len());
         // SAFETY: both are heads of this pool, and the target is new.
-        unsafe { self.device.copy(fork.head.at(0), sequence.head.at(0), layout.used_head_bytes(sequence.len())) }?;
+        unsafe { self.device.copy(fork.head.at(0), sequence.head.at(0), bytes) }?;
         Ok(Some(fork))
     }
 
@@ -176,14 +174,14 @@ impl Runner {
         for (index, page) in sequence.pages[..pages_for(sequence.len())].iter().enumerate() {
             let copy = match page.copy() {
                 Some(copy) => copy,
-                None => Paired::new(self.download(&page.memory, layout.page_bytes())?),
+                None => Paired::new(self.download(&page.memory.parts(layout))?),
             };
             if index < sequence.cursor.full_pages() {
                 page.pair(&copy);
             }
             pages.push(copy);
         }
-        let head = self.download(&sequence.head, layout.used_head_bytes(sequence.len()))?;
+        let head = self.download(&[(sequence.head.at(0), layout.used_head_bytes(sequence.len()))])?;
         Ok(Parked { cursor: sequence.cursor.clone(), head, pages })
     }
 
@@ -196,19 +194,19 @@ impl Runner {
             sequence.pages.push(match page.copy() {
                 Some(copy) => copy,
                 None => {
-                    let Some(lease) = self.lease(1, parked.len())? else { return Ok(None) };
+                    let Some(page) = self.lease_page(index, parked.len())? else { return Ok(None) };
                     missing.push(index);
-                    Paired::new(lease)
+                    Paired::new(page)
                 }
             });
         }
         for index in missing {
-            self.upload(&sequence.pages[index].memory, &parked.pages[index].memory)?;
+            self.upload(&sequence.pages[index].memory.parts(&self.program.layout), &parked.pages[index].memory)?;
             if index < parked.cursor.full_pages() {
                 parked.pages[index].pair(&sequence.pages[index]);
             }
         }
-        self.upload(&sequence.head, &parked.head)?;
+        self.upload(&[(sequence.head.at(0), parked.head.bytes.len())], &parked.head)?;
         Ok(Some(sequence))
     }
 
@@ -231,27 +229,48 @@ impl Runner {
         if !self.reserve(sequence, end)? {
             return Err(RunnerError::NoSequenceMemory);
         }
-        let table = sequence.head.at::<Page>(self.program.layout.page_table_offset(context));
         if sequence.listed < sequence.pages.len() {
-            let pooled = self.program.layout.keys_values_bytes;
-            let entries: Vec<_> = (sequence.pages[sequence.listed..].iter())
-                .map(|page| Page { keys_values: page.memory.at(0), pooled_keys: page.memory.at(pooled) })
-                .collect();
-            let staging = &mut self.stagings.page_table;
-            put(staging.open()?, &entries);
-            // SAFETY: the table has an entry for each page of the context, and is this sequence's alone.
-            unsafe { staging.send(table.wrapping_add(sequence.listed).cast(), size_of_val(&entries[..])) }?;
+            self.list_pages(sequence, sequence.listed, &self.page_entries(sequence)[sequence.listed..])?;
             sequence.listed = sequence.pages.len();
         }
-        Ok(Row { state: sequence.head.at(0), pages: table, ..Row::default() })
+        Ok(Row { state: sequence.head.at(0), pages: self.page_table(sequence), ..Row::default() })
+    }
+
+    pub(super) fn page_entries(&self, sequence: &Sequence) -> Vec<Page> {
+        sequence.pages.iter().map(|page| page.memory.entry(&self.program.layout)).collect()
+    }
+
+    /// Writes entries of a sequence's page table, which hold only until it is next prepared.
+    pub(super) fn list_pages(&mut self, sequence: &mut Sequence, first: usize, entries: &[Page]) -> Result<()> {
+        sequence.listed = first;
+        let (target, staging) = (self.page_table(sequence).wrapping_add(first), &mut self.stagings.page_table);
+        put(staging.open()?, entries);
+        // SAFETY: the table has an entry for each page of the context, and is this sequence's alone.
+        unsafe { staging.send(target.cast(), size_of_val(entries)) }
+    }
+
+    fn page_table(&self, sequence: &Sequence) -> *mut Page {
+        sequence.head.at(self.program.layout.page_table_offset(self.info.context))
     }
 
     /// Fills the unread pages up to `end` with copies of the full ones, in turn.
     pub(super) fn repeat_pages(&self, sequence: &Sequence, end: usize) -> Result<()> {
         let sources = sequence.pages[..sequence.cursor.full_pages()].iter().cycle();
-        for (target, source) in sequence.pages[pages_for(sequence.len())..pages_for(end)].iter().zip(sources) {
-            // SAFETY: both are whole pages of this pool, and an unread page is its sequence's alone.
-            unsafe { self.device.copy(target.memory.at(0), source.memory.at(0), self.program.layout.page_bytes()) }?;
+        let targets = sequence.pages[pages_for(sequence.len())..pages_for(end)].iter();
+        targets.zip(sources).try_for_each(|(target, source)| self.copy_page(&target.memory, &source.memory))
+    }
+
+    /// The target must be one that no other sequence has.
+    fn copy_page(&self, target: &PageMemory, source: &PageMemory) -> Result<()> {
+        if source.is_far() {
+            // A copy within RAM is made by the host, which must not overtake the queue.
+            self.device.synchronize()?;
+        }
+        for ((target, bytes), (source, _)) in
+            target.parts(&self.program.layout).into_iter().zip(source.parts(&self.program.layout))
+        {
+            // SAFETY: both are the same part of different pages.
+            unsafe { self.device.copy(target, source, bytes) }?;
         }
         Ok(())
     }
@@ -260,9 +279,18 @@ impl Runner {
         require(self.pool.owns(&sequence.head), "the sequence belongs to another runner")
     }
 
-    /// Leases pages for a sequence of `tokens`, which is entitled to its own and to those of two forks.
-    fn lease(&self, pages: usize, tokens: usize) -> Result<Option<Lease>> {
-        self.pool.lease(pages, pages_for(tokens) + 3 * (self.program.layout.head_pages(self.info.context) + 1))
+    /// The blocks that a sequence of `tokens` is entitled to: its own, and those of two forks.
+    fn entitlement(&self, tokens: usize) -> usize {
+        self.program.layout.device_pages(tokens) + 3 * (self.program.layout.head_pages(self.info.context) + 1)
+    }
+
+    fn lease_page(&mut self, index: usize, tokens: usize) -> Result<Option<PageMemory>> {
+        let entitlement = self.entitlement(tokens);
+        let lease_block = || self.pool.lease(1, entitlement);
+        if index < self.program.layout.near_pages {
+            return Ok(lease_block()?.map(PageMemory::near));
+        }
+        self.far_pages.lease(&self.program.layout, lease_block)
     }
 
     /// Takes from the expert cache whatever sequences have written over, and gives the bytes that they hold now.
@@ -276,22 +304,33 @@ impl Runner {
     }
 
     fn empty_sequence(&self, cursor: Cursor) -> Result<Option<Sequence>> {
-        let head = self.lease(self.program.layout.head_pages(self.info.context), cursor.length)?;
+        let head =
+            self.pool.lease(self.program.layout.head_pages(self.info.context), self.entitlement(cursor.length))?;
         Ok(head.map(|head| Sequence { cursor, head, pages: Vec::new(), listed: 0 }))
     }
 
-    fn download(&self, lease: &Lease, length: usize) -> Result<HostBytes> {
-        let mut bytes = vec![0; length];
-        // SAFETY: callers ask for no more than the lease holds, and the copy ends before the vector is used.
-        unsafe { self.device.copy(bytes.as_mut_ptr(), lease.at(0), length) }?;
+    /// Joins parts of a sequence's memory, given by address and size.
+    fn download(&self, parts: &[(*mut u8, usize)]) -> Result<HostBytes> {
+        let (mut bytes, mut start) = (vec![0; parts.iter().map(|(_, length)| length).sum()], 0);
         self.device.synchronize()?;
-        self.parked_bytes.fetch_add(length, Ordering::Relaxed);
+        for &(part, length) in parts {
+            // SAFETY: the caller holds the part, the target is checked, and the copy ends before the vector is used.
+            unsafe { self.device.copy(bytes[start..][..length].as_mut_ptr(), part, length) }?;
+            start += length;
+        }
+        self.device.synchronize()?;
+        self.parked_bytes.fetch_add(bytes.len(), Ordering::Relaxed);
         Ok(HostBytes { bytes, total: self.parked_bytes.clone() })
     }
 
-    fn upload(&self, lease: &Lease, host: &HostBytes) -> Result<()> {
-        // SAFETY: the bytes came from a lease of the same size, and the copy ends before the borrow does.
-        unsafe { self.device.copy(lease.at(0), host.bytes.as_ptr(), host.bytes.len()) }?;
+    fn upload(&self, parts: &[(*mut u8, usize)], host: &HostBytes) -> Result<()> {
+        let mut start = 0;
+        self.device.synchronize()?;
+        for &(part, length) in parts {
+            // SAFETY: the caller holds the part, the source is checked, and the copy ends before the borrow does.
+            unsafe { self.device.copy(part, host.bytes[start..][..length].as_ptr(), length) }?;
+            start += length;
+        }
         Ok(self.device.synchronize()?)
     }
 }

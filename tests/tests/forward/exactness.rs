@@ -1,6 +1,8 @@
 //! The same bytes, however a text is cut, guessed at, batched, copied or parked.
 
-use strata_runtime::runner::{DeviceChoice, Run, Runner, Sampling, Sequence};
+use strata_model::Model;
+use strata_runtime::runner::{DeviceChoice, Run, Runner, RunnerOptions, Sampling, Sequence};
+use strata_tests::fixture;
 
 use crate::kit::*;
 
@@ -11,6 +13,7 @@ on_each_device!(
     a_rejection_at_every_depth_and_place_in_a_block,
     any_companions,
     forks_and_parked_copies,
+    keys_and_values_in_ram,
 );
 
 /// Reads `tokens` with cuts at `ends`, and gives the sequence and its logits.
@@ -137,4 +140,34 @@ fn forks_and_parked_copies(device: DeviceChoice) {
     let mut restored = runner.restore(&parked).unwrap().unwrap();
     logits.extend(continued_logits(&mut runner, &mut restored, &answer[7..], 2));
     assert_same_bits("restored twice", &logits, &expected, width);
+}
+
+fn keys_and_values_in_ram(device: DeviceChoice) {
+    let model = Model::open(fixture(MINI_NEXT)).unwrap();
+    let (tokens, width) = (random_tokens(4104, model.vocabulary), model.vocabulary);
+    let results = |options: RunnerOptions| {
+        let mut runner = load_model(&model, &options);
+        let (mut sequence, mut logits) = (open(&mut runner), Vec::new());
+        runner.read_logits(&mut sequence, &tokens, 270, &[], |row| logits.extend(row)).unwrap();
+        runner.skip(&mut sequence, 3810).unwrap();
+        // The first two chunks stage their pages, across a page's end, and the third is short enough to read in place.
+        for end in [4090, 4098, 4099] {
+            sequence = runner.fork(&sequence).unwrap().unwrap();
+            runner.read_logits(&mut sequence, &tokens, end, &[], |row| logits.extend(row)).unwrap();
+        }
+        let parked = runner.park(&sequence).unwrap();
+        drop(sequence);
+        let mut sequence = runner.restore(&parked).unwrap().unwrap();
+        logits.extend(continued_logits(&mut runner, &mut sequence, &tokens[4099..], 3));
+        (logits, runner.park(&sequence).unwrap(), runner.info().pool_bytes - runner.available_bytes())
+    };
+    let (expected, state, device_bytes) = results(options(device));
+    for options in [
+        RunnerOptions { gpu_context: Some(256), ..options(device) },
+        RunnerOptions { gpu_context: Some(0), expert_slots: Some(6), ..options(device) },
+    ] {
+        let (logits, far_state, far_device_bytes) = results(options);
+        assert_same_bits("in RAM", &logits, &expected, width);
+        assert!(far_state.contents().eq(state.contents()) && 3 * far_device_bytes < device_bytes);
+    }
 }

@@ -73,3 +73,17 @@ fn cuda_shares_the_smallest_budget_between_cache_chunks_and_sequences() {
     let Err(RunnerError::TooLittleMemory { needed, .. }) = refusal else { panic!("no memory should not do") };
     check(MINI_NEXT, &[capped(needed), capped(needed + (12 << 20))]);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_starts_from_the_last_profile() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), Model::open(fixture(MINI_NEXT)).unwrap());
+    let expert_profile = Some(folder.path().join("profile"));
+    let options = RunnerOptions { expert_slots: Some(16), misses: Misses::Fetch, expert_profile, ..cuda() };
+    let [(first, cold), (second, warm)] = [(); 2].map(|()| {
+        let mut runner = load_model(&model, &options);
+        (window_logits(&mut runner, &[5, 6, 7], 1), runner.expert_counts().unwrap())
+    });
+    assert_same_bits("from a profile", &second, &first, model.vocabulary);
+    assert!(cold.fetched > 0 && warm.fetched == 0, "{cold:?}, {warm:?}");
+}

@@ -22,20 +22,25 @@ impl Cache {
         let uses: Vec<[u32; 2]> = self.uses.read(0, self.uses.bytes() / size_of::<ExpertUse>())?;
         let mut uses: Vec<_> = uses.into_iter().map(|[last, host_runs]| ExpertUse { last, host_runs }).collect();
         for (index, layer) in self.layers.iter().enumerate().filter(|&(index, _)| !self.home.is_pinned(index)) {
-            let (count, blob_bytes) = (layer.experts.count, layer.experts.blob_bytes);
+            let count = layer.experts.count;
             let slots: Vec<_> = owners.iter().skip(index).step_by(self.layers.len()).take(count).copied().collect();
             let uses = &mut uses[layer.experts.first + index..][..=count];
             for (expert, rank) in admissions(uses, &slots) {
-                let slot = self.arena.range(rank * self.shape.rank_bytes + layer.slot_offset, blob_bytes);
-                // SAFETY: the slot is the cache's, no window is running, and the blobs outlive the writes below.
-                unsafe {
-                    self.device.copy(slot, self.home.blobs(index).wrapping_add(expert * blob_bytes), blob_bytes)
-                }?;
+                self.copy_to_slot(index, expert, rank)?;
                 (owners[rank * self.layers.len() + index], uses[expert].host_runs) = (expert as u32 + 1, 0);
             }
         }
         self.uses.write(0, &uses)?;
         Ok(self.owners.write(0, &owners)?)
+    }
+
+    /// Queues the copy of an expert to its layer's slot in one of the cache's ranks.
+    pub(super) fn copy_to_slot(&self, index: usize, expert: usize, rank: usize) -> Result<()> {
+        let (layer, bytes) = (&self.layers[index], self.layers[index].experts.blob_bytes);
+        assert!(expert < layer.experts.count && rank < self.ranks);
+        let slot = self.arena.range(rank * self.shape.rank_bytes + layer.slot_offset, bytes);
+        // SAFETY: both are within memory that lives as long as the cache, and only this queue uses the slot.
+        Ok(unsafe { self.device.copy(slot, self.home.blobs(index).wrapping_add(expert * bytes), bytes) }?)
     }
 }
 

@@ -11,10 +11,12 @@
 
 mod admit;
 mod home;
+mod profile;
 mod rates;
 mod stream;
 
 use std::mem::offset_of;
+use std::path::PathBuf;
 use std::ptr::null_mut;
 
 use rayon::ThreadPool;
@@ -106,6 +108,8 @@ pub(super) struct Cache {
     count_staging: Staging,
     ranks: usize,
     windows: usize,
+    /// Where to save the owners in the end.
+    profile: Option<PathBuf>,
     /// As of the last generated window.
     pub counts: TierCounts,
     /// The host's copy of `owners`, until a window changes them.
@@ -174,6 +178,7 @@ impl Cache {
             count_staging: Staging::new(device, size_of::<u32>())?,
             ranks: 0,
             windows: 0,
+            profile: None,
             counts: TierCounts::default(),
             known_owners: None,
             shape,
@@ -186,6 +191,10 @@ impl Cache {
                 _ if layer.fetch_time > 0 || layer.host_time > 0 => {}
                 _ => return Err(RunnerError::Unsupported("its experts are floats, and RAM cannot be pinned".into())),
             }
+        }
+        if let Some(path) = &options.expert_profile {
+            cache.profile = Some(path.clone());
+            cache.load_profile(path)?;
         }
         Ok(cache)
     }
