@@ -1,6 +1,7 @@
-//! Rough copies of weights in two bits each, for products whose best results are then made exactly.
+//! Weights in fewer bits: as f16, and as rough two-bit copies for products whose best results are then made exactly.
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use crate::Format;
 use crate::cpu::vector::{dot, vectorised};
@@ -10,6 +11,22 @@ const BLOCK: usize = 64;
 const STEP: f32 = 1.05;
 
 impl Format {
+    /// Writes `weights` as F16, rounded and saturated as the GPU's kernels do with any float weights.
+    ///
+    /// # Panics
+    /// If `blocks` is not two bytes for each weight.
+    pub fn narrow(weights: &[f32], blocks: &mut [u8]) {
+        assert_eq!(blocks.len(), Format::F16.row_bytes(weights.len()));
+        let (mut clamped, mut halves) = ([0.0; 256], [f16::ZERO; 256]);
+        for (weights, blocks) in weights.chunks(clamped.len()).zip(blocks.chunks_mut(size_of_val(&halves))) {
+            let (clamped, halves) = (&mut clamped[..weights.len()], &mut halves[..weights.len()]);
+            let clamp = |weight: f32| weight.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+            clamped.iter_mut().zip(weights).for_each(|(clamped, &weight)| *clamped = clamp(weight));
+            halves.convert_from_f32_slice(clamped);
+            blocks.copy_from_slice(bytemuck::cast_slice(halves));
+        }
+    }
+
     /// Writes `weights` as GGUF blocks of Q2_0, with an error of about two fifths of their size.
     ///
     /// # Panics

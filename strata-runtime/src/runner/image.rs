@@ -43,12 +43,30 @@ enum Source {
         matrix: Tensor,
         outputs: Range<usize>,
         interleave: usize,
+        recoding: Option<Recoding>,
     },
-    /// Some outputs of a matrix, as rough two-bit copies.
-    Sketch {
-        matrix: Tensor,
-        outputs: Range<usize>,
-    },
+}
+
+/// A format that a matrix is turned into while it is loaded.
+#[derive(Clone, Copy)]
+pub(super) struct Recoding {
+    pub format: Format,
+    encode: fn(&[f32], &mut [u8]),
+}
+
+impl Recoding {
+    pub const HALVES: Self = Self { format: Format::F16, encode: Format::narrow };
+    pub const SKETCH: Self = Self { format: Format::Q2_0, encode: Format::sketch };
+
+    fn apply(self, matrix: &Tensor, rows: &[u8]) -> Vec<u8> {
+        let (rows, row_bytes) = (rows.chunks(matrix.row_bytes()), self.format.row_bytes(matrix.inputs()));
+        let (mut values, mut recoded) = (vec![0.0; matrix.inputs()], vec![0; rows.len() * row_bytes]);
+        for (row, recoded) in rows.zip(recoded.chunks_mut(row_bytes)) {
+            matrix.format().decode(row, &mut values);
+            (self.encode)(&values, recoded);
+        }
+        recoded
+    }
 }
 
 impl Image {
@@ -78,25 +96,21 @@ impl Image {
 
     /// Appends a matrix's pack, with the rows of its `interleave` parts taken in turn, and gives its offset.
     pub fn add_matrix(&mut self, matrix: &Tensor, interleave: usize) -> usize {
-        self.add_strips(matrix, matrix.format(), |outputs| Source::Strips {
-            matrix: matrix.clone(),
-            outputs,
-            interleave,
-        })
+        self.add_recoded(matrix, interleave, None)
     }
 
-    /// Appends the pack of a matrix's [`Format::sketch`], and gives its offset.
-    pub fn add_sketch(&mut self, matrix: &Tensor) -> usize {
-        self.add_strips(matrix, Format::Q2_0, |outputs| Source::Sketch { matrix: matrix.clone(), outputs })
-    }
-
-    fn add_strips(&mut self, matrix: &Tensor, format: Format, source: impl Fn(Range<usize>) -> Source) -> usize {
-        let start = self.bytes();
+    /// The same, in another format if one is given.
+    pub fn add_recoded(&mut self, matrix: &Tensor, interleave: usize, recoding: Option<Recoding>) -> usize {
+        let (start, format) = (self.bytes(), recoding.map_or(matrix.format(), |recoding| recoding.format));
         let offset = |output| start + pack::packed_bytes(format, matrix.inputs(), output);
         let step = PIECE_BYTES.div_ceil(pack::strip_bytes(matrix.format(), matrix.inputs())) * STRIP_ROWS as usize;
         for first in (0..matrix.outputs()).step_by(step) {
             let outputs = first..matrix.outputs().min(first + step);
-            self.pieces.push(Piece { place: offset(outputs.start)..offset(outputs.end), source: source(outputs) });
+            let place = offset(outputs.start)..offset(outputs.end);
+            self.pieces.push(Piece {
+                place,
+                source: Source::Strips { matrix: matrix.clone(), outputs, interleave, recoding },
+            });
         }
         start
     }
@@ -154,27 +168,19 @@ fn fill(batch: &[Piece], bytes: &mut [u8], rows: &mut Vec<u8>) -> Result<()> {
         match source {
             Source::Floats(vector) => bytes.copy_from_slice(bytemuck::cast_slice(vector)),
             Source::Blob(blobs, expert) => blobs.read(*expert, bytes)?,
-            Source::Strips { matrix, outputs, interleave } => {
+            Source::Strips { matrix, outputs, interleave, recoding } => {
                 let (row_bytes, count) = (matrix.row_bytes(), outputs.len() / interleave);
                 rows.resize(rows.len().max(outputs.len() * row_bytes), 0);
                 for (part, rows) in rows.chunks_mut(count * row_bytes).take(*interleave).enumerate() {
                     let first = (part * matrix.outputs() + outputs.start) / interleave;
                     matrix.read_rows(first..first + count, rows)?;
                 }
+                let rows = &rows[..outputs.len() * row_bytes];
+                let recoded = recoding.map(|recoding| (recoding.format, recoding.apply(matrix, rows)));
+                let (format, rows) = recoded.as_ref().map_or((matrix.format(), rows), |(format, rows)| (*format, rows));
+                let row_bytes = format.row_bytes(matrix.inputs());
                 let row = |row: usize| &rows[(row % interleave * count + row / interleave) * row_bytes..][..row_bytes];
-                pack::pack(matrix.format(), matrix.inputs(), 0..outputs.len(), row, bytes);
-            }
-            Source::Sketch { matrix, outputs } => {
-                rows.resize(outputs.len() * matrix.row_bytes(), 0);
-                matrix.read_rows(outputs.clone(), rows)?;
-                let row_bytes = Format::Q2_0.row_bytes(matrix.inputs());
-                let (mut values, mut sketch) = (vec![0.0; matrix.inputs()], vec![0; outputs.len() * row_bytes]);
-                for (row, sketch) in rows.chunks(matrix.row_bytes()).zip(sketch.chunks_mut(row_bytes)) {
-                    matrix.format().decode(row, &mut values);
-                    Format::sketch(&values, sketch);
-                }
-                let row = |row: usize| &sketch[row * row_bytes..][..row_bytes];
-                pack::pack(Format::Q2_0, matrix.inputs(), 0..outputs.len(), row, bytes);
+                pack::pack(format, matrix.inputs(), 0..outputs.len(), row, bytes);
             }
         }
     }

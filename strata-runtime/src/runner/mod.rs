@@ -100,7 +100,7 @@ impl Runner {
             .map_err(|error| strata_kernels::Error::Threads(error.to_string()))?;
         let mut program = Program {
             layout: Layout::new(&model, wanted, options.cache)?,
-            weights: Weights::plan(&model),
+            weights: Weights::plan(&model, &device),
             experts: Experts::plan(&model, false),
             activation_bytes: device.activation_bytes(),
             model,

@@ -126,11 +126,7 @@ impl Parked {
 impl Runner {
     /// Starts a sequence, unless memory is short for now.
     pub fn open(&mut self) -> Result<Option<Sequence>> {
-        let Some(sequence) = self.empty_sequence(Cursor::default())? else { return Ok(None) };
-        let bytes = self.program.layout.page_table_offset(self.info.context);
-        // SAFETY: the range lies in the head, which is this sequence's alone.
-        unsafe { self.device.clear(sequence.head.at(0), bytes) }?;
-        Ok(Some(sequence))
+        self.empty_sequence(Cursor::default())
     }
 
     /// Makes room for `tokens` in all, or for the whole context if that is less. False if memory is short for now.
@@ -303,10 +299,16 @@ impl Runner {
         Ok(held)
     }
 
+    /// A sequence without pages, whose head is zero but for the part that `cursor` has used, which the caller fills.
     fn empty_sequence(&self, cursor: Cursor) -> Result<Option<Sequence>> {
-        let head =
-            self.pool.lease(self.program.layout.head_pages(self.info.context), self.entitlement(cursor.length))?;
-        Ok(head.map(|head| Sequence { cursor, head, pages: Vec::new(), listed: 0 }))
+        let (layout, context) = (&self.program.layout, self.info.context);
+        let Some(head) = self.pool.lease(layout.head_pages(context), self.entitlement(cursor.length))? else {
+            return Ok(None);
+        };
+        let used = if cursor.length == 0 { 0 } else { layout.used_head_bytes(cursor.length) };
+        // SAFETY: the range lies in the head, which is this sequence's alone.
+        unsafe { self.device.clear(head.at(used), layout.page_table_offset(context) - used) }?;
+        Ok(Some(Sequence { cursor, head, pages: Vec::new(), listed: 0 }))
     }
 
     /// Joins parts of a sequence's memory, given by address and size.

@@ -9,7 +9,7 @@ use strata_model::layers::{Ffn, Layer, Mixer, Read, Swiglu, Vector};
 use strata_model::{Model, Tensor};
 
 use super::error::Result;
-use super::image::Image;
+use super::image::{Image, Recoding};
 
 /// All weights but the routed experts and the n-gram table.
 ///
@@ -17,7 +17,9 @@ use super::image::Image;
 #[derive(Default)]
 pub(super) struct Weights {
     image: Image,
-    matrices: HashMap<Tensor, usize>,
+    matrices: HashMap<Tensor, (usize, Format)>,
+    /// A GPU multiplies float weights as f16 in any case, so they are rounded once, here.
+    narrows_floats: bool,
     /// By the address of the description's copy.
     vectors: HashMap<usize, usize>,
     rope_frequencies: usize,
@@ -31,9 +33,12 @@ pub(super) fn logit_width(model: &Model) -> usize {
 }
 
 impl Weights {
-    pub fn plan(model: &Model) -> Self {
+    pub fn plan(model: &Model, device: &Device) -> Self {
         let mut weights = Self::default();
-        weights.add_matrices([&model.embedding, &model.head]);
+        // The embedding is looked up and not multiplied, so it stays as it is.
+        weights.add_matrices([&model.embedding]);
+        weights.narrows_floats = device.gpu().is_some();
+        weights.add_matrices([&model.head]);
         model.layers.iter().for_each(|layer| weights.add_layer(layer));
         weights.add_read(&model.head_read);
         if let Some(draft) = &model.draft {
@@ -44,7 +49,7 @@ impl Weights {
             // The head is most of what a draft reads.
             let whole_blocks = model.width.is_multiple_of(Format::Q2_0.block_weights());
             if whole_blocks && 3 * Format::Q2_0.row_bytes(model.width) < 2 * model.head.row_bytes() {
-                weights.head_sketch = Some(weights.image.add_sketch(&model.head));
+                weights.head_sketch = Some(weights.image.add_recoded(&model.head, 1, Some(Recoding::SKETCH)));
             }
         }
         weights.rope_frequencies = weights.image.add_floats(&model.rope.frequencies().into());
@@ -61,7 +66,9 @@ impl Weights {
     }
 
     pub fn matrix(&self, matrix: &Tensor) -> Matrix {
-        packed_matrix(matrix, self.address(self.matrices[matrix]))
+        let (offset, format) = self.matrices[matrix];
+        let strip_bytes = pack::strip_bytes(format, matrix.inputs()) as u32;
+        Matrix { format, strip_bytes, ..packed_matrix(matrix, self.address(offset)) }
     }
 
     /// The head, with outputs of zero added up to [`logit_width`].
@@ -124,15 +131,21 @@ impl Weights {
             Read::Hyper(hyper) => {
                 self.add_vectors([&hyper.norm]);
                 self.add_matrices([&hyper.down].into_iter().chain(&hyper.inject));
-                self.matrices.insert(hyper.up.clone(), self.image.add_matrix(&hyper.up, STREAMS as usize));
+                self.add_matrix(&hyper.up, STREAMS as usize);
             }
         }
     }
 
     fn add_matrices<'a>(&mut self, matrices: impl IntoIterator<Item = &'a Tensor>) {
-        for matrix in matrices {
-            self.matrices.entry(matrix.clone()).or_insert_with(|| self.image.add_matrix(matrix, 1));
-        }
+        matrices.into_iter().for_each(|matrix| self.add_matrix(matrix, 1));
+    }
+
+    fn add_matrix(&mut self, matrix: &Tensor, interleave: usize) {
+        let narrows = self.narrows_floats && matches!(matrix.format(), Format::F32 | Format::BF16);
+        let (recoding, format) = if narrows { (Some(Recoding::HALVES), Format::F16) } else { (None, matrix.format()) };
+        self.matrices
+            .entry(matrix.clone())
+            .or_insert_with(|| (self.image.add_recoded(matrix, interleave, recoding), format));
     }
 
     fn add_vectors<'a>(&mut self, vectors: impl IntoIterator<Item = &'a Vector>) {

@@ -168,6 +168,7 @@ fn keys_and_values_in_ram(device: DeviceChoice) {
     ] {
         let (logits, far_state, far_device_bytes) = results(options);
         assert_same_bits("in RAM", &logits, &expected, width);
-        assert!(far_state.contents().eq(state.contents()) && 3 * far_device_bytes < device_bytes);
+        assert_eq!(far_state.contents().zip(state.contents()).position(|(far, near)| far != near), None);
+        assert!(3 * far_device_bytes < device_bytes, "{far_device_bytes} of {device_bytes}");
     }
 }
