@@ -10,6 +10,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use crate::cpu::team;
 use crate::gpu::{Gpu, Graph};
 use crate::{Buffer, Error, GpuInfo, Op, Result};
 
@@ -85,7 +86,7 @@ impl Device {
     pub unsafe fn run(&self, ops: &[Op], scratch: &Buffer) -> Result<()> {
         match &self.0 {
             // SAFETY: passed on from the caller.
-            Backend::Cpu(pool) => pool.install(|| ops.iter().for_each(|op| unsafe { op.run_on_cpu() })),
+            Backend::Cpu(pool) => team::lead(pool, || ops.iter().for_each(|op| unsafe { op.run_on_cpu() })),
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.run(ops, scratch) }?,
         }
@@ -114,7 +115,7 @@ impl Device {
             start.elapsed().as_secs_f64()
         };
         match &self.0 {
-            Backend::Cpu(pool) => Ok(pool.install(|| ops.iter().map(time_on_cpu).collect())),
+            Backend::Cpu(pool) => Ok(team::lead(pool, || ops.iter().map(time_on_cpu).collect())),
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.profile(ops, scratch) },
         }
@@ -192,7 +193,7 @@ impl Recording {
     pub unsafe fn launch(&self) -> Result<()> {
         match &self.0 {
             // SAFETY: passed on from the caller.
-            Recorded::List(pool, ops) => pool.install(|| ops.iter().for_each(|op| unsafe { op.run_on_cpu() })),
+            Recorded::List(pool, ops) => team::lead(pool, || ops.iter().for_each(|op| unsafe { op.run_on_cpu() })),
             // SAFETY: passed on from the caller.
             Recorded::Graph(graph) => unsafe { graph.launch() }?,
         }

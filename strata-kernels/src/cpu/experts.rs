@@ -2,14 +2,16 @@
 
 use std::slice;
 
-use rayon::prelude::*;
-
 use super::math::{exp, sigmoid};
 use super::matmul::{ExpertShape, Input, InstructionSet, Weights};
 use super::project::Streams;
 use super::swiglu::gate_values;
+use super::team;
 use super::vector::vectorised;
 use crate::ops::Experts;
+
+/// From this many rows on, experts are many and each is left to one thread, whose cache then holds its values.
+const MANY_ROWS: usize = 32;
 
 /// One of a row's experts.
 pub(super) struct Choice {
@@ -48,30 +50,28 @@ pub(crate) unsafe fn run(op: &Experts) {
     // SAFETY: as above.
     let (shared_down, streams) = unsafe { (Weights::new(&op.shared_down), Streams::new(&op.residual, rows, width)) };
 
-    let choices: Vec<_> = logits.par_chunks(count).with_min_len(8).map(|logits| route(logits, active)).collect();
+    let choices = team::map(rows, |row| route(&logits[row * count..][..count], active));
     let mut pairs: Vec<_> = (0..rows).flat_map(|row| choices[row].iter().map(move |one| (one.expert, row))).collect();
     pairs.sort_unstable();
-    let groups = pairs.chunk_by(|a, b| a.0 == b.0).map(|group| {
-        // SAFETY: as above.
-        (group, unsafe { slice::from_raw_parts(*op.blobs.add(group[0].0), shape.blob_bytes()) })
-    });
-    let groups: Vec<_> = groups.collect();
-
-    let run_routed = |&(group, blob): &(&[(usize, usize)], _)| {
-        shape.run_on_floats(set, blob, &group.iter().map(|pair| &input[pair.1 * width..]).collect::<Vec<_>>())
+    let groups: Vec<_> = pairs.chunk_by(|a, b| a.0 == b.0).collect();
+    // SAFETY: as above.
+    let blob = |expert: usize| unsafe { slice::from_raw_parts(*op.blobs.add(expert), shape.blob_bytes()) };
+    let blobs: Vec<_> = groups.iter().map(|group| blob(group[0].0)).collect();
+    let gather = |group: usize| shape.input(groups[group].len(), |pair| &input[groups[group][pair].1 * width..]);
+    let routed = match rows < MANY_ROWS {
+        true => shape.outputs(set, &blobs, &team::map(groups.len(), gather)),
+        false => team::map(groups.len(), |group| shape.outputs(set, &[blobs[group]], &[gather(group)]).remove(0)),
     };
-    let run_shared = || {
-        let mut hidden = vec![0.0; shared_gate.len()];
-        gate_values(shared_gate, shared_up, &mut hidden);
-        shared_down.multiply(set, &Input::new([shared_down.format], &hidden, shared_width))
-    };
-    let (routed, shared): (Vec<_>, _) = rayon::join(|| groups.par_iter().map(run_routed).collect(), run_shared);
+    let mut hidden = vec![0.0; shared_gate.len()];
+    gate_values(shared_gate, shared_up, &mut hidden);
+    let shared = shared_down.multiply(set, &Input::new([shared_down.format], &hidden, shared_width));
 
     // The outputs are in the order of the pairs.
     let outputs: Vec<_> = routed.iter().flat_map(|outputs| outputs.chunks(width)).collect();
-    choices.par_iter().enumerate().for_each(|(row, choices)| {
-        let routed =
-            choices.iter().map(|one| (one.weight, outputs[pairs.partition_point(|&pair| pair < (one.expert, row))]));
+    team::for_each(rows, |row| {
+        let routed = choices[row]
+            .iter()
+            .map(|one| (one.weight, outputs[pairs.partition_point(|&pair| pair < (one.expert, row))]));
         let terms = routed.chain([(sigmoid(shared_logits[row]), &shared[row * width..])]);
         let mut sums = vec![0.0; width];
         vectorised(

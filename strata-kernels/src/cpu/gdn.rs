@@ -6,9 +6,8 @@
 use std::array;
 use std::slice;
 
-use rayon::prelude::*;
-
 use super::math::{sigmoid, silu};
+use super::team;
 use super::vector::{dot, inverse_rms, vectorised};
 use crate::ops::{Activation, CONV_TAPS, GDN_HEAD_WIDTH, GDN_RING_ROWS, Gdn, Row, RowKind};
 
@@ -50,8 +49,9 @@ unsafe impl Sync for Run<'_> {}
 pub(crate) unsafe fn run(op: &Gdn) {
     // SAFETY: the caller vouches for the operation's pointers.
     let runs: Vec<_> = unsafe { op.window.runs() }.map(|(place, rows)| Run { op, rows, place }).collect();
-    runs.par_iter().for_each(|run| {
-        (0..run.op.value_heads as usize).into_par_iter().for_each(|head| {
+    team::for_each(runs.len(), |run| {
+        let run = &runs[run];
+        team::for_each(run.op.value_heads as usize, |head| {
             vectorised(
                 #[inline(always)]
                 // SAFETY: as above.

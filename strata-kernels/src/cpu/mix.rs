@@ -25,7 +25,9 @@ pub(crate) unsafe fn run(op: &Mix) {
 
     let normalised = normalise(streams, norm, op.epsilon);
     let formats = [down, inject].into_iter().filter(|matrix| matrix.outputs > 0).map(|matrix| matrix.format);
-    let [mut hidden, gates] = multiply_each(set, [down, inject], &Input::new(formats, &normalised, all));
+    let input = Input::new(formats, &normalised, all);
+    let mut products = multiply_each(set, &[(down, &input), (inject, &input)]);
+    let (gates, mut hidden) = (products.remove(1), products.remove(0));
     for (place, gate) in gates.into_iter().enumerate() {
         // SAFETY: with an `inject`, the operation has room for its outputs.
         unsafe { op.gates.add(place).write(2.0 * sigmoid(gate * SHARE)) };
@@ -41,8 +43,7 @@ pub(crate) unsafe fn run(op: &Mix) {
 
     for_each_piece(
         set,
-        &[up],
-        &Input::new([up.format], &hidden, down.outputs),
+        &[(up, &Input::new([up.format], &hidden, down.outputs))],
         #[inline(always)]
         |piece| {
             let mut gates: [f32; 16] = piece.values.try_into().expect("widths are multiples of 8");

@@ -17,6 +17,7 @@ pub(crate) mod ple;
 pub(crate) mod project;
 pub(crate) mod refine;
 pub(crate) mod swiglu;
+pub(crate) mod team;
 pub(crate) mod vector;
 pub(crate) mod advance;
 pub(crate) mod pick;

@@ -70,8 +70,7 @@ pub(crate) unsafe fn run(op: &Project) {
     let input = Input::new(matrices.iter().map(|matrix| matrix.format), input, width);
     for_each_piece(
         InstructionSet::best(),
-        &matrices,
-        &input,
+        &matrices.iter().map(|&matrix| (matrix, &input)).collect::<Vec<_>>(),
         #[inline(always)]
         |piece| {
             let at = piece.row * matrices[piece.matrix].outputs + piece.output;

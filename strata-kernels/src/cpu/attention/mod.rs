@@ -14,8 +14,9 @@ use std::slice;
 use rayon::prelude::*;
 
 use super::math::sigmoid;
-use super::matmul::InstructionSet;
 use super::matmul::floats::Vector;
+use super::matmul::{InstructionSet, Scatter};
+use super::team;
 use super::vector::vectorised;
 use crate::ops::{Activation, Attention, PAGE_TOKENS, Row};
 use crate::pack::ROWS as LANES;
@@ -47,10 +48,13 @@ pub(crate) unsafe fn run(op: &Attention) {
     }
     let row_values = op.heads as usize * layer.width;
     // SAFETY: as above, and no input overlaps the output.
-    let mut output = unsafe { slice::from_raw_parts_mut(op.output.cast::<f32>(), rows.len() * row_values) };
-    let bundles = layer.bundles().map(|rows| (output.split_off_mut(..rows.len() * row_values), rows));
-    let bundles: Vec<_> = bundles.map(|(output, rows)| (rows, output.expect("bundles cover the window"))).collect();
-    bundles.into_par_iter().with_max_len(1).for_each(|(rows, output)| layer.attend(rows, output));
+    let output = unsafe { Scatter::from_raw(op.output.cast(), rows.len() * row_values) };
+    let bundles: Vec<_> = layer.bundles().collect();
+    team::for_each(bundles.len(), |bundle| {
+        let rows = bundles[bundle].clone();
+        // SAFETY: bundles do not overlap.
+        layer.attend(rows.clone(), unsafe { output.range(rows.start * row_values, rows.len() * row_values) });
+    });
 }
 
 impl Layer<'_> {
@@ -127,7 +131,7 @@ impl Layer<'_> {
             let index = (rows.start + row) * heads + head;
             self.input(self.op.query, index, if self.op.gated == 0 { width } else { 2 * width }).split_at(width)
         };
-        let attend_group = |kv_head: usize| {
+        let group_queries = |kv_head: usize| {
             let empty = |_| Queries { values: vec![Vector::default(); width], counts: [0; LANES] };
             let mut queries: Vec<_> = (0..rows.len() * group).step_by(LANES).map(empty).collect();
             let scale = (width as f32).sqrt().recip();
@@ -138,9 +142,10 @@ impl Layer<'_> {
                 queries.values.iter_mut().zip(query).for_each(|(vector, value)| vector.0[lane] = scale * value);
                 queries.counts[lane] = (tokens.len() + row + 1 - rows.len()) as u32;
             }
-            self.attend_splits(last, kv_head, &queries, &tokens)
+            queries
         };
-        let groups: Vec<_> = (0..op.kv_heads as usize).into_par_iter().map(attend_group).collect();
+        let queries: Vec<_> = (0..op.kv_heads as usize).map(group_queries).collect();
+        let groups = self.attend_splits(last, &queries, &tokens);
         vectorised(
             #[inline(always)]
             || {
@@ -160,31 +165,36 @@ impl Layer<'_> {
         );
     }
 
-    /// One softmax over `tokens` for each of `queries`, from the cache of the row `at`.
-    fn attend_splits(&self, at: usize, kv_head: usize, queries: &[Queries], tokens: &[u32]) -> Vec<Partial> {
-        let attend_split = |(split, tokens): (usize, &[u32])| {
-            let entries = tokens.iter().map(|&token| self.cache_entry(&self.rows[at], kv_head, token));
+    /// One softmax over `tokens` for each of each KV head's `queries`, from the cache of the row `at`.
+    fn attend_splits(&self, at: usize, queries: &[Vec<Queries>], tokens: &[u32]) -> Vec<Vec<Partial>> {
+        let count = tokens.len().div_ceil(SPLIT_TOKENS);
+        let mut splits = team::map(queries.len() * count, |task| {
+            let (kv_head, first) = (task / count, task % count * SPLIT_TOKENS);
+            let tokens = tokens[first..].iter().take(SPLIT_TOKENS);
+            let entries = tokens.map(|&token| self.cache_entry(&self.rows[at], kv_head, token));
             // SAFETY: every listed token has been appended, and nothing writes the cache now.
             let entries = entries.map(|entry| unsafe { &*entry });
             let mut widened = Vec::new();
             let entries = entry::read(self.op.cache, self.width, entries, &mut widened);
-            let mut partials = Vec::new();
-            let first = split * SPLIT_TOKENS;
+            let (queries, mut partials) = (&queries[kv_head], Vec::new());
             InstructionSet::best().run(Split { queries, entries: &entries, first, partials: &mut partials });
             partials
-        };
-        let mut splits: Vec<_> = tokens.par_chunks(SPLIT_TOKENS).enumerate().map(attend_split).collect();
-        let mut merged = std::mem::take(&mut splits[0]);
-        vectorised(
-            #[inline(always)]
-            || {
-                for split in &splits[1..] {
-                    for (merged, partial) in merged.iter_mut().zip(split) {
-                        merged.merge(partial);
-                    }
-                }
-            },
-        );
-        merged
+        });
+        splits.chunks_mut(count).map(merge_in_order).collect()
     }
+}
+
+fn merge_in_order(splits: &mut [Vec<Partial>]) -> Vec<Partial> {
+    let mut merged = std::mem::take(&mut splits[0]);
+    vectorised(
+        #[inline(always)]
+        || {
+            for split in &splits[1..] {
+                for (merged, partial) in merged.iter_mut().zip(split) {
+                    merged.merge(partial);
+                }
+            }
+        },
+    );
+    merged
 }

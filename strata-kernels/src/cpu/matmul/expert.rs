@@ -5,6 +5,7 @@ use half::slice::HalfFloatSliceExt;
 
 use super::{Block, Input, InstructionSet, Weights, multiply_each};
 use crate::cpu::swiglu::gate_values;
+use crate::cpu::team;
 use crate::ops::{ExpertMatrix, Experts};
 use crate::pack::{ROWS, WIDTH};
 
@@ -49,34 +50,43 @@ impl ExpertShape {
     /// If a matrix has a float format, or the blob or a row is too short.
     pub fn run(&self, set: InstructionSet, blob: &[u8], rows: &[&[Block]]) -> Vec<f16> {
         assert!(self.matrices().iter().all(|(matrix, _)| !matrix.format.is_float()), "the expert must be quantised");
-        to_halves(&self.output(set, blob, &Input::from_blocks(rows, self.width.div_ceil(WIDTH))))
+        to_halves(&self.outputs(set, &[blob], &[Input::from_blocks(rows, self.width.div_ceil(WIDTH))])[0])
     }
 
-    /// The same from floats, for any formats. Only a quantised `down` is rounded to f16.
-    pub(crate) fn run_on_floats(&self, set: InstructionSet, blob: &[u8], rows: &[&[f32]]) -> Vec<f32> {
-        let input = Input::gather([self.gate.format, self.up.format], rows.len(), self.width, |row| rows[row]);
-        let mut output = self.output(set, blob, &input);
-        if !self.down.format.is_float() {
-            to_halves(&output).convert_to_f32_slice(&mut output);
-        }
-        output
+    /// Prepares an expert's rows of floats.
+    pub(crate) fn input<'a>(&self, rows: usize, row: impl Fn(usize) -> &'a [f32] + Sync) -> Input {
+        Input::gather([self.gate.format, self.up.format], rows, self.width, row)
     }
 
-    fn output(&self, set: InstructionSet, blob: &[u8], input: &Input) -> Vec<f32> {
-        let [gate, up, down] = self.matrices().map(|(matrix, outputs)| Weights {
-            format: matrix.format,
-            outputs,
-            strip_bytes: matrix.strip_bytes as usize,
-            bytes: &blob[matrix.offset as usize..],
+    /// The outputs of several experts of any formats, each for its own rows. Those of a quantised `down` are rounded
+    /// to f16.
+    pub(crate) fn outputs(&self, set: InstructionSet, blobs: &[&[u8]], inputs: &[Input]) -> Vec<Vec<f32>> {
+        let [gate, up, down] = self.matrices().map(|(ExpertMatrix { offset, format, strip_bytes }, outputs)| {
+            move |blob: usize| Weights {
+                format,
+                outputs,
+                strip_bytes: strip_bytes as usize,
+                bytes: &blobs[blob][offset as usize..],
+            }
         });
-        let [gate, up] = multiply_each(set, [gate, up], input);
-        let mut hidden = vec![0.0; gate.len()];
-        gate_values(&gate, &up, &mut hidden);
-        let mut output = down.multiply(set, &Input::new([down.format], &hidden, self.hidden));
-        if !down.format.is_float() {
-            output.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
+        let factors = inputs.iter().enumerate().flat_map(|(blob, input)| [(gate(blob), input), (up(blob), input)]);
+        let products = multiply_each(set, &factors.collect::<Vec<_>>());
+        let hidden = team::map(blobs.len(), |blob| {
+            let mut hidden = vec![0.0; products[2 * blob].len()];
+            gate_values(&products[2 * blob], &products[2 * blob + 1], &mut hidden);
+            Input::new([self.down.format], &hidden, self.hidden)
+        });
+        let factors: Vec<_> = hidden.iter().enumerate().map(|(blob, hidden)| (down(blob), hidden)).collect();
+        let outputs = multiply_each(set, &factors);
+        if self.down.format.is_float() {
+            return outputs;
         }
-        output
+        team::map(blobs.len(), |blob| {
+            let (least, most) = (f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+            let mut output: Vec<_> = outputs[blob].iter().map(|value| value.clamp(least, most)).collect();
+            to_halves(&output).convert_to_f32_slice(&mut output);
+            output
+        })
     }
 }
 

@@ -1,10 +1,10 @@
 //! Rows of activations in the form that the kernels read: 8-bit blocks for quantised weights, floats for the others.
 
 use bytemuck::{Pod, Zeroable};
-use rayon::prelude::*;
 
 use super::floats::FloatBlock;
 use crate::Format;
+use crate::cpu::team;
 use crate::cpu::vector::vectorised;
 use crate::pack::WIDTH;
 
@@ -111,14 +111,13 @@ impl Input {
         input
     }
 
-    fn panels<B: Send>(&self, block: impl Fn(usize, usize) -> B + Sync) -> Vec<Vec<B>> {
-        let panel = |first: usize| {
-            let rows = first..self.rows.min(first + PANEL_ROWS);
+    fn panels<B: Send + Sync>(&self, block: impl Fn(usize, usize) -> B + Sync) -> Vec<Vec<B>> {
+        team::map(self.rows.div_ceil(PANEL_ROWS), |panel| {
+            let rows = panel * PANEL_ROWS..self.rows.min((panel + 1) * PANEL_ROWS);
             let mut blocks = Vec::with_capacity(self.tiles * rows.len());
             (0..self.tiles).for_each(|tile| blocks.extend(rows.clone().map(|row| block(row, tile))));
             blocks
-        };
-        (0..self.rows).into_par_iter().step_by(PANEL_ROWS).map(panel).collect()
+        })
     }
 }
 

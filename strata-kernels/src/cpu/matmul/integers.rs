@@ -58,10 +58,10 @@ impl<const F: u32> Kernel for IntegerProduct<'_, F> {
                 let (mut partial, mut exact, mut total) = (V::splat(0), V::splat(0), V::splat(0));
                 four!(j => {
                     partial = V::dot(&codes[j], four!(t => block.word(j, t)), coding.largest, partial);
-                    if (j + 1) % chain == 0 {
+                    if (j + 1).is_multiple_of(chain) {
                         (exact, partial) = (exact.add(partial.finish_dot(coding.largest)), V::splat(0));
                     }
-                    if (j + 1) % group_dots == 0 {
+                    if (j + 1).is_multiple_of(group_dots) {
                         let (g, mut sum) = (j / group_dots, exact.int_to_float());
                         if zero != 0 {
                             // Exact, since every term is an integer under 2^24.

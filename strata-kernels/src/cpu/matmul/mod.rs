@@ -34,14 +34,15 @@ pub(crate) use input::Input;
 pub(crate) use integers::unpack_row;
 pub use lanes::InstructionSet;
 
+use super::team;
 use crate::Format;
 use crate::ops::Matrix;
 use crate::pack::{self, ROWS};
 use floats::{FloatProduct, Vector};
 use input::PANEL_ROWS;
 
-/// A thread takes strips of about this many bytes at once, which keeps its reads sequential.
-const TASK_BYTES: usize = 32 << 10;
+/// Short strips are taken several at once, up to this size.
+const TASK_BYTES: usize = 16 << 10;
 
 /// A matrix that owns its pack.
 pub struct PackedMatrix {
@@ -105,21 +106,29 @@ impl Weights<'_> {
     }
 
     pub(crate) fn multiply(self, set: InstructionSet, input: &Input) -> Vec<f32> {
-        let [output] = multiply_each(set, [self], input);
-        output
+        multiply_each(set, &[(self, input)]).remove(0)
+    }
+
+    fn strips(self) -> usize {
+        self.outputs.div_ceil(ROWS)
+    }
+
+    fn task_strips(self) -> usize {
+        (TASK_BYTES / self.strip_bytes.max(1)).max(1)
+    }
+
+    /// Tasks for one panel of rows.
+    fn tasks(self) -> usize {
+        self.strips().div_ceil(self.task_strips())
     }
 }
 
-/// The products of several matrices with the same rows.
-pub(crate) fn multiply_each<const N: usize>(
-    set: InstructionSet,
-    matrices: [Weights; N],
-    input: &Input,
-) -> [Vec<f32>; N] {
-    let mut products = matrices.map(|matrix| vec![0.0; input.rows * matrix.outputs]);
-    let outputs = products.each_mut().map(|product| Scatter::new(product));
-    for_each_piece(set, &matrices, input, |piece| {
-        let at = piece.row * matrices[piece.matrix].outputs + piece.output;
+/// The product of each matrix with its rows.
+pub(crate) fn multiply_each(set: InstructionSet, factors: &[(Weights, &Input)]) -> Vec<Vec<f32>> {
+    let mut products: Vec<_> = factors.iter().map(|(matrix, input)| vec![0.0; input.rows * matrix.outputs]).collect();
+    let outputs: Vec<_> = products.iter_mut().map(|product| Scatter::new(product)).collect();
+    for_each_piece(set, factors, |piece| {
+        let at = piece.row * factors[piece.matrix].0.outputs + piece.output;
         // SAFETY: pieces do not overlap.
         piece.copy_to(unsafe { outputs[piece.matrix].range(at, piece.values.len()) });
     });
@@ -147,17 +156,19 @@ impl Piece<'_> {
     }
 }
 
-/// Multiplies in parallel, and hands every piece of every product to `take` once. Mark it `#[inline(always)]`, so
-/// that it is vectorised.
-pub(crate) fn for_each_piece(set: InstructionSet, matrices: &[Weights], input: &Input, take: impl Fn(Piece) + Sync) {
-    let mut runs = Vec::new();
-    for (matrix, weights) in matrices.iter().enumerate() {
-        let (strips, step) = (weights.outputs.div_ceil(ROWS), TASK_BYTES.div_ceil(weights.strip_bytes.max(1)));
-        runs.extend((0..strips).step_by(step).map(|first| (matrix, first..strips.min(first + step))));
+/// Multiplies each matrix by its rows, and hands every piece to `take` once. Mark that `#[inline(always)]`, so that it
+/// is vectorised.
+pub(crate) fn for_each_piece(set: InstructionSet, factors: &[(Weights, &Input)], take: impl Fn(Piece) + Sync) {
+    let mut first_tasks = vec![0];
+    for (matrix, (weights, input)) in factors.iter().enumerate() {
+        first_tasks.push(first_tasks[matrix] + input.rows.div_ceil(PANEL_ROWS) * weights.tasks());
     }
-    (0..input.rows.div_ceil(PANEL_ROWS) * runs.len()).into_par_iter().for_each(|task| {
-        let (panel, (matrix, strips)) = (task / runs.len(), runs[task % runs.len()].clone());
-        let Weights { format, outputs, strip_bytes, bytes } = matrices[matrix];
+    team::for_each(first_tasks[factors.len()], |task| {
+        let matrix = first_tasks.partition_point(|&first| first <= task) - 1;
+        let ((weights, input), task) = (factors[matrix], task - first_tasks[matrix]);
+        let (panel, first) = (task / weights.tasks(), task % weights.tasks() * weights.task_strips());
+        let strips = first..weights.strips().min(first + weights.task_strips());
+        let Weights { format, outputs, strip_bytes, bytes } = weights;
         let mut sums = [Vector::default(); PANEL_ROWS];
         let sums = &mut sums[..PANEL_ROWS.min(input.rows - panel * PANEL_ROWS)];
         for strip in strips {

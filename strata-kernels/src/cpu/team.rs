@@ -1,0 +1,182 @@
+//! Parallel loops for operations that last microseconds.
+//!
+//! Waking a pool's threads, and splitting a loop among them by work stealing, each take longer than a small product.
+//! So while a list of operations runs, one thread leads and the others poll: for a range of the leader's loop, which
+//! is handed to all at once, and for rayon's jobs. Loops that start anywhere else go to rayon.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::{hint, thread};
+
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+type Body<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// Keeps a value that one thread changes away from the cache lines that others poll.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+#[derive(Default)]
+struct Team {
+    /// The tasks left to each thread: the first in the low half, and how many in the high half.
+    ranges: Vec<Apart<AtomicU64>>,
+    /// Points to the loop's [`Body`], which lives until every task is counted as done.
+    body: Apart<AtomicPtr<()>>,
+    done: Apart<AtomicUsize>,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    arrived: AtomicUsize,
+    is_dismissed: Apart<AtomicBool>,
+}
+
+thread_local! {
+    /// The team that this thread leads, while it is in no loop.
+    static IDLE_TEAM: Cell<Option<Arc<Team>>> = const { Cell::new(None) };
+}
+
+/// Runs `work` on one thread of the pool, with the others as its team.
+pub(crate) fn lead<R: Send>(pool: &ThreadPool, work: impl Fn() -> R + Sync) -> R {
+    let ranges = (0..pool.current_num_threads()).map(|_| Apart::default()).collect();
+    let team = Arc::new(Team { ranges, ..Team::default() });
+    let results = pool.broadcast(|context| {
+        // A thread that had not arrived could take one of the work's rayon jobs, and arrive while waiting within it.
+        // Its polling would then never end. So the last to arrive leads.
+        let member = team.arrived.fetch_add(1, Ordering::AcqRel);
+        if member + 1 < context.num_threads() {
+            team.follow(member);
+            return None;
+        }
+        let outer = IDLE_TEAM.replace(Some(team.clone()));
+        let result = catch_unwind(AssertUnwindSafe(&work));
+        IDLE_TEAM.set(outer);
+        team.is_dismissed.0.store(true, Ordering::Release);
+        Some(result.unwrap_or_else(|panic| resume_unwind(panic)))
+    });
+    results.into_iter().flatten().next().expect("one thread arrives last")
+}
+
+/// Calls `body` with each of `0..count`, in parallel. Neighbouring tasks tend to run in order on one thread.
+pub(crate) fn for_each(count: usize, body: impl Fn(usize) + Sync) {
+    run_loop(count, &body);
+}
+
+/// As [`for_each`], with the results in order.
+pub(crate) fn map<R: Send + Sync>(count: usize, body: impl Fn(usize) -> R + Sync) -> Vec<R> {
+    let results: Vec<_> = (0..count).map(|_| OnceLock::new()).collect();
+    for_each(count, |task| {
+        results[task].get_or_init(|| body(task));
+    });
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
+}
+
+fn run_loop(count: usize, body: Body) {
+    if count <= 1 {
+        // The team stays free for a loop within.
+        return (0..count).for_each(body);
+    }
+    let Some(team) = IDLE_TEAM.take() else { return (0..count).into_par_iter().for_each(body) };
+    team.share(count, body);
+    let panic = team.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+    IDLE_TEAM.set(Some(team));
+    if let Some(panic) = panic {
+        resume_unwind(panic);
+    }
+}
+
+/// Spins until `is_ready`, and meanwhile takes rayon's jobs and lets other threads have the core.
+fn poll(is_ready: impl Fn() -> bool) {
+    const SPINS: usize = 64;
+    loop {
+        for _ in 0..SPINS {
+            if is_ready() {
+                return;
+            }
+            hint::spin_loop();
+        }
+        while rayon::yield_now() == Some(rayon::Yield::Executed) {}
+        thread::yield_now();
+    }
+}
+
+impl Team {
+    const ONE_TASK: u64 = 1 << 32;
+
+    fn share(&self, count: usize, body: Body) {
+        let (tasks, members) = (u64::from(u32::try_from(count).expect("a loop's length")), self.ranges.len() as u64);
+        self.body.0.store((&raw const body).cast_mut().cast(), Ordering::Relaxed);
+        self.done.0.store(0, Ordering::Relaxed);
+        for (range, member) in self.ranges.iter().zip(0..) {
+            let (first, end) = (tasks * member / members, tasks * (member + 1) / members);
+            range.0.store(first + (end - first) * Self::ONE_TASK, Ordering::Release);
+        }
+        self.work(self.ranges.len() - 1);
+        poll(|| self.done.0.load(Ordering::Acquire) == count);
+    }
+
+    fn follow(&self, member: usize) {
+        let is_dismissed = || self.is_dismissed.0.load(Ordering::Acquire);
+        while !is_dismissed() {
+            self.work(member);
+            poll(|| self.ranges[member].0.load(Ordering::Relaxed) >= Self::ONE_TASK || is_dismissed());
+        }
+    }
+
+    /// Runs a member's own tasks from the front, then those that slower members have left, from the back.
+    fn work(&self, member: usize) {
+        for other in (member..self.ranges.len()).chain(0..member) {
+            let (mut done, from_front) = (0, other == member);
+            let shorten = |range: u64| Some(range.checked_sub(Self::ONE_TASK)? + u64::from(from_front));
+            while let Ok(range) = self.ranges[other].0.fetch_update(Ordering::Acquire, Ordering::Relaxed, shorten) {
+                let task = range % Self::ONE_TASK + if from_front { 0 } else { range / Self::ONE_TASK - 1 };
+                // SAFETY: this task is not yet counted, so the `share` that stored the body before it has not returned.
+                let body = unsafe { *self.body.0.load(Ordering::Relaxed).cast::<Body>() };
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(task as usize))) {
+                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+                }
+                done += 1;
+            }
+            if done > 0 {
+                self.done.0.fetch_add(done, Ordering::Release);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pool(threads: usize) -> ThreadPool {
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap()
+    }
+
+    #[test]
+    fn every_task_runs_once_in_nested_loops_and_concurrent_teams() {
+        let check = |pool: &ThreadPool| {
+            for count in 0..40 {
+                let calls = AtomicUsize::new(0);
+                let inner = |task| map(task % 5, |_| calls.fetch_add(1, Ordering::Relaxed)).len();
+                let expected: Vec<_> = (0..count).map(|task| task % 5).collect();
+                assert_eq!(lead(pool, || [map(count, inner), map(count, inner)]), [expected.clone(), expected.clone()]);
+                assert_eq!(calls.into_inner(), 2 * expected.iter().sum::<usize>());
+            }
+        };
+        for pool in [1, 2, 5].map(pool) {
+            thread::scope(|scope| {
+                scope.spawn(|| check(&pool));
+                check(&pool);
+            });
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
+        let pool = pool(3);
+        assert!(catch_unwind(AssertUnwindSafe(|| lead(&pool, || for_each(9, |task| assert_ne!(task, 1))))).is_err());
+        assert_eq!(lead(&pool, || map(3, |task| task)), [0, 1, 2]);
+    }
+}
