@@ -56,6 +56,9 @@ pub struct ModelArgs {
     /// The RAM to plan for; experts beyond it are read from a pack file [default: what the machine has]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     ram: Option<usize>,
+    /// Start the GPU's expert cache from this file, and save it there on exit
+    #[arg(long, value_name = "FILE")]
+    expert_profile: Option<PathBuf>,
     /// The most rows in a window, a token and its drafts; 1 turns drafts off
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..=8))]
     pub spec: u8,
@@ -130,6 +133,7 @@ impl ModelArgs {
             max_context: self.max_context.map(|tokens| tokens as usize),
             vram: self.vram,
             ram: self.ram,
+            expert_profile: self.expert_profile.clone(),
             cache: self.kv,
             ..RunnerOptions::default()
         };
