@@ -31,7 +31,8 @@ struct Span {
     uint32_t count;
 };
 
-/// Appends every row. The indexer's queries for `scored` are also prepared, in tiles of `ROW_TILE` rows.
+/// Appends every row, and leaves its prepared queries in the output until attention replaces them. The indexer's
+/// queries for `scored` are also prepared, in tiles of `ROW_TILE` rows.
 void start_append(const Attention& op, Launch& launch, Span scored, uint4* queries);
 /// Scores a prompt's rows from their prepared queries.
 void start_scoring(const Attention& op, Launch& launch, Span rows, const uint4* queries, Scores scores);
@@ -97,6 +98,11 @@ DEVICE uint4 pack_slice(const Slice& slice) {
 /// The `index`th head of `width` values.
 DEVICE const uint4* slices_of(const Activation* heads, size_t index, uint32_t width) {
     return reinterpret_cast<const uint4*>(heads + index * width);
+}
+
+/// The raw values of the window's `index`th query head, which its gates follow.
+DEVICE const Activation* raw_query(const Attention& op, size_t index) {
+    return op.query + index * op.head_width * (op.gated ? 2 : 1);
 }
 
 /// A lane's share of the norm and rotation of heads at one position. Each aligned group of `lanes` holds a head.

@@ -1,4 +1,5 @@
-// Appending rows to attention's cache and to its indexer's. Each warp does one part of one row.
+// Appending rows to attention's cache and to its indexer's, and preparing their queries. Each warp does one part of one
+// row.
 #pragma once
 
 #include "attention.cuh"
@@ -164,18 +165,46 @@ DEVICE void append_to_indexer(const Attention& op, uint32_t at) {
     }
 }
 
-/// The warps that append one row.
-__host__ __device__ inline uint32_t append_parts(const Attention& op) {
-    return divide_up(op.kv_heads * op.head_width, WARP * SLICE_VALUES) + (op.indexer.heads ? 1 : 0);
+/// A warp prepares this many loads of query heads, which share their sines and cosines.
+constexpr uint32_t QUERY_PASSES = 4;
+
+/// Normalises and rotates the `part`th warp's worth of a row's query heads, into the output.
+DEVICE void prepare_queries(const Attention& op, uint32_t at, uint32_t part) {
+    const uint32_t lanes = op.head_width / SLICE_VALUES, slice = threadIdx.x % lanes, step = WARP / lanes;
+    const uint32_t first = part * QUERY_PASSES * step + threadIdx.x % WARP / lanes;
+    const Preparation prepare(op.rope, op.window.rows[at].position, op.query_norm, lanes);
+    // Spare lanes repeat the last head.
+    const auto head = [&](uint32_t pass) { return size_t(at) * op.heads + min(first + pass * step, op.heads - 1); };
+    wait_for_inputs();
+    uint4 raw[QUERY_PASSES];
+#pragma unroll
+    for (uint32_t pass = 0; pass < QUERY_PASSES; ++pass)
+        raw[pass] = reinterpret_cast<const uint4*>(raw_query(op, head(pass)))[slice];
+#pragma unroll
+    for (uint32_t pass = 0; pass < QUERY_PASSES; ++pass)
+        reinterpret_cast<uint4*>(op.output)[head(pass) * lanes + slice] = prepare(unpack_slice(raw[pass]), op.epsilon);
 }
+
+/// The warps that each kind of work takes for one row.
+struct Parts {
+    uint32_t heads, queries, all;
+
+    __host__ __device__ explicit Parts(const Attention& op)
+        : heads(divide_up(op.kv_heads * op.head_width, WARP * SLICE_VALUES)),
+          queries(op.output ? divide_up(op.heads * op.head_width, QUERY_PASSES * WARP * SLICE_VALUES) : 0),
+          all(heads + queries + (op.indexer.heads ? 1 : 0)) {}
+};
 
 /// The work of the `warp`th of the warps that append a window, or none if there are too many.
 DEVICE void append(const Attention& op, uint32_t warp) {
-    const uint32_t parts = append_parts(op), at = warp / parts, part = warp % parts;
+    const Parts parts(op);
+    const uint32_t at = warp / parts.all, part = warp % parts.all;
     if (at >= op.window.count || !op.window.rows[at].state)
         wait_for_inputs();
-    else if (op.indexer.heads && part == parts - 1)
+    else if (part >= parts.heads + parts.queries)
         append_to_indexer(op, at);
+    else if (part >= parts.heads)
+        prepare_queries(op, at, part - parts.heads);
     else
         append_heads(op, at, part);
 }

@@ -32,14 +32,6 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
     const uint32_t last = index + (min(block_first + BLOCK_QUERIES, count) - 1) / group;
     const uint32_t limits[2] = {index + locate(g).row, index + locate(g + 8).row};
 
-    prepare_queries<WIDTH>(op, shared.queries[warp], QUERY_TILE, locate);
-    __syncwarp();
-    QueryChunk queries[CHUNKS];
-#pragma unroll
-    for (uint32_t chunk = 0; chunk < CHUNKS; ++chunk) queries[chunk].template load<WIDTH>(shared.queries[warp], chunk);
-    // The tiles take the queries' memory.
-    __syncthreads();
-
     // Tokens past the last repeat it, since what lies there may not be finite.
     const auto source = [&](uint32_t start) {
         const uint32_t token = min(start + warp * OCTET + g, last);
@@ -48,9 +40,18 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
     };
     Entry key = source(0);
     wait_for_inputs();
+    stage_queries<WIDTH, QUERY_TILE>(op, shared.queries[warp], locate);
+    wait_for_copies<0>();
+    __syncwarp();
+    QueryChunk queries[CHUNKS];
+#pragma unroll
+    for (uint32_t chunk = 0; chunk < CHUNKS; ++chunk) queries[chunk].template load<WIDTH>(shared.queries[warp], chunk);
+    // The tiles take the queries' memory.
+    __syncthreads();
+
     Stager<Cache> stager;
     stager.start(keys[warp], key);
-    Softmax<WIDTH, CHUNKS> softmax(WIDTH);
+    Softmax<CHUNKS> softmax(WIDTH);
     // Values load while the scores are made, and the next keys while the values are summed. Each barrier says both
     // that one tile has arrived and that no warp still reads the other.
     for (uint32_t start = 0; start <= last; start += TILE_TOKENS) {
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
         wait_for_copies<0>();
         __syncthreads();
         if (start + TILE_TOKENS <= last) stager.start(keys[warp], key);
-        softmax.add(scores, values, 0);
+        attend_tile<WIDTH>(&softmax, &scores, values, 0);
     }
 
     softmax.finish();

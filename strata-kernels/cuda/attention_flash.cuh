@@ -36,21 +36,22 @@ void with_cache(const Attention& op, Launch& launch, Visit visit) {
 struct Query {
     uint32_t row, head;
 
-    /// Its raw values, which its gates follow.
-    DEVICE const uint4* input(const Attention& op) const {
-        return slices_of(op.query, size_t(row) * op.heads + head, op.head_width * (op.gated ? 2 : 1));
+    DEVICE size_t index(const Attention& op) const { return size_t(row) * op.heads + head; }
+
+    /// Holds the prepared query, and in the end the result.
+    DEVICE uint4* output(const Attention& op) const {
+        return reinterpret_cast<uint4*>(op.output + index(op) * op.head_width);
     }
 
     DEVICE uint4 gates(const Attention& op, uint32_t slice) const {
-        return op.gated ? input(op)[op.head_width / SLICE_VALUES + slice] : uint4{};
+        return op.gated ? reinterpret_cast<const uint4*>(raw_query(op, index(op)) + op.head_width)[slice] : uint4{};
     }
 
     DEVICE void write(const Attention& op, uint32_t slice, Slice values, uint4 gates) const {
         const Slice gate = unpack_slice(gates);
 #pragma unroll
         for (int i = 0; i < SLICE_VALUES; ++i) values.values[i] *= op.gated ? fast_sigmoid(gate.values[i]) : 1.f;
-        reinterpret_cast<uint4*>(op.output + (size_t(row) * op.heads + head) * op.head_width)[slice] =
-            pack_slice(values);
+        output(op)[slice] = pack_slice(values);
     }
 };
 
@@ -58,24 +59,16 @@ struct Query {
 template <uint32_t WIDTH>
 using QueryRow = uint4[WIDTH / SLICE_VALUES + 1];
 
-/// One warp normalises and rotates `count` queries, of which `locate` names each. They come from before the launch
-/// that appends, so this need not wait for the inputs.
-template <uint32_t WIDTH, typename Locate>
-DEVICE void prepare_queries(const Attention& op, QueryRow<WIDTH>* queries, uint32_t count, Locate locate) {
-    constexpr uint32_t LANES = WIDTH / SLICE_VALUES, STEP = WARP / LANES;
-    const uint32_t slice = threadIdx.x % LANES, first = threadIdx.x % WARP / LANES;
-    for (uint32_t i = first; i < count; i += STEP) copy_async(&queries[i][slice], locate(i).input(op) + slice);
-    commit_copies();
-    Preparation prepare;
-    uint32_t prepared = ~0u;
-#pragma unroll 1
-    for (uint32_t i = first; i < count; i += STEP) {
-        const uint32_t row = locate(i).row;
-        if (row != prepared) prepare = Preparation(op.rope, op.window.rows[row].position, op.query_norm, LANES);
-        prepared = row;
-        wait_for_copies<0>();
-        queries[i][slice] = prepare(unpack_slice(queries[i][slice]), op.epsilon);
+/// One warp starts copying `COUNT` prepared queries, of which `locate` names each.
+template <uint32_t WIDTH, uint32_t COUNT, typename Locate>
+DEVICE void stage_queries(const Attention& op, QueryRow<WIDTH>* queries, Locate locate) {
+    constexpr uint32_t LANES = WIDTH / SLICE_VALUES;
+#pragma unroll
+    for (uint32_t first = 0; first < COUNT; first += WARP / LANES) {
+        const uint32_t i = first + threadIdx.x % WARP / LANES, slice = threadIdx.x % LANES;
+        copy_async(&queries[i][slice], locate(i).output(op) + slice);
     }
+    commit_copies();
 }
 
 /// The A fragments of a tile of queries, for the two steps of one chunk.
@@ -178,7 +171,7 @@ struct Stager {
 
 /// A warp's running softmax and its weighted sums over `CHUNKS` chunks of the values. Lane `4 g + t` serves queries
 /// `g` and `g + 8`, its two halves.
-template <uint32_t WIDTH, uint32_t CHUNKS>
+template <uint32_t CHUNKS>
 struct Softmax {
     /// From a score to the binary logarithm of its weight.
     float scale;
@@ -187,10 +180,10 @@ struct Softmax {
 
     DEVICE explicit Softmax(uint32_t head_width) : scale(1.44269504f / sqrtf(float(head_width))) {}
 
-    /// Takes in a tile of tokens. Masked scores are minus infinity, and the first tile has some that are not.
+    /// Takes in a tile's scores, and gives its tokens' weights. Masked scores are minus infinity, and the first tile
+    /// has some that are not.
     template <uint32_t OCTETS>
-    DEVICE void add(const float (&scores)[OCTETS][4], const StagedOctet<WIDTH>* values, uint32_t first_chunk) {
-        uint32_t weights[OCTETS / 2][4];
+    DEVICE void weigh(const float (&scores)[OCTETS][4], uint32_t (&weights)[OCTETS / 2][4]) {
         float shrink[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -214,18 +207,6 @@ struct Softmax {
 #pragma unroll
             for (auto& sum : sums) sum[0] *= shrink[0], sum[1] *= shrink[0], sum[2] *= shrink[1], sum[3] *= shrink[1];
         }
-        const uint32_t lane = threadIdx.x % WARP;
-#pragma unroll
-        for (int step = 0; step < OCTETS / 2; ++step) {
-#pragma unroll
-            for (int slice = 0; slice < CHUNKS * CHUNK_SLICES; slice += 2) {
-                const uint4* chunk = values[2 * step + lane / OCTET % 2][first_chunk + slice / CHUNK_SLICES];
-                uint32_t columns[4];
-                load_matrices_transposed(columns, chunk + staged_slot(lane % OCTET, slice % CHUNK_SLICES + lane / 16));
-                mma_f16(sums[slice], weights[step], columns[0], columns[1]);
-                mma_f16(sums[slice + 1], weights[step], columns[2], columns[3]);
-            }
-        }
     }
 
     /// Completes `totals`, of which each lane had a part.
@@ -241,3 +222,27 @@ struct Softmax {
         return slice;
     }
 };
+
+/// Adds a tile of tokens to the softmax of each of a warp's `TILES` tiles of queries, which share its values' loads.
+template <uint32_t WIDTH, uint32_t TILES = 1, uint32_t CHUNKS, uint32_t OCTETS>
+DEVICE void attend_tile(Softmax<CHUNKS>* softmax, const float (*scores)[OCTETS][4], const StagedOctet<WIDTH>* values,
+                        uint32_t first_chunk) {
+    uint32_t weights[TILES][OCTETS / 2][4];
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) softmax[tile].weigh(scores[tile], weights[tile]);
+    const uint32_t lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int step = 0; step < OCTETS / 2; ++step) {
+#pragma unroll
+        for (int slice = 0; slice < CHUNKS * CHUNK_SLICES; slice += 2) {
+            const uint4* chunk = values[2 * step + lane / OCTET % 2][first_chunk + slice / CHUNK_SLICES];
+            uint32_t columns[4];
+            load_matrices_transposed(columns, chunk + staged_slot(lane % OCTET, slice % CHUNK_SLICES + lane / 16));
+#pragma unroll
+            for (int tile = 0; tile < TILES; ++tile) {
+                mma_f16(softmax[tile].sums[slice], weights[tile][step], columns[0], columns[1]);
+                mma_f16(softmax[tile].sums[slice + 1], weights[tile][step], columns[2], columns[3]);
+            }
+        }
+    }
+}

@@ -3,6 +3,8 @@
 // A thread block takes the query heads of one KV head. Its warps divide each tile's tokens between them for the scores,
 // and the width of the values for the sums. A generated row's list is split across thread blocks at places that depend
 // only on its length, and a second launch merges them.
+#include <float.h>
+
 #include <algorithm>
 
 #include "attention_flash.cuh"
@@ -22,10 +24,6 @@ struct Partials {
     /// The binary logarithms of their total weights.
     float* weights;
     uint32_t stride;
-
-    DEVICE size_t first_of(const Attention& op, Query query) const {
-        return (size_t(query.row) * op.heads + query.head) * stride;
-    }
 };
 
 DEVICE uint32_t listed_tokens(const Attention& op, const Row& row) {
@@ -58,11 +56,6 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
     const Lists list =
         row.index >= first_sparse_index(op) ? lists + size_t(blockIdx.x) * (op.indexer.budget_blocks + 1) : nullptr;
 
-    prepare_queries<WIDTH>(op, queries + warp * WARP_QUERIES, WARP_QUERIES,
-                           [&](uint32_t i) { return Query{at, first_head + min(warp * WARP_QUERIES + i, heads - 1)}; });
-    __syncthreads();
-    wait_for_inputs();
-
     // Tokens past the last repeat it, since what lies there may not be finite.
     const auto token_of = [&](uint32_t start, int octet) {
         return min(start + (warp * WARP_OCTETS + octet) * OCTET + g, end - 1);
@@ -75,9 +68,18 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
             blocks[octet] = list ? list[place] : block_address(op, pages, place);
         }
     };
+    // Where there are lists, the launch that prepared the queries has already ended.
+    if (!lists) wait_for_inputs();
+    stage_queries<WIDTH, WARP_QUERIES>(op, queries + warp * WARP_QUERIES, [&](uint32_t i) {
+        return Query{at, first_head + min(warp * WARP_QUERIES + i, heads - 1)};
+    });
+    if (lists) wait_for_inputs();
     look_up(begin);
+    wait_for_copies<0>();
+    __syncthreads();
+
     const uint32_t first_chunk = warp * WARP_CHUNKS;
-    Softmax<WIDTH, WARP_CHUNKS> softmax(WIDTH);
+    Softmax<WARP_CHUNKS> softmax(WIDTH);
     for (uint32_t start = begin; start < end; start += TILE_TOKENS) {
         // Only one warp needs a key, so keys go straight to registers.
         Loaded<Cache> keys[WARP_OCTETS];
@@ -114,7 +116,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
             const float4 four = tile_scores[octet][lane];
             scores[octet][0] = four.x, scores[octet][1] = four.y, scores[octet][2] = four.z, scores[octet][3] = four.w;
         }
-        if (first_chunk < CHUNKS) softmax.add(scores, values, first_chunk);
+        if (first_chunk < CHUNKS) attend_tile<WIDTH>(&softmax, &scores, values, first_chunk);
         // The next tile overwrites both.
         __syncthreads();
     }
@@ -124,7 +126,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
     for (int half = 0; half < 2; ++half) {
         if (first_chunk >= CHUNKS || g + 8 * half >= heads) break;
         const Query query{at, first_head + g + 8 * half};
-        const size_t split = partials.first_of(op, query) + blockIdx.z;
+        const size_t split = query.index(op) * partials.stride + blockIdx.z;
 #pragma unroll
         for (int chunk = 0; chunk < WARP_CHUNKS; ++chunk) {
             const uint32_t slice = (first_chunk + chunk) * CHUNK_SLICES + t;
@@ -144,65 +146,62 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
 __global__ void __launch_bounds__(MERGE_THREADS) merge_splits(const Attention op, Partials partials) {
     // Loads in flight for each thread, which cover a sparse row of Flash-Next in one round.
     constexpr uint32_t BATCH = 5;
-    __shared__ float shares[SLICE_VALUES][MERGE_THREADS];
-    const Query query{blockIdx.y, blockIdx.x};
-    const uint32_t lanes = op.head_width / SLICE_VALUES, slice = threadIdx.x % lanes, teams = MERGE_THREADS / lanes;
-    const uint32_t tokens = listed_tokens(op, op.window.rows[query.row]);
+    constexpr uint32_t MOST_TEAMS = MERGE_THREADS * SLICE_VALUES / 64;
+    __shared__ __align__(16) Slice sums[MERGE_THREADS];
+    __shared__ float2 largest_and_total[MOST_TEAMS];
+    const size_t head = Query{blockIdx.y, blockIdx.x}.index(op);
+    const uint32_t width = op.head_width, lanes = width / SLICE_VALUES, teams = MERGE_THREADS / lanes;
+    const uint32_t team = threadIdx.x / lanes, tokens = listed_tokens(op, op.window.rows[blockIdx.y]);
     const uint32_t splits = divide_up(tokens, split_tokens(tokens));
-    const float* weights = partials.weights + partials.first_of(op, query);
-    const uint4* means = partials.means + partials.first_of(op, query) * lanes + slice;
-    const uint4 gates = query.gates(op, slice);
+    const float* weights = partials.weights + head * partials.stride;
+    const uint4* means = partials.means + head * partials.stride * lanes + threadIdx.x % lanes;
+    const bool gated = op.gated && threadIdx.x < width;
+    const float gate = gated ? fast_sigmoid(__half2float(raw_query(op, head)[width + threadIdx.x])) : 1.f;
     wait_for_inputs();
 
-    uint4 batch[BATCH];
-    float batch_weights[BATCH];
-    const auto load = [&](uint32_t first) {
+    // Each team of lanes joins every so many splits, and then each thread joins the teams for one value.
+    Slice sum{};
+    float largest = -FLT_MAX, total = 0.f;
+    for (uint32_t first = team; first < splits; first += BATCH * teams) {
+        uint4 batch[BATCH];
+        float logs[BATCH], best = largest;
 #pragma unroll
         for (uint32_t i = 0; i < BATCH; ++i) {
             const uint32_t split = first + i * teams;
             batch[i] = split < splits ? means[split * lanes] : uint4{};
-            batch_weights[i] = split < splits ? weights[split] : -INFINITY;
+            logs[i] = split < splits ? weights[split] : -INFINITY;
         }
-    };
-    uint32_t first = threadIdx.x / lanes;
-    load(first);
-    float all[MAX_SPLITS / WARP], largest = -INFINITY, total = 0.f;
 #pragma unroll
-    for (uint32_t i = 0; i < MAX_SPLITS / WARP; ++i) {
-        const uint32_t split = i * WARP + threadIdx.x % WARP;
-        all[i] = split < splits ? weights[split] : -INFINITY;
-    }
+        for (const float log : logs) best = fmaxf(best, log);
+        const float shrink = approximate_exp2(largest - best);
+        largest = best, total *= shrink;
 #pragma unroll
-    for (const float weight : all) largest = fmaxf(largest, weight);
-#pragma unroll
-    for (int distance = WARP / 2; distance; distance /= 2)
-        largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
-#pragma unroll
-    for (const float weight : all) total += approximate_exp2(weight - largest);
-    total = warp_sum(total);
-
-    Slice sum{};
-    for (; first < splits; load(first += BATCH * teams)) {
+        for (float& value : sum.values) value *= shrink;
 #pragma unroll
         for (uint32_t i = 0; i < BATCH; ++i) {
-            const float weight = approximate_exp2(batch_weights[i] - largest);
+            const float weight = approximate_exp2(logs[i] - largest);
             const Slice mean = unpack_slice(batch[i]);
+            total += weight;
 #pragma unroll
             for (int j = 0; j < SLICE_VALUES; ++j) sum.values[j] = fmaf(weight, mean.values[j], sum.values[j]);
         }
     }
-#pragma unroll
-    for (int j = 0; j < SLICE_VALUES; ++j) shares[j][threadIdx.x] = sum.values[j];
+    sums[threadIdx.x] = sum;
+    if (threadIdx.x % lanes == 0) largest_and_total[team] = {largest, total};
     __syncthreads();
-    if (threadIdx.x >= lanes) return;
-#pragma unroll 7
-    for (uint32_t team = 1; team < teams; ++team) {
-#pragma unroll
-        for (int j = 0; j < SLICE_VALUES; ++j) sum.values[j] += shares[j][team * lanes + slice];
+    if (threadIdx.x >= width) return;
+
+    float value = total = 0.f;
+#pragma unroll 8
+    for (uint32_t other = 0; other < teams; ++other) largest = fmaxf(largest, largest_and_total[other].x);
+#pragma unroll 8
+    for (uint32_t other = 0; other < teams; ++other) {
+        const float weight = approximate_exp2(largest_and_total[other].x - largest);
+        total = fmaf(weight, largest_and_total[other].y, total);
+        value =
+            fmaf(weight, sums[other * lanes + threadIdx.x / SLICE_VALUES].values[threadIdx.x % SLICE_VALUES], value);
     }
-#pragma unroll
-    for (float& value : sum.values) value *= approximate_inverse(total);
-    query.write(op, slice, splits ? sum : Slice{}, splits ? gates : uint4{});
+    op.output[head * width + threadIdx.x] = to_activation(splits ? value * approximate_inverse(total) * gate : 0.f);
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ struct Strip {
                       const Scores& scores) const {
         const uint32_t lane = threadIdx.x % WARP;
         float totals[2][4] = {};
-#pragma unroll 2
+#pragma unroll 4
         for (uint32_t head = 0; head < heads; ++head) {
             float products[2][4] = {};
 #pragma unroll
@@ -157,11 +157,12 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
     const uint32_t index = row.index, length = row.run_length;
     const uint32_t old = index / BLOCK_TOKENS, visible = visible_blocks(index + length - 1);
     const uint32_t extent = scored_blocks(index + length - 1);
-    if (share.parts == 0 || share.part * SWATH_BLOCKS >= extent) return wait_for_inputs();
+    if (share.parts == 0 || share.part * STRIP_BLOCKS >= extent) return wait_for_inputs();
 
     Strip strip;
     const uint32_t step = share.parts * SWATH_BLOCKS;
-    uint32_t start = share.part * SWATH_BLOCKS + warp * STRIP_BLOCKS;
+    // Neighbouring strips go to different thread blocks, so that a short context does not queue on a few tensor cores.
+    uint32_t start = (warp * share.parts + share.part) * STRIP_BLOCKS;
     const auto fetch = [&] {
         if (start < extent) strip.load(strip_address(op, pages, start));
         if (start + step < extent)
@@ -195,7 +196,7 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
 }  // namespace
 
 void start_append(const Attention& op, Launch& launch, Span scored, uint4* queries) {
-    const uint32_t warps = scored.count + op.window.count * append_parts(op);
+    const uint32_t warps = scored.count + op.window.count * Parts(op).all;
     start(launch, append_rows, {divide_up(warps, WARPS), WARPS * WARP}, op, scored, queries);
 }
 
@@ -209,8 +210,8 @@ void start_scoring(const Attention& op, Launch& launch, Span rows, const uint4* 
 }
 
 void start_append_and_scoring(const Attention& op, Launch& launch, Scores scores) {
-    const uint32_t rows = op.window.count, appenders = divide_up(rows * append_parts(op), WARPS);
+    const uint32_t rows = op.window.count, appenders = divide_up(rows * Parts(op).all, WARPS);
     const uint32_t resident = std::max(2 * launch.multiprocessors, appenders + rows) - appenders;
-    const uint32_t scorers = std::min(resident, rows * divide_up(scores.stride, SWATH_BLOCKS));
+    const uint32_t scorers = std::min(resident, rows * scores.stride / STRIP_BLOCKS);
     start(launch, append_and_score, {appenders + scorers, WARPS * WARP}, op, appenders, scores);
 }

@@ -9,6 +9,7 @@ mod kit;
 mod mix;
 mod norm;
 mod packs;
+mod patch_attention;
 mod ple;
 mod ple_layer;
 mod project;
