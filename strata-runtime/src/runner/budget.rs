@@ -92,7 +92,7 @@ impl Budget {
                     }
                 }
                 if let (Some(arena_bytes), None) = (division.arena_bytes, options.gpu_context) {
-                    layout.keep_near((arena_bytes / NEAR_SHARE / layout.page_bytes()).max(pages_for(LEAST_CONTEXT)));
+                    layout.keep_near(near_pages(&layout, arena_bytes, division.pool_bytes, wanted));
                 }
                 if division.pool_bytes < layout.sequence_bytes(wanted.min(LEAST_CONTEXT)) {
                     let needed = fixed + division.least_bytes + layout.sequence_bytes(at_least(LEAST_CONTEXT));
@@ -182,6 +182,17 @@ impl Planner<'_> {
     fn ample_pool(&self) -> usize {
         AMPLE_POOL.max(2 * self.program.layout.sequence_bytes(self.wanted))
     }
+}
+
+/// The pages that a sequence keeps in an arena: its share, or fewer if the rest of the context needs their room.
+fn near_pages(layout: &Layout, arena_bytes: usize, pool_bytes: usize, context: usize) -> usize {
+    let mut layout = layout.clone();
+    let (least, share) = (pages_for(LEAST_CONTEXT), arena_bytes / NEAR_SHARE / layout.page_bytes());
+    let fits = |&pages: &usize| {
+        layout.keep_near(pages);
+        layout.sequence_bytes(context) <= pool_bytes
+    };
+    (least..=share).rev().find(fits).unwrap_or(least)
 }
 
 /// The longest context up to `wanted` whose sequence fits in `bytes`.

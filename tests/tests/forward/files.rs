@@ -66,7 +66,8 @@ fn what_is_no_model_is_told_apart() {
     for (contents, words) in [
         ("\n<!DOCTYPE html><html></html>", "is a web page"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0", "is a Git LFS pointer"),
-        ("", "not a GGUF file"),
+        ("", "is empty"),
+        ("text", "not a GGUF file"),
         ("GGUF\0\0\0\x03", "version 50331648 is not supported"),
     ] {
         std::fs::write(&path, contents).unwrap();

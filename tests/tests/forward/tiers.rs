@@ -87,3 +87,16 @@ fn cuda_starts_from_the_last_profile() {
     assert_same_bits("from a profile", &second, &first, model.vocabulary);
     assert!(cold.fetched > 0 && warm.fetched == 0, "{cold:?}, {warm:?}");
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_fits_a_long_context_in_the_budget_that_it_asks_for() {
+    let model = Model::open(fixture(MINI_NEXT)).unwrap();
+    let capped = |vram| RunnerOptions { expert_slots: Some(16), max_context: Some(65_536), vram: Some(vram), ..cuda() };
+    let Err(RunnerError::TooLittleMemory { needed, .. }) = Runner::load(&model, &capped(0), &|_, _| {}) else {
+        panic!("no memory should not do");
+    };
+    let mut runner = load_model(&model, &capped(needed));
+    let mut sequence = open(&mut runner);
+    assert!(runner.info().device_context < 8192 && runner.reserve(&mut sequence, 65_536).unwrap());
+}

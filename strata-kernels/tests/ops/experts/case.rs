@@ -22,7 +22,7 @@ pub struct Sizes {
 /// A layer and its inputs.
 pub struct Case {
     sizes: Sizes,
-    experts: Vec<[Weights; 3]>,
+    pub experts: Vec<[Weights; 3]>,
     shared_down: Weights,
     input: Vec<f32>,
     logits: Vec<f32>,
@@ -79,11 +79,6 @@ impl Case {
             }
         }
         gated(&output, &self.gates, width)
-    }
-
-    /// Every expert's blob, one after another.
-    pub fn blobs(&self) -> Vec<u8> {
-        self.experts.iter().flatten().flat_map(Weights::packed).collect()
     }
 
     /// A window of some of the rows.

@@ -136,7 +136,8 @@ const SIZES: Sizes = Sizes { width: 224, hidden: 96, count: 12, active: 4, rows:
 impl Tiered {
     fn new(rig: &Rig) -> Self {
         let case = Case::random(rig, [Format::Q4_1, Format::IQ4_NL, Format::Q8_0, Format::Q8_0], SIZES);
-        let (blobs, shape) = (case.blobs(), ExpertShape::from(&case.operation(rig, RowKind::Generated, 0..1)));
+        let blobs: Vec<_> = case.experts.iter().flatten().flat_map(|weights| weights.packed()).collect();
+        let shape = ExpertShape::from(&case.operation(rig, RowKind::Generated, 0..1));
         let mut home = rig.device.allocate_host(blobs.len()).unwrap();
         home.write(0, &blobs).unwrap();
         let (count, active) = (SIZES.count, SIZES.active);
