@@ -18,8 +18,8 @@ use super::image::{Image, Recoding};
 pub(super) struct Weights {
     image: Image,
     matrices: HashMap<Tensor, (usize, Format)>,
-    /// A GPU multiplies float weights as f16 in any case, so they are rounded once, here.
-    narrows_floats: bool,
+    /// A GPU multiplies float weights and hyper-connections as f16, so they are rounded once, here.
+    narrows: bool,
     /// By the address of the description's copy.
     vectors: HashMap<usize, usize>,
     rope_frequencies: usize,
@@ -37,7 +37,7 @@ impl Weights {
         let mut weights = Self::default();
         // The embedding is looked up and not multiplied, so it stays as it is.
         weights.add_matrices([&model.embedding]);
-        weights.narrows_floats = device.gpu().is_some();
+        weights.narrows = device.gpu().is_some();
         weights.add_matrices([&model.head]);
         model.layers.iter().for_each(|layer| weights.add_layer(layer));
         weights.add_read(&model.head_read);
@@ -130,18 +130,18 @@ impl Weights {
             Read::Norm(norm) => self.add_vectors([norm]),
             Read::Hyper(hyper) => {
                 self.add_vectors([&hyper.norm]);
-                self.add_matrices([&hyper.down].into_iter().chain(&hyper.inject));
-                self.add_matrix(&hyper.up, STREAMS as usize);
+                [&hyper.down].into_iter().chain(&hyper.inject).for_each(|matrix| self.add_matrix(matrix, 1, true));
+                self.add_matrix(&hyper.up, STREAMS as usize, true);
             }
         }
     }
 
     fn add_matrices<'a>(&mut self, matrices: impl IntoIterator<Item = &'a Tensor>) {
-        matrices.into_iter().for_each(|matrix| self.add_matrix(matrix, 1));
+        matrices.into_iter().for_each(|matrix| self.add_matrix(matrix, 1, matrix.format().is_float()));
     }
 
-    fn add_matrix(&mut self, matrix: &Tensor, interleave: usize) {
-        let narrows = self.narrows_floats && matches!(matrix.format(), Format::F32 | Format::BF16);
+    fn add_matrix(&mut self, matrix: &Tensor, interleave: usize, as_halves: bool) {
+        let narrows = self.narrows && as_halves && matrix.format() != Format::F16;
         let (recoding, format) = if narrows { (Some(Recoding::HALVES), Format::F16) } else { (None, matrix.format()) };
         self.matrices
             .entry(matrix.clone())
