@@ -15,9 +15,6 @@ namespace gdn {
 
 constexpr int WIDTH = GDN_HEAD_WIDTH, TAPS = CONV_TAPS, CHUNK = 16;
 
-/// A block that scans gives each warp 16 of a head's value columns.
-constexpr int SCAN_THREADS = WIDTH / 16 * WARP;
-
 /// Activations in a 16-byte access, and how many of those make a head.
 constexpr int PIECE = 8, PIECES = WIDTH / PIECE;
 
@@ -59,6 +56,8 @@ struct Run {
         return reinterpret_cast<__half*>(matrix(op.value_heads)) + index % GDN_RING_ROWS * ring_width;
     }
 
+    DEVICE int first_remembered() const { return max(start, end - int(GDN_RING_ROWS)); }
+
     DEVICE size_t row(int index) const { return uint32_t(place + index - start); }
 
     DEVICE const __half* qkv(int index) const {
@@ -77,45 +76,40 @@ struct Taps {
     }
 };
 
-/// A warp convolves one head for `ROWS` rows from `first`, and hands each to `store(row, halves)`. Inputs from `limit`
-/// on count as zero. Queries and keys are brought to unit length.
-template <int ROWS, typename Store>
-DEVICE void convolve(const Run& run, int first, int limit, int channel, const Taps& taps, Store store) {
+/// A warp convolves one head for `GROUP` rows, given each lane's inputs from three rows earlier, and hands each
+/// result to `store(row, halves)`. Queries and keys are brought to unit length.
+template <int GROUP, typename Store>
+DEVICE void convolve(const uint2* packed, const Taps& taps, int part, Store store) {
     constexpr float L2_EPSILON = 1e-6f;
-    // A lane works out the address of one row, which costs less than each working out all.
-    const int own = first - (TAPS - 1) + threadIdx.x % WARP;
-    const uint64_t address = uint32_t(own) < uint32_t(limit) ? reinterpret_cast<uint64_t>(run.qkv(own) + channel) : 0;
-    uint2 packed[ROWS + TAPS - 1];
+    float inputs[GROUP + TAPS - 1][4], values[GROUP][4];
 #pragma unroll
-    for (int i = 0; i < ROWS + TAPS - 1; ++i) {
-        const uint2* from = reinterpret_cast<const uint2*>(__shfl_sync(~0u, address, i));
-        packed[i] = from ? __ldcg(from + threadIdx.x % WARP) : uint2{};
-    }
-    float inputs[ROWS + TAPS - 1][4], values[ROWS][4];
-#pragma unroll
-    for (int i = 0; i < ROWS + TAPS - 1; ++i) {
+    for (int i = 0; i < GROUP + TAPS - 1; ++i) {
         const float2 low = unpack_halves(packed[i].x), high = unpack_halves(packed[i].y);
         inputs[i][0] = low.x, inputs[i][1] = low.y, inputs[i][2] = high.x, inputs[i][3] = high.y;
     }
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i)
+    for (int i = 0; i < GROUP; ++i)
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
             const float4 w = taps.of[c];
             const float older = fmaf(w.y, inputs[i + 1][c], w.x * inputs[i][c]);
             values[i][c] = fast_silu(fmaf(w.w, inputs[i + 3][c], fmaf(w.z, inputs[i + 2][c], older)));
         }
-    if (channel < 2 * WIDTH * run.op.key_heads) {
+    if (part < 2) {
+        float squares[GROUP] = {};
 #pragma unroll
-        for (auto& v : values) {
-            const float squares = fmaf(v[3], v[3], fmaf(v[2], v[2], fmaf(v[1], v[1], v[0] * v[0])));
-            const float scale = rsqrtf(warp_sum(squares) + L2_EPSILON);
+        for (int i = 0; i < 4 * GROUP; ++i)
+            squares[i / 4] = fmaf(values[i / 4][i % 4], values[i / 4][i % 4], squares[i / 4]);
+        // Shuffles stay in program order, so the rows' sums overlap only if they are written side by side.
 #pragma unroll
-            for (float& value : v) value *= scale;
-        }
+        for (int distance = WARP / 2; distance; distance /= 2)
+#pragma unroll
+            for (float& sum : squares) sum += __shfl_xor_sync(~0u, sum, distance);
+#pragma unroll
+        for (int i = 0; i < 4 * GROUP; ++i) values[i / 4][i % 4] *= rsqrtf(squares[i / 4] + L2_EPSILON);
     }
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i)
+    for (int i = 0; i < GROUP; ++i)
         store(i, uint2{pack_halves(values[i][0], values[i][1]), pack_halves(values[i][2], values[i][3])});
 }
 
@@ -127,16 +121,36 @@ struct Gates {
     float beta;
 };
 
-DEVICE Gates load_gates(const Run& run, int first, int head, float rate, float bias) {
-    const int i = threadIdx.x % CHUNK, index = first + i, heads = run.op.value_heads;
-    Gates gates{};
-    if (index < run.end) {
-        const bool is_old = index < run.start;
+/// The inputs of a lane's `Gates`. Those of a row that is never loaded stay zero, and reach only later rows.
+struct GateInputs {
+    float rate, bias;
+    __half alpha{}, beta{};
+
+    DEVICE GateInputs(const Gdn& op, int head) : rate(__ldg(op.decay + head)), bias(__ldg(op.decay_bias + head)) {}
+
+    /// Loads the lane's row of the chunk at `first`, if it lies in `from..to`.
+    DEVICE void load(const Run& run, int first, int head, int from, int to) {
+        const int index = first + threadIdx.x % CHUNK, heads = run.op.value_heads;
+        if (index < from || index >= to) return;
         const __half* old = run.remembered(index) + run.channels();
-        const float alpha = __half2float((is_old ? old : run.op.alpha + run.row(index) * heads)[head]) + bias;
-        const float beta = __half2float((is_old ? old + heads : run.op.beta + run.row(index) * heads)[head]);
-        gates = {rate * (fmaxf(alpha, 0.f) + log1pf(fast_exp(-fabsf(alpha)))), fast_sigmoid(beta)};
+        alpha = (index < run.start ? old : run.op.alpha + run.row(index) * heads)[head];
+        beta = (index < run.start ? old + heads : run.op.beta + run.row(index) * heads)[head];
     }
+
+    /// Stores the lane's row in the ring, if it is one of the run's last.
+    DEVICE void remember(const Run& run, int first, int head) const {
+        const int index = first + threadIdx.x % WARP;
+        if (index < run.first_remembered() || index >= min(run.end, first + CHUNK)) return;
+        __half* slot = run.remembered(index) + run.channels();
+        slot[head] = alpha, slot[run.op.value_heads + head] = beta;
+    }
+};
+
+DEVICE Gates gates_of(const GateInputs& inputs) {
+    const int i = threadIdx.x % CHUNK;
+    const float alpha = __half2float(inputs.alpha) + inputs.bias;
+    const float softplus = fmaxf(alpha, 0.f) + log1pf(fast_exp(-fabsf(alpha)));
+    Gates gates{inputs.rate * softplus, fast_sigmoid(__half2float(inputs.beta))};
 #pragma unroll
     for (int distance = 1; distance < CHUNK; distance *= 2) {
         const float earlier = __shfl_up_sync(~0u, gates.log_decay, distance);
@@ -153,15 +167,6 @@ DEVICE const __half* square(const __half (*rows)[STRIDE], int column) {
     return &rows[lane % 8 + lane / 16 * 8][column + (lane & 8)];
 }
 
-/// `c += a B'`, where B is 16 rows of 16 values from `column` on.
-template <int STRIDE>
-DEVICE void multiply(float (&c)[2][4], const uint32_t (&a)[4], const __half (*rows)[STRIDE], int column) {
-    uint32_t b[4];
-    load_matrices(b, square(rows, column));
-    mma_f16(c[0], a, b[0], b[1]);
-    mma_f16(c[1], a, b[2], b[3]);
-}
-
 /// Turns 16 x 16 sums into the first operand of another product.
 DEVICE void to_operand(uint32_t (&a)[4], const float (&c)[2][4]) {
 #pragma unroll
@@ -172,18 +177,21 @@ DEVICE void to_operand(uint32_t (&a)[4], const float (&c)[2][4]) {
 DEVICE int sum_row(int e) { return threadIdx.x % WARP / 4 + e / 2 * 8; }
 DEVICE int sum_column(int half, int e) { return half * 8 + threadIdx.x % 4 * 2 + e % 2; }
 
-/// A warp works out a chunk's mixing. `lower` is its own, for L.
+/// A warp works out a chunk's mixing. `lower` is its own, for the transpose of L.
 DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Triangle& lower, Mixing& mixing) {
     float key_key[2][4] = {}, query_key[2][4] = {};
 #pragma unroll
     for (int column = 0; column < WIDTH; column += 16) {
-        uint32_t k[4], q[4];
-        load_matrices(k, square(keys, column));
-        load_matrices(q, square(queries, column));
+        // Loading the keys a second time, as a first operand, costs less than moving their registers.
+        const int row = threadIdx.x % CHUNK, at = column + threadIdx.x % WARP / CHUNK * 8;
+        uint32_t k[4], q[4], b[4];
+        load_matrices(k, &keys[row][at]);
+        load_matrices(q, &queries[row][at]);
+        load_matrices(b, square(keys, column));
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            mma_f16(key_key[half], {k[0], k[2], k[1], k[3]}, k[2 * half], k[2 * half + 1]);
-            mma_f16(query_key[half], {q[0], q[2], q[1], q[3]}, k[2 * half], k[2 * half + 1]);
+            mma_f16(key_key[half], k, b[2 * half], b[2 * half + 1]);
+            mma_f16(query_key[half], q, b[2 * half], b[2 * half + 1]);
         }
     }
 #pragma unroll
@@ -192,7 +200,7 @@ DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Tri
         for (int e = 0; e < 4; ++e) {
             const int i = sum_row(e), j = sum_column(half, e);
             const float decay = fast_exp(__shfl_sync(~0u, gates.log_decay, i) - __shfl_sync(~0u, gates.log_decay, j));
-            lower[i][j] = __shfl_sync(~0u, gates.beta, i) * decay * key_key[half][e];
+            lower[j][i] = __shfl_sync(~0u, gates.beta, i) * decay * key_key[half][e];
             mixing.attend[i][j] = __float2half_rn(j <= i ? decay * query_key[half][e] : 0.f);
         }
     const float last = __shfl_sync(~0u, gates.log_decay, CHUNK - 1);
@@ -203,11 +211,11 @@ DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Tri
     if (j < CHUNK) {
         float solved[CHUNK];
 #pragma unroll
-        for (int i = 0; i < CHUNK; ++i) {
-            solved[i] = i == j ? gates.beta : 0.f;
+        for (int i = 0; i < CHUNK; ++i) solved[i] = i == j ? gates.beta : 0.f;
 #pragma unroll
-            for (int m = 0; m < i; ++m) solved[i] = fmaf(-lower[i][m], solved[m], solved[i]);
-        }
+        for (int m = 0; m < CHUNK; ++m)
+#pragma unroll
+            for (int i = m + 1; i < CHUNK; ++i) solved[i] = fmaf(-lower[m][i], solved[m], solved[i]);
 #pragma unroll
         for (int i = 0; i < CHUNK; ++i) mixing.solve[i][j] = __float2half_rn(solved[i]);
         mixing.decay_to[j] = fast_exp(gates.log_decay);
@@ -216,80 +224,99 @@ DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Tri
     __syncwarp();
 }
 
-/// A warp's 16 columns of a head's matrix, transposed and laid out as sums. They turn into an operand without leaving
-/// the registers, and are stored in that same order.
-struct Columns {
-    float sums[WIDTH / 16][2][4];
-
-    DEVICE static int place(int tile) { return (threadIdx.x / WARP * (WIDTH / 8) + tile) * WARP + threadIdx.x % WARP; }
-
-    /// The matrix before the chunk at index `first`.
-    DEVICE Columns(const Run& run, int head, int first) {
+/// Turns each of `TILES` sums into an operand and adds its product with B' to each of `c`. B is 16 rows of 16 values
+/// from `column` on.
+template <int TILES, int STRIDE>
+DEVICE void multiply(float (&c)[TILES][2][4], const float (&sums)[TILES][2][4], const __half (*rows)[STRIDE],
+                     int column) {
+    uint32_t a[4], b[4];
+    load_matrices(b, square(rows, column));
 #pragma unroll
-        for (int tile = 0; tile < WIDTH / 8; ++tile) {
-            const float4 loaded = first ? __ldcg(run.matrix(head) + place(tile)) : float4{};
-            float(&to)[4] = sums[tile / 2][tile % 2];
-            to[0] = loaded.x, to[1] = loaded.y, to[2] = loaded.z, to[3] = loaded.w;
-        }
+    for (int tile = 0; tile < TILES; ++tile) {
+        to_operand(a, sums[tile]);
+        mma_f16(c[tile][0], a, b[0], b[1]);
+        mma_f16(c[tile][1], a, b[2], b[3]);
+    }
+}
+
+/// A warp's `16 * TILES` columns of a head's matrix, transposed and laid out as sums. They turn into an operand without
+/// leaving the registers, and are stored in that same order. The block's first warps hold them all.
+template <int TILES>
+struct Columns {
+    static constexpr int GROUPS = WIDTH / 16, THREADS = WIDTH / (16 * TILES) * WARP;
+    using Sums = float[TILES][2][4];
+
+    /// By groups of 16 key dimensions.
+    Sums sums[GROUPS];
+
+    /// Calls `visit(tile, half, e)` for each of `Sums`.
+    template <typename Visit>
+    DEVICE static void each(Visit visit) {
+#pragma unroll
+        for (int i = 0; i < 8 * TILES; ++i) visit(i / 8, i / 4 % 2, i % 4);
     }
 
-    DEVICE void store(const Run& run, int head) const {
+    /// Calls `visit` with each four sums and their place in the stored matrix.
+    template <typename Visit>
+    DEVICE void each_stored(float4* matrix, Visit visit) {
+        float4* own = matrix + threadIdx.x / WARP * (TILES * GROUPS * 2 * WARP) + threadIdx.x % WARP;
 #pragma unroll
-        for (int tile = 0; tile < WIDTH / 8; ++tile) {
-            const float(&from)[4] = sums[tile / 2][tile % 2];
-            run.matrix(head)[place(tile)] = float4{from[0], from[1], from[2], from[3]};
-        }
+        for (int i = 0; i < TILES * GROUPS * 2; ++i) visit(sums[i / 2 % GROUPS][i / 2 / GROUPS][i % 2], own + i * WARP);
+    }
+
+    /// Loads the matrix before the chunk at index `first`.
+    DEVICE void load(float4* matrix, int first) {
+        each_stored(matrix, [&](float(&to)[4], const float4* from) {
+            const float4 loaded = first ? __ldcg(from) : float4{};
+            to[0] = loaded.x, to[1] = loaded.y, to[2] = loaded.z, to[3] = loaded.w;
+        });
+    }
+
+    DEVICE void store(float4* matrix) {
+        each_stored(matrix, [](const float(&from)[4], float4* to) { *to = {from[0], from[1], from[2], from[3]}; });
     }
 
     /// Writes these columns of a chunk's O, and if the chunk `is_whole` moves on past it.
     DEVICE void step(const HeadRow* queries, const HeadRow* keys, const HeadRow* values, const Mixing& mixing,
                      bool is_whole, OutputRow* outputs) {
-        const int own = threadIdx.x / WARP * 16;
-        float recalled[2][4] = {}, output[2][4] = {}, change[2][4] = {};
-        uint32_t a[4], b[4];
+        const int own = threadIdx.x / WARP * 16 * TILES;
+        Sums recalled = {}, output = {}, change = {};
+        uint32_t halves[TILES][4];
 #pragma unroll
-        for (int group = 0; group < WIDTH / 16; ++group) {
-            to_operand(a, sums[group]);
-            multiply(recalled, a, keys, 16 * group);
-            multiply(output, a, queries, 16 * group);
+        for (int tile = 0; tile < TILES; ++tile)
+            load_matrices_transposed(halves[tile], square(values, own + 16 * tile));
+#pragma unroll
+        for (int group = 0; group < GROUPS; ++group) {
+            multiply(recalled, sums[group], keys, 16 * group);
+            multiply(output, sums[group], queries, 16 * group);
         }
-        load_matrices_transposed(b, square(values, own));
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-#pragma unroll
-            for (int e = 0; e < 4; ++e) {
-                const float2 pair = unpack_halves(b[2 * half + e / 2]);
-                const float decay = mixing.decay_to[sum_column(half, e)];
-                recalled[half][e] = fmaf(-decay, recalled[half][e], e % 2 ? pair.y : pair.x);
-                output[half][e] *= decay;
-            }
-        to_operand(a, recalled);
-        multiply(change, a, mixing.solve, 0);
-        to_operand(a, change);
-        multiply(output, a, mixing.attend, 0);
+        each([&](int tile, int half, int e) {
+            const float2 pair = unpack_halves(halves[tile][2 * half + e / 2]);
+            const float decay = mixing.decay_to[sum_column(half, e)];
+            recalled[tile][half][e] = fmaf(-decay, recalled[tile][half][e], e % 2 ? pair.y : pair.x);
+            output[tile][half][e] *= decay;
+        });
+        multiply(change, recalled, mixing.solve, 0);
+        multiply(output, change, mixing.attend, 0);
         if (is_whole) advance(keys, mixing, change);
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-#pragma unroll
-            for (int e = 0; e < 4; ++e) outputs[sum_column(half, e)][own + sum_row(e)] = output[half][e];
+        each([&](int tile, int half, int e) {
+            outputs[sum_column(half, e)][own + 16 * tile + sum_row(e)] = output[tile][half][e];
+        });
     }
 
-    DEVICE void advance(const HeadRow* keys, const Mixing& mixing, float (&change)[2][4]) {
-        uint32_t a[4], b[4];
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-#pragma unroll
-            for (int e = 0; e < 4; ++e) change[half][e] *= mixing.decay_from[sum_column(half, e)];
-        to_operand(a, change);
+    DEVICE void advance(const HeadRow* keys, const Mixing& mixing, Sums& change) {
+        each([&](int tile, int half, int e) { change[tile][half][e] *= mixing.decay_from[sum_column(half, e)]; });
         const float decay = mixing.decay_to[CHUNK - 1];
 #pragma unroll
-        for (int group = 0; group < WIDTH / 16; ++group) {
+        for (int group = 0; group < GROUPS; ++group) {
+            uint32_t a[4], b[4];
             load_matrices_transposed(b, square(keys, 16 * group));
+            each([&](int tile, int half, int e) { sums[group][tile][half][e] *= decay; });
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-#pragma unroll
-                for (float& sum : sums[group][half]) sum *= decay;
-                mma_f16(sums[group][half], a, b[half], b[2 + half]);
+            for (int tile = 0; tile < TILES; ++tile) {
+                to_operand(a, change[tile]);
+                mma_f16(sums[group][tile][0], a, b[0], b[2]);
+                mma_f16(sums[group][tile][1], a, b[1], b[3]);
             }
         }
     }
@@ -298,58 +325,54 @@ struct Columns {
 /// The gated norm. Half a warp takes a row, and each thread a piece of it.
 struct Finisher {
     float4 norm[2];
-    uint4 gates;
-    /// Where the loaded row's piece is among gates and outputs, if the row belongs to the run.
-    size_t piece;
-    bool is_wanted;
 
     DEVICE explicit Finisher(const Gdn& op) {
         const float4* weights = reinterpret_cast<const float4*>(op.norm) + threadIdx.x % PIECES * 2;
         norm[0] = __ldg(weights), norm[1] = __ldg(weights + 1);
     }
 
-    DEVICE void load(const Run& run, int index, uint32_t head) {
-        piece = run.row(index) * (run.op.value_heads * PIECES) + (head * PIECES + threadIdx.x % PIECES);
-        is_wanted = index >= run.start && index < run.end;
-        gates = is_wanted ? __ldcg(reinterpret_cast<const uint4*>(run.op.gate) + piece) : uint4{};
+    /// Where the thread's piece of a row's head is among gates and outputs.
+    DEVICE static size_t piece(const Run& run, int index, uint32_t head) {
+        return run.row(index) * (run.op.value_heads * PIECES) + (head * PIECES + threadIdx.x % PIECES);
     }
 
-    DEVICE void store(const Gdn& op, const OutputRow& row) const {
-        const float4* from = reinterpret_cast<const float4*>(row) + threadIdx.x % PIECES * 2;
-        const float4 low = from[0], high = from[1];
-        const float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-        const float weights[] = {norm[0].x, norm[0].y, norm[0].z, norm[0].w,
-                                 norm[1].x, norm[1].y, norm[1].z, norm[1].w};
-        float squares = 0.f;
-#pragma unroll
-        for (const float value : values) squares = fmaf(value, value, squares);
+    DEVICE uint4 finish(const Gdn& op, const OutputRow& row, uint4 gates) const {
+        const float4* values = reinterpret_cast<const float4*>(row) + threadIdx.x % PIECES * 2;
+        const auto gated = [&](int half, uint32_t low, uint32_t high) {
+            const float2 a = unpack_halves(low), b = unpack_halves(high);
+            const float4 open{fast_sigmoid(a.x), fast_sigmoid(a.y), fast_sigmoid(b.x), fast_sigmoid(b.y)};
+            return values[half] * norm[half] * (op.silu_gate ? open * float4{a.x, a.y, b.x, b.y} : open);
+        };
+        const float squares = add_dot(0.f, values[0], values[0]) + add_dot(0.f, values[1], values[1]);
         // Queries were left sqrt(WIDTH) times too long, which suits f16 and changes only the weight of epsilon.
         const float scale = rsqrtf(fmaf(warp_sum<PIECES>(squares), 1.f / WIDTH, op.epsilon * WIDTH));
-        const auto gated = [&](int at, float gate) {
-            return values[at] * scale * weights[at] * fast_sigmoid(gate) * (op.silu_gate ? gate : 1.f);
-        };
-        const auto pair = [&](int at, uint32_t packed) {
-            const float2 gate = unpack_halves(packed);
-            return pack_halves(gated(at, gate.x), gated(at + 1, gate.y));
-        };
-        const uint4 result{pair(0, gates.x), pair(2, gates.y), pair(4, gates.z), pair(6, gates.w)};
-        if (is_wanted) reinterpret_cast<uint4*>(op.output)[piece] = result;
+        const float4 low = gated(0, gates.x, gates.y) * scale, high = gated(1, gates.z, gates.w) * scale;
+        return {pack_halves(low.x, low.y), pack_halves(low.z, low.w), pack_halves(high.x, high.y),
+                pack_halves(high.z, high.w)};
     }
 };
 
-/// The first `threads` of a block copy their head's share of the run's last rows to the ring.
-DEVICE void remember(const Run& run, int head, int threads) {
-    const int first = max(run.start, run.end - int(GDN_RING_ROWS)), heads = run.op.value_heads;
-    for (int at = threadIdx.x; at < (run.end - first) * 3 * PIECES; at += threads) {
-        const int index = first + at / (3 * PIECES), part = at / PIECES % 3, piece = at % PIECES;
-        __half* slot = run.remembered(index);
-        if (part == 2 && piece < 2)
-            slot[run.channels() + piece * heads + head] =
-                (piece ? run.op.beta : run.op.alpha)[run.row(index) * heads + head];
-        if (part < 2 && head >= run.op.key_heads) continue;
-        const int channel = run.channel(head, part) + piece * PIECE;
-        *reinterpret_cast<uint4*>(slot + channel) = __ldcg(reinterpret_cast<const uint4*>(run.qkv(index) + channel));
-    }
+/// The first `THREADS` of a block share out a head's query, key and value in rows `from..to`, and call
+/// `visit(index, part, piece, channel)` for each piece.
+template <int THREADS, typename Visit>
+DEVICE void each_piece(const Run& run, int head, int from, int to, Visit visit) {
+    constexpr int ROW_PIECES = 3 * PIECES, ROWS = THREADS / ROW_PIECES;
+    const int part = threadIdx.x / PIECES % 3, piece = threadIdx.x % PIECES;
+    const int channel = run.channel(head, part) + piece * PIECE;
+    if (threadIdx.x >= ROWS * ROW_PIECES) return;
+#pragma unroll 1
+    for (int index = from + threadIdx.x / ROW_PIECES; index < to; index += ROWS) visit(index, part, piece, channel);
 }
+
+/// Stores a head's share of the run's last `qkv` rows in the ring. `source` takes the arguments of `each_piece`.
+template <int THREADS, typename Source>
+DEVICE void remember(const Run& run, int head, Source source) {
+    each_piece<THREADS>(run, head, run.first_remembered(), run.end, [&](int index, int part, int piece, int channel) {
+        if (part == 2 || head < run.op.key_heads)
+            *reinterpret_cast<uint4*>(run.remembered(index) + channel) = source(index, part, piece, channel);
+    });
+}
+
+void launch_prompt(const Gdn& op, Launch& launch);
 
 }  // namespace gdn

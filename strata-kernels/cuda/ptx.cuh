@@ -27,15 +27,20 @@ DEVICE void wait_for_inputs() {
 #endif
 }
 
+/// A barrier for the whole block that, unlike `__syncthreads`, its warps may reach in different branches.
+DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 /// Starts fetching a range into L2, shared between `threads` callers. It starts and ends on multiples of 16 bytes.
 DEVICE void prefetch(const void* start, uint32_t bytes, uint32_t thread, uint32_t threads) {
     const char* from = static_cast<const char*>(start);
 #if __CUDA_ARCH__ >= 900
     constexpr uint32_t PIECE = 4096;
+#pragma unroll 1
     for (uint32_t at = thread * PIECE; at < bytes; at += threads * PIECE)
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + at), "r"(min(PIECE, bytes - at)));
 #else
     constexpr uint32_t PIECE = 128;
+#pragma unroll 1
     for (uint32_t at = thread * PIECE; at < bytes; at += threads * PIECE)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
 #endif

@@ -27,12 +27,7 @@ DEVICE float score_of(Key key) {
     return __uint_as_float(bits >> 31 ? bits ^ 0x80000000u : ~bits);
 }
 
-/// e to the `score` in fixed point, so that sums are the same in any order and on either device.
-using Mass = unsigned long long;
-constexpr float MASS_UNIT = float(1ull << 38);
-DEVICE Mass mass(float score) { return Mass(exact_exp(score) * MASS_UNIT); }
-
-/// Further below the best than this, a token has no mass.
+/// Further below the best than this, in units of the temperature, a whole vocabulary weighs under a millionth.
 constexpr float REACH = 27.f;
 
 /// SplitMix64's finaliser.
@@ -157,7 +152,7 @@ struct Keys {
 
     DEVICE Key at(uint32_t token) const { return key_of(logits[token], token); }
 
-    /// Calls `visit` in some thread with each allowed key from `floor` up.
+    /// Calls `visit` in some thread with each allowed key from `floor` up, and its score.
     template <typename Visit>
     DEVICE void for_each(Key floor, Visit visit) const {
         constexpr int IN_FLIGHT = 4;
@@ -181,16 +176,18 @@ struct Keys {
 #pragma unroll
                     for (uint32_t j = 0; j < 4; ++j)
                         if (const Key key = key_of(four[j], tokens[i] + j); key >= floor && tokens[i] + j < vocabulary)
-                            visit(key);
+                            visit(key, four[j]);
                 }
             }
         }
     }
 
-    DEVICE Mass mass_from(Key floor, float best, float temperature) const {
-        Mass sum = 0;
+    /// The probability of the keys from `floor` up, as a multiple of the best one's.
+    DEVICE float mass_from(Key floor, float best, float temperature) const {
+        const float sharpness = fminf(1.f / temperature, FLT_MAX);
+        float sum = 0.f;
         floor = larger(floor, key_of(best - REACH * temperature, ~0u));
-        for_each(floor, [&](Key key) { sum += mass((score_of(key) - best) / temperature); });
+        for_each(floor, [&](Key, float score) { sum += fast_exp((score - best) * sharpness); });
         return block_sum(sum);
     }
 
@@ -199,7 +196,7 @@ struct Keys {
         Key floor = 0;
         for (Key bit = Key(1) << 63; bit; bit >>= 1) {
             uint32_t found = 0;
-            for_each(floor | bit, [&](Key) { ++found; });
+            for_each(floor | bit, [&](Key, float) { ++found; });
             found = block_sum(found);
             if (found >= count) floor |= bit;
             if (found == count) break;
@@ -235,7 +232,7 @@ struct Keys {
         __shared__ uint32_t found_count;
         if (threadIdx.x == 0) found_count = 0;
         for (Key floor = rough_floor(count);;) {
-            for_each(floor, [&](Key key) {
+            for_each(floor, [&](Key key, float) {
                 if (const uint32_t at = atomicAdd(&found_count, 1u); at < THREADS) found[at] = key;
             });
             __syncthreads();
@@ -256,28 +253,28 @@ struct Keys {
     }
 };
 
-DEVICE bool passes_top_p(const Sampling& entry, Mass above, Mass total) {
-    return entry.top_p >= 1.f || float(above) < entry.top_p * float(total);
+DEVICE bool passes_top_p(const Sampling& entry, float above, float total) {
+    return entry.top_p >= 1.f || above < entry.top_p * total;
 }
 
-DEVICE bool passes_min_p(const Sampling& entry, float score) { return exact_exp(score) >= entry.min_p; }
+DEVICE bool passes_min_p(const Sampling& entry, float score) { return fast_exp(score) >= entry.min_p; }
 
 /// Draws from the first `count` of `top`, which has a thread for each.
 DEVICE uint32_t draw_listed(const Sampling& entry, const Key* top, uint32_t count) {
-    __shared__ Mass masses[THREADS];
+    __shared__ float masses[THREADS];
     const uint32_t rank = threadIdx.x;
     Key noisy = 0;
     float score = 0.f;
     if (rank < count) {
         score = (score_of(top[rank]) - score_of(top[0])) / entry.temperature;
-        masses[rank] = mass(score);
+        masses[rank] = fast_exp(score);
         noisy = with_noise(entry, top[rank]);
     }
     __syncthreads();
     if (rank > 0 && rank < count) {
-        Mass above = 0, total = 0;
+        float above = 0.f, total = 0.f;
         for (uint32_t other = 0; other < count; ++other)
-            total += masses[other], above += other < rank ? masses[other] : 0;
+            total += masses[other], above += other < rank ? masses[other] : 0.f;
         if (!passes_top_p(entry, above, total) || !passes_min_p(entry, score)) noisy = 0;
     }
     return token_of(block_max(noisy));
@@ -288,16 +285,16 @@ DEVICE uint32_t draw_listed(const Sampling& entry, const Key* top, uint32_t coun
 DEVICE uint32_t draw_widely(const Sampling& entry, const Keys& keys, const Key* winners, Key best) {
     Key floor = entry.top_k ? keys.exact_floor(entry.top_k) : 0;
     const auto mass_from = [&](Key from) {
-        return entry.top_p < 1.f ? keys.mass_from(from, score_of(best), entry.temperature) : 0;
+        return entry.top_p < 1.f ? keys.mass_from(from, score_of(best), entry.temperature) : 0.f;
     };
-    const Mass total = mass_from(floor);
+    const float total = mass_from(floor);
     for (bool is_noted = draws_from_all(entry);; is_noted = false) {
         Key winner = 0;
         if (is_noted)
             for (uint32_t group = threadIdx.x; group < keys.groups; group += THREADS)
                 winner = larger(winner, winners[group]);
         else
-            keys.for_each(floor, [&](Key key) { winner = larger(winner, with_noise(entry, key)); });
+            keys.for_each(floor, [&](Key key, float) { winner = larger(winner, with_noise(entry, key)); });
         const Key key = keys.at(token_of(block_max(winner)));
         const float score = (score_of(key) - score_of(best)) / entry.temperature;
         if (key == best || (passes_min_p(entry, score) && passes_top_p(entry, mass_from(key + 1), total)))
@@ -307,7 +304,7 @@ DEVICE uint32_t draw_widely(const Sampling& entry, const Keys& keys, const Key* 
 }
 
 DEVICE void report(const Keys& keys, const Key* top, uint32_t count, uint32_t token, Logprobs& logprobs) {
-    const float best = count ? score_of(top[0]) : 0.f, total = logf(float(keys.mass_from(0, best, 1.f)) / MASS_UNIT);
+    const float best = count ? score_of(top[0]) : 0.f, total = logf(keys.mass_from(0, best, 1.f));
     if (const uint32_t rank = threadIdx.x; rank < MAX_ALTERNATIVES) {
         logprobs.tokens[rank] = rank < count ? token_of(top[rank]) : 0;
         logprobs.values[rank] = rank < count ? score_of(top[rank]) - best - total : 0.f;

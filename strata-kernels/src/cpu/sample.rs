@@ -172,7 +172,7 @@ fn draw(tokens: &[Candidate], entry: &Sampling) -> Candidate {
     winner
 }
 
-/// e to the `score` in fixed point, so that sums are the same in any order and on either device.
+/// e to the `score` in fixed point, so that sums are the same in any order, and vectorise.
 #[inline(always)]
 fn mass(score: f32) -> u64 {
     (exp(score) * MASS_UNIT) as u64
