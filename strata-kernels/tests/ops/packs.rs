@@ -1,9 +1,10 @@
 //! Packs, the 8-bit quantiser, and the CPU's instruction sets.
 
-use strata_kernels::matmul::{Block, InstructionSet, PackedMatrix};
+use strata_kernels::matmul::{Block, ExpertShape, InstructionSet, PackedMatrix};
 use strata_kernels::{Format, pack};
 
 use crate::kit::{Rig, assert_close, assert_same};
+use crate::weights::{Weights, sigmoid};
 
 fn decoded(format: Format, blocks: &[u8]) -> Vec<f32> {
     let mut weights = vec![0.0; blocks.len() / format.block_bytes() * format.block_weights()];
@@ -116,4 +117,21 @@ fn extreme_codes_overflow_no_instruction_set() {
             assert_same(&matrix.multiply(set, rows.as_flattened()), &portable, &format!("{format}, {set}"));
         }
     }
+}
+
+#[test]
+fn an_expert_on_quantised_rows_matches_its_formula() {
+    let (rig, width, hidden, mut blob) = (Rig::cpu(), 256, 96, Vec::new());
+    let sizes = [(Format::IQ2_S, width, hidden), (Format::Q3_K, width, hidden), (Format::Q5_1, hidden, width)];
+    let weights = sizes.map(|(format, inputs, outputs)| Weights::random(&rig, format, inputs, outputs));
+    let [gate, up, down] = weights.each_ref().map(|weights| weights.append_to(&mut blob));
+    let shape = ExpertShape { width, hidden, gate, up, down };
+    assert_eq!(shape.blob_bytes(), blob.len());
+
+    let input = rig.random(50 * width, 1.0);
+    let blocks: Vec<_> = input.as_chunks().0.iter().map(Block::quantise).collect();
+    let actual = shape.run(InstructionSet::best(), &blob, &blocks.chunks(width / 64).collect::<Vec<_>>());
+    let products = weights[0].multiply(&input).into_iter().zip(weights[1].multiply(&input));
+    let expected = weights[2].multiply(&products.map(|(gate, up)| gate * sigmoid(gate) * up).collect::<Vec<_>>());
+    assert_close(&actual.into_iter().map(f32::from).collect::<Vec<_>>(), &expected, 2e-2, "an expert");
 }

@@ -21,7 +21,7 @@ use super::vector::vectorised;
 use crate::ops::{Activation, Attention, PAGE_TOKENS, Row};
 use crate::pack::ROWS as LANES;
 use head::Rotation;
-use softmax::{Partial, Queries, SPLIT_TOKENS, Split};
+use softmax::{Partial, Queries, SPLIT_TOKENS, Split, merge};
 
 /// Rows that attend densely share their reading of the cache, until they have this many queries a KV head.
 const BUNDLE_QUERIES: usize = 3 * LANES;
@@ -145,18 +145,15 @@ impl Layer<'_> {
             queries
         };
         let queries: Vec<_> = (0..op.kv_heads as usize).map(group_queries).collect();
-        let groups = self.attend_splits(last, &queries, &tokens);
+        let splits = self.attend_splits(last, &queries, &tokens);
+        let groups: Vec<_> = splits.chunks(splits.len() / queries.len()).collect();
         vectorised(
             #[inline(always)]
             || {
                 for (index, output) in output.chunks_mut(width).enumerate() {
                     let (row, head) = (index / heads, index % heads);
                     let place = row * group + head % group;
-                    let (partial, lane) = (&groups[head / group][place / LANES], place % LANES);
-                    let factor = partial.total[lane].recip();
-                    for (value, sums) in output.iter_mut().zip(&partial.sums) {
-                        *value = sums.0[lane] * factor;
-                    }
+                    merge(groups[head / group].iter().map(|split| &split[place / LANES]), place % LANES, output);
                     for (value, &gate) in output.iter_mut().zip(query_and_gates(row, head).1) {
                         *value *= sigmoid(gate);
                     }
@@ -165,10 +162,10 @@ impl Layer<'_> {
         );
     }
 
-    /// One softmax over `tokens` for each of each KV head's `queries`, from the cache of the row `at`.
+    /// For each KV head in turn, the partials of its `queries` over each split of `tokens`, which the row `at` lists.
     fn attend_splits(&self, at: usize, queries: &[Vec<Queries>], tokens: &[u32]) -> Vec<Vec<Partial>> {
         let count = tokens.len().div_ceil(SPLIT_TOKENS);
-        let mut splits = team::map(queries.len() * count, |task| {
+        team::map(queries.len() * count, |task| {
             let (kv_head, first) = (task / count, task % count * SPLIT_TOKENS);
             let tokens = tokens[first..].iter().take(SPLIT_TOKENS);
             let entries = tokens.map(|&token| self.cache_entry(&self.rows[at], kv_head, token));
@@ -179,22 +176,6 @@ impl Layer<'_> {
             let (queries, mut partials) = (&queries[kv_head], Vec::new());
             InstructionSet::best().run(Split { queries, entries: &entries, first, partials: &mut partials });
             partials
-        });
-        splits.chunks_mut(count).map(merge_in_order).collect()
+        })
     }
-}
-
-fn merge_in_order(splits: &mut [Vec<Partial>]) -> Vec<Partial> {
-    let mut merged = std::mem::take(&mut splits[0]);
-    vectorised(
-        #[inline(always)]
-        || {
-            for split in &splits[1..] {
-                for (merged, partial) in merged.iter_mut().zip(split) {
-                    merged.merge(partial);
-                }
-            }
-        },
-    );
-    merged
 }

@@ -15,34 +15,34 @@ pub(super) const SPLIT_TOKENS: usize = 128;
 pub(super) struct Queries {
     /// One vector for each value of the head, already scaled.
     pub(super) values: Vec<Vector>,
-    /// How many of the listed tokens each attends to.
+    /// How many of the listed tokens each attends to. Lanes with a count of zero come last, and are unused.
     pub(super) counts: [u32; LANES],
 }
 
 /// Their softmax over some of the tokens, not yet divided by its total.
 pub(super) struct Partial {
     largest: [f32; LANES],
-    pub(super) total: [f32; LANES],
-    pub(super) sums: Vec<Vector>,
+    total: [f32; LANES],
+    /// Query by query. Another thread reads them, so unused lanes are left out.
+    sums: Vec<f32>,
 }
 
-impl Partial {
-    /// Takes in the tokens of another.
-    #[inline(always)]
-    pub(super) fn merge(&mut self, other: &Partial) {
-        let (mut own_factors, mut factors) = ([0.0; LANES], [0.0; LANES]);
-        for lane in 0..LANES {
-            let largest = self.largest[lane].max(other.largest[lane]);
-            (own_factors[lane], factors[lane]) =
-                (exp(self.largest[lane] - largest), exp(other.largest[lane] - largest));
-            self.total[lane] = other.total[lane].mul_add(factors[lane], self.total[lane] * own_factors[lane]);
-            self.largest[lane] = largest;
+/// Joins the splits of one query in order. A split that it does not reach changes no bit.
+#[inline(always)]
+pub(super) fn merge<'a>(splits: impl Iterator<Item = &'a Partial> + Clone, lane: usize, output: &mut [f32]) {
+    let largest = splits.clone().map(|split| split.largest[lane]).fold(f32::MIN, f32::max);
+    let (mut total, width) = (0.0, output.len());
+    output.fill(0.0);
+    for split in splits {
+        let factor = exp(split.largest[lane] - largest);
+        total = factor.mul_add(split.total[lane], total);
+        for (value, sum) in output.iter_mut().zip(&split.sums[lane * width..]) {
+            *value = factor.mul_add(*sum, *value);
         }
-        for (own, other) in self.sums.iter_mut().zip(&other.sums) {
-            for lane in 0..LANES {
-                own.0[lane] = other.0[lane].mul_add(factors[lane], own.0[lane] * own_factors[lane]);
-            }
-        }
+    }
+    let inverse = total.recip();
+    for value in output {
+        *value *= inverse;
     }
 }
 
@@ -85,15 +85,22 @@ impl Kernel for Split<'_> {
         }
         for (queries, scores) in self.queries.iter().zip(scores.chunks_mut(tokens)) {
             let (largest, total) = exponentiate(scores, self.first as u32, &queries.counts);
-            self.partials.push(Partial { largest, total, sums: vec![Vector::default(); width] });
+            let used = queries.counts.partition_point(|&count| count > 0);
+            self.partials.push(Partial { largest, total, sums: vec![0.0; used * width] });
         }
-        for (piece, entries) in self.entries.chunks(SPAN).enumerate() {
-            for start in (0..width).step_by(SPAN) {
+        let mut sums = vec![[Vector::default(); SPAN]; self.queries.len()];
+        for start in (0..width).step_by(SPAN) {
+            for (piece, entries) in self.entries.chunks(SPAN).enumerate() {
                 widen::<V>(entries, width + start, &mut blocks);
-                for (partial, weights) in self.partials.iter_mut().zip(scores.chunks(tokens)) {
-                    let weights = &weights[piece * SPAN..][..entries.len()];
-                    add_products::<V, true>(weights, &blocks, &mut partial.sums[start..][..SPAN]);
+                for (sums, weights) in sums.iter_mut().zip(scores.chunks(tokens)) {
+                    add_products::<V, true>(&weights[piece * SPAN..][..entries.len()], &blocks, sums);
                 }
+            }
+            for (partial, sums) in self.partials.iter_mut().zip(&mut sums) {
+                for (lane, values) in partial.sums.chunks_mut(width).enumerate() {
+                    values[start..].iter_mut().zip(&*sums).for_each(|(value, sum)| *value = sum.0[lane % LANES]);
+                }
+                sums.fill(Vector::default());
             }
         }
     }
