@@ -1,6 +1,6 @@
 // The dense product's main loop on Hopper. A third warpgroup copies activations and packed weights into the ring, and
-// runs on into the next patch. The other two decode a tile while wgmma multiplies the one before it. No barrier spans
-// the block, so they drift apart and fill each other's gaps.
+// runs on into the next patch. No barrier spans the block, so the other two drift apart, and one decodes while
+// the other multiplies.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -18,7 +18,9 @@ __host__ __device__ constexpr int stage_bytes(int rows) { return rows * STAGE_RO
 
 __host__ __device__ constexpr int stage_count(int rows) { return 192 * 1024 / stage_bytes(rows); }
 
-constexpr size_t shared_bytes(int rows) { return stage_count(rows) * stage_bytes(rows) + SWIZZLE_BYTES; }
+constexpr size_t shared_bytes(int rows) {
+    return stage_count(rows) * (stage_bytes(rows) + 2 * sizeof(uint64_t)) + SWIZZLE_BYTES;
+}
 
 /// Readies the map for patches of `rows` rows. Values outside the input then read as zero.
 inline cudaError_t describe_input(Dense& dense, uint32_t rows) {
@@ -45,66 +47,73 @@ DEVICE void sync_group() { sync_some<GROUP_THREADS>(1 + threadIdx.x / GROUP_THRE
 template <int ROWS>
 class Pipeline {
   public:
-    DEVICE Pipeline(const Dense& dense, uint8_t* memory)
-        : dense(dense), stages(memory + -shared_address(memory) % SWIZZLE_BYTES) {
+    DEVICE Pipeline(const Dense& dense, uint8_t* memory) : dense(dense), stages(align_shared(memory)) {
         if (threadIdx.x < STAGES) {
             full(threadIdx.x).initialise(GROUP_THREADS + 1);
-            empty(threadIdx.x).initialise(DENSE_WARPS);
+            empty(threadIdx.x).initialise(dense.warps);
         }
         __syncthreads();
     }
 
-    /// Has the multiplying warps call `work` for each of the block's patches.
-    template <typename Work>
-    DEVICE void run(Work work) {
-        if (__shfl_sync(~0u, threadIdx.x >= DENSE_THREADS, 0)) {
-            give_registers<40>();
-            wait_for_inputs();
-            dense.each_patch<ROWS>([&](const Patch& patch) { fill(patch); });
-        } else {
+    /// Waits for the inputs, and tells whether this warp multiplies. The others have done their work when it returns.
+    DEVICE bool take_role(uint32_t warp) {
+        if (warp < DENSE_WARPS) {
             take_registers<232>();
             wait_for_inputs();
-            dense.each_patch<ROWS>(work);
+            return warp < dense.warps;
         }
+        give_registers<40>();
+        wait_for_inputs();
+#pragma unroll 1
+        for (uint32_t index = blockIdx.x; index < dense.patches(); index += gridDim.x) fill(dense.patch(index, ROWS));
+        return false;
     }
 
     DEVICE void multiply(const Patch& patch, const Strip& strip, PatchSums<ROWS>& sums) {
-        const uint32_t lane = threadIdx.x % WARP, slot = ROW_BYTES + threadIdx.x / WARP * SLOT_BYTES;
-        uint32_t held[4][4] = {}, previous = 0;
-#pragma unroll 1
-        for (uint32_t tile = patch.first_tile; tile < patch.end_tile;
-             ++tile, previous = cursor.stage, cursor.advance()) {
-            const uint8_t* const stage = stages + cursor.stage * stage_bytes(ROWS);
-            full(cursor.stage).wait(cursor.parity);
-            uint32_t weights[4][4];
-            dispatch_format(strip.format, [&]<Format F>() {
-                if constexpr (Tile<F>::bytes <= SLOT_BYTES)
-                    decode_halves<F>(Tile<F>::load(stage + slot, 0, 1, lane), tile, lane, weights);
-                else
-                    decode_halves<F>(Tile<F>::load(strip.bytes, tile, dense.tiles(), lane), tile, lane, weights);
-            });
-            wait_for_wgmma(sums);
-#pragma unroll
-            for (int i = 0; i < 16; ++i) overwrite(held[i / 4][i % 4], weights[i / 4][i % 4], dense.zero);
-            if (tile != patch.first_tile && lane == 0) empty(previous).arrive();
-            begin_wgmma();
-#pragma unroll
-            for (int j = 0; j < 4; ++j) wgmma_f16(sums, held[j], describe_rows(stage) + 2 * j);
-            commit_wgmma();
-        }
+        // Fixes the registers of the sums ahead of the switch. Otherwise the assembler serialises every wgmma.
+        begin_wgmma();
         wait_for_wgmma(sums);
-        if (lane == 0) empty(previous).arrive();
+        // So does a call, and the lambda for `dispatch_format` would be too large to be sure of being inlined.
+        switch (strip.format) {
+#define MULTIPLY_CASE(name, ...) \
+    case FORMAT_##name:          \
+        return multiply<FORMAT_##name>(patch, strip, sums);
+            FOR_EACH_FORMAT(MULTIPLY_CASE)
+#undef MULTIPLY_CASE
+        }
     }
 
   private:
     static constexpr int STAGES = stage_count(ROWS), ROW_BYTES = ROWS * STAGE_ROW_BYTES;
 
-    DEVICE static PhaseBarrier& full(uint32_t stage) {
-        __shared__ PhaseBarrier barriers[2 * STAGES];
-        return barriers[stage];
+    /// Decoding the next tile while this one is multiplied gains nothing, since the other group fills the wait.
+    template <Format F>
+    DEVICE void multiply(const Patch& patch, const Strip& strip, PatchSums<ROWS>& sums) {
+        const uint32_t lane = threadIdx.x % WARP, slot = ROW_BYTES + threadIdx.x / WARP * SLOT_BYTES;
+        uint32_t tile = patch.first_tile;
+#pragma unroll 1
+        do {
+            const uint8_t* const stage = stages + cursor.stage * stage_bytes(ROWS);
+            full(cursor.stage).wait(cursor.parity);
+            uint32_t weights[4][4];
+            if constexpr (Tile<F>::bytes <= SLOT_BYTES)
+                decode_halves<F>(Tile<F>::load(stage + slot, 0, 1, lane), tile, lane, weights);
+            else
+                decode_halves<F>(Tile<F>::load(strip.bytes, tile, dense.tiles(), lane), tile, lane, weights);
+            begin_wgmma();
+#pragma unroll
+            for (int j = 0; j < 4; ++j) wgmma_f16(sums, weights[j], describe_rows(stage) + 2 * j);
+            wait_for_wgmma(sums);
+            if (lane == 0) empty(cursor.stage).arrive();
+            cursor.advance();
+        } while (++tile < patch.end_tile);
     }
 
-    DEVICE static PhaseBarrier& empty(uint32_t stage) { return full(STAGES + stage); }
+    DEVICE PhaseBarrier& full(uint32_t stage) const {
+        return reinterpret_cast<PhaseBarrier*>(stages + STAGES * stage_bytes(ROWS))[stage];
+    }
+
+    DEVICE PhaseBarrier& empty(uint32_t stage) const { return full(STAGES + stage); }
 
     /// A slot is laid out as a strip of one tile, so the scales that four tiles share follow it.
     DEVICE void fill(const Patch& patch) {
@@ -113,7 +122,7 @@ class Pipeline {
         const Strip strip = dense.strip(patch.first_strip + number);
         uint32_t tile_bytes = 0, shared_bytes = 0;
         dispatch_format(strip.format, [&]<Format F>() {
-            if (Tile<F>::bytes <= SLOT_BYTES)
+            if (Tile<F>::bytes <= SLOT_BYTES && number < dense.warps)
                 tile_bytes = Tile<F>::bytes, shared_bytes = 16 * layout_of(F).block_scale_bytes;
         });
         const uint8_t* const shared_scales = strip.bytes + dense.tiles() * tile_bytes + first;

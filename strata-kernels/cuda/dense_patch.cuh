@@ -10,7 +10,8 @@
 #include "tile.cuh"
 
 /// The warps that multiply. They form two *groups*, which are warpgroups on Hopper.
-constexpr int DENSE_WARPS = 8, DENSE_THREADS = DENSE_WARPS * WARP, GROUP_THREADS = DENSE_THREADS / 2;
+constexpr int GROUP_WARPS = 4, DENSE_WARPS = 2 * GROUP_WARPS;
+constexpr int GROUP_THREADS = GROUP_WARPS * WARP, DENSE_THREADS = DENSE_WARPS * WARP;
 constexpr int STAGE_ROW_BYTES = TILE_WIDTH * sizeof(Activation);
 /// The swizzle goes by address, and repeats after this many bytes.
 constexpr int SWIZZLE_BYTES = 8 * STAGE_ROW_BYTES;
@@ -24,7 +25,7 @@ struct Patch {
     uint32_t end_tile;
 };
 
-/// Past the last part, `first_output` is past that part's outputs, and `bytes` are those of its last strip.
+/// In a part's padding, `first_output` is past its outputs, and `bytes` are those of its last strip.
 struct Strip {
     const uint8_t* bytes;
     Format format;
@@ -40,11 +41,13 @@ struct Dense {
     uint32_t part_count;
     /// How many separate sums the inputs are cut into. It must depend on the weights' shape alone.
     uint32_t splits;
+    /// The patches in the height of a band.
+    uint32_t band_blocks = 8;
     // `start_dense` fills in the rest.
+    /// The warps that take a strip of each patch: all, or on Hopper perhaps one group.
+    uint32_t warps;
     uint32_t strip_blocks;
     uint32_t row_blocks;
-    /// Always zero, which the compiler must not know.
-    uint32_t zero;
     /// Describes `input` to Hopper's copy engine.
     CUtensorMap map;
 
@@ -54,26 +57,25 @@ struct Dense {
 
     __host__ __device__ uint32_t patches() const { return strip_blocks * row_blocks * splits; }
 
-    /// Visits this block's patches. Those that run together cover a band of rows and a few strips, so that both
-    /// operands are shared through L2.
-    template <int ROWS, typename Visit>
-    DEVICE void each_patch(Visit visit) const {
-        constexpr uint32_t BAND = 8;
-#pragma unroll 1
-        for (uint32_t index = blockIdx.x; index < patches(); index += gridDim.x) {
-            const uint32_t columns = strip_blocks * splits, band = index / (BAND * columns);
-            const uint32_t height = min(BAND, row_blocks - band * BAND), within = index - band * BAND * columns;
-            const uint32_t column = within / height, split = column / strip_blocks;
-            visit(Patch{column % strip_blocks * DENSE_WARPS, (band * BAND + within % height) * ROWS, split,
-                        split * tiles() / splits, (split + 1) * tiles() / splits});
-        }
+    /// Patches that run together cover a band of rows and a few strips, so that both operands are shared through L2.
+    DEVICE Patch patch(uint32_t index, uint32_t patch_rows) const {
+        const uint32_t columns = strip_blocks * splits, band = index / (band_blocks * columns);
+        const uint32_t height = min(band_blocks, row_blocks - band * band_blocks);
+        const uint32_t within = index - band * band_blocks * columns, column = within / height,
+                       split = column / strip_blocks;
+        return {column % strip_blocks * warps, (band * band_blocks + within % height) * patch_rows, split,
+                split * tiles() / splits, (split + 1) * tiles() / splits};
+    }
+
+    /// A group's warps must run the same code, so each part is padded to whole groups.
+    __host__ __device__ uint32_t strips(uint32_t part) const {
+        return divide_up(parts[part].outputs, GROUP_WARPS * STRIP_ROWS) * GROUP_WARPS;
     }
 
     DEVICE Strip strip(uint32_t number) const {
         uint32_t part = 0;
 #pragma unroll 1
-        for (; part + 1 < part_count && number * STRIP_ROWS >= parts[part].outputs; ++part)
-            number -= divide_up(parts[part].outputs, STRIP_ROWS);
+        for (; part + 1 < part_count && number >= strips(part); ++part) number -= strips(part);
         const Matrix& matrix = parts[part];
         return {matrix.data + size_t(min(number, (matrix.outputs - 1) / STRIP_ROWS)) * matrix.strip_bytes,
                 matrix.format, part, number * STRIP_ROWS};

@@ -58,11 +58,10 @@ class Pipeline {
   public:
     DEVICE Pipeline(const Dense& dense, uint8_t* memory) : dense(dense), stages(memory) {}
 
-    /// Calls `work` for each of the block's patches.
-    template <typename Work>
-    DEVICE void run(Work work) {
+    /// Waits for the inputs. Every warp multiplies.
+    DEVICE bool take_role(uint32_t) {
         wait_for_inputs();
-        dense.each_patch<ROWS>(work);
+        return true;
     }
 
     DEVICE void multiply(const Patch& patch, const Strip& strip, PatchSums<ROWS>& sums) {

@@ -18,50 +18,60 @@ constexpr int MOST_PATCH_ROWS = portable::MOST_ROWS;
 #define DENSE_BOUNDS __launch_bounds__(DENSE_THREADS, 2)
 #endif
 
-/// An `Epilogue` has the first `SHARED_BYTES` of shared memory. It may `prepare` for a patch, and `finish`es it.
+/// An `Epilogue` has the first `SHARED_BYTES` of shared memory. It `finish`es a patch, in about `COST`
+/// nanoseconds for each row of a strip, and is handed what it loaded when told to `prepare` for that patch.
 template <int ROWS, typename Epilogue>
 __global__ void DENSE_BOUNDS multiply_dense(const __grid_constant__ Dense dense,
                                             const __grid_constant__ Epilogue epilogue) {
     if constexpr (ROWS <= MOST_PATCH_ROWS) {
         const uint32_t warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
         target::Pipeline<ROWS> pipeline(dense, dynamic_shared() + Epilogue::SHARED_BYTES);
-        pipeline.run([&](const Patch& patch) {
+        if (!pipeline.take_role(warp)) return;
+#pragma unroll 1
+        for (uint32_t index = blockIdx.x; index < dense.patches(); index += gridDim.x) {
+            const Patch patch = dense.patch(index, ROWS);
             const Strip strip = dense.strip(patch.first_strip + warp);
-            epilogue.template prepare<ROWS>(dense, patch);
+            auto prepared = epilogue.template prepare<ROWS>(dense, patch);
             PatchSums<ROWS> sums = {};
             pipeline.multiply(patch, strip, sums);
-            epilogue.template finish<ROWS>(dense, patch, strip, sums);
-        });
+            epilogue.template finish<ROWS>(dense, patch, strip, sums, prepared);
+        }
     }
 }
 
-/// Launches `product` with the patch height that ends soonest.
+/// Launches `product` cut into the patches that end soonest.
 template <typename Epilogue>
 void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch) {
     static_assert(portable::shared_bytes(portable::MOST_ROWS) + Epilogue::SHARED_BYTES <= TURING_SHARED_BYTES);
-    struct Height {
+    struct Cut {
         uint32_t rows;
+        uint32_t warps;
         /// Roughly the nanoseconds for a tile on an H100. Decoding takes as long for few rows as for many.
         uint32_t cost;
         void (*kernel)(Dense, Epilogue);
     };
-    const Height heights[] = {{64, 450, multiply_dense<64, Epilogue>},
-                              {128, 540, multiply_dense<128, Epilogue>},
-                              {256, 800, multiply_dense<256, Epilogue>}};
+    const Cut cuts[] = {
+        {64, DENSE_WARPS, 350, multiply_dense<64, Epilogue>},   {128, DENSE_WARPS, 440, multiply_dense<128, Epilogue>},
+        {256, DENSE_WARPS, 720, multiply_dense<256, Epilogue>}, {64, GROUP_WARPS, 265, multiply_dense<64, Epilogue>},
+        {128, GROUP_WARPS, 335, multiply_dense<128, Epilogue>}, {256, GROUP_WARPS, 500, multiply_dense<256, Epilogue>}};
     const bool on_hopper = launch.architecture == 90;
     const uint32_t resident = launch.multiprocessors * (on_hopper ? 1 : 2);
     Dense dense = product;
     uint32_t strips = 0;
-    for (uint32_t part = 0; part < dense.part_count; ++part) strips += divide_up(dense.parts[part].outputs, STRIP_ROWS);
+    for (uint32_t part = 0; part < dense.part_count; ++part) strips += dense.strips(part);
     if (strips == 0 || dense.rows == 0) return;
-    dense.strip_blocks = divide_up(strips, DENSE_WARPS);
-    const auto time = [&](const Height& height) {
-        const size_t patches = size_t(dense.strip_blocks) * dense.splits * divide_up(dense.rows, height.rows);
-        return divide_up(patches, resident) * height.cost;
+    const auto time = [&](const Cut& cut) {
+        const size_t patches = size_t(divide_up(strips, cut.warps)) * dense.splits * divide_up(dense.rows, cut.rows);
+        const uint32_t epilogue_cost = 1000 + cut.rows * cut.warps * Epilogue::COST;
+        return divide_up(patches, resident) * (dense.tiles() / dense.splits * cut.cost + epilogue_cost);
     };
-    const Height* best = heights;
-    for (const Height& height : heights)
-        if ((on_hopper || height.rows <= portable::MOST_ROWS) && time(height) < time(*best)) best = &height;
+    const Cut* best = cuts;
+    for (const Cut& cut : cuts) {
+        const bool portable = cut.rows <= portable::MOST_ROWS && cut.warps == DENSE_WARPS;
+        if ((on_hopper || portable) && time(cut) < time(*best)) best = &cut;
+    }
+    dense.warps = best->warps;
+    dense.strip_blocks = divide_up(strips, best->warps);
     dense.row_blocks = divide_up(dense.rows, best->rows);
     if (on_hopper && !launch.dry_run && !launch.error) launch.error = hopper::describe_input(dense, best->rows);
     const uint32_t threads = on_hopper ? hopper::THREADS : DENSE_THREADS;

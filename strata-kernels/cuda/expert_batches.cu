@@ -169,12 +169,9 @@ DEVICE void write_hidden(const Sums& sums, const Experts& op, const Blocks& hidd
 #pragma unroll 1
         for (uint32_t row = threadIdx.x / OCTETS; row < MEETING_ROWS && first + (row & ~3) < batch.rows;
              row += THREADS / OCTETS) {
-            const Octet gate = load_octet(&meeting[row][within]),
-                        up = load_octet(&meeting[row][BLOCK_OUTPUTS / 2 + within]);
-            Octet product;
-#pragma unroll
-            for (int i = 0; i < 8; ++i)
-                product.values[i] = column < op.hidden ? silu(gate.values[i]) * up.values[i] : 0.f;
+            const Octet product = column < op.hidden
+                                      ? activate(&meeting[row][within], &meeting[row][BLOCK_OUTPUTS / 2 + within])
+                                      : Octet{};
             hidden.put(batch.first_slot + first + row, column, product, first + row < batch.rows);
         }
     }

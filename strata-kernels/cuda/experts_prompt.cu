@@ -76,11 +76,11 @@ __global__ void __launch_bounds__(MAX_EXPERTS)
     counts[expert] = 0;
     // Slots are counted in the low half and batches in the high one.
     uint64_t total;
-    const uint64_t before = sum_before(uint64_t(divide_up(count, BATCH_ROWS)) << 32 | count, total);
+    const uint64_t before = sum_before(uint64_t(divide_up(count, work.batch_rows)) << 32 | count, total);
     slots.first[expert] = uint32_t(before);
     Batch* batch = work.batches + (before >> 32);
-    for (uint32_t done = 0; done < count; done += BATCH_ROWS)
-        *batch++ = {blob, expert * op.rows + done, uint32_t(before) + done, min(count - done, BATCH_ROWS)};
+    for (uint32_t done = 0; done < count; done += work.batch_rows)
+        *batch++ = {blob, expert * op.rows + done, uint32_t(before) + done, min(count - done, work.batch_rows)};
     for (uint32_t index = uint32_t(total >> 32) + threadIdx.x; index < work.batch_limit; index += blockDim.x)
         work.batches[index].rows = 0;
 }
@@ -136,18 +136,21 @@ void experts_prompt(const Experts& op, Launch& launch) {
         return normalise_streams(op.residual, op.rows, op.width, launch);
     }
     const size_t rows = op.rows, slot_count = rows * op.active;
-    const uint32_t batch_limit = uint32_t(min(slot_count, size_t(op.count)) + slot_count / BATCH_ROWS);
+    const bool wgmma = suits_hopper(op, launch);
+    const uint32_t batch_rows = wgmma ? HOPPER_BATCH_ROWS : BATCH_ROWS;
+    const uint32_t batch_limit = uint32_t(min(slot_count, size_t(op.count)) + slot_count / batch_rows);
     const uint32_t planners = divide_up(op.count, WARP) * WARP;
-    const ExpertBatches work{.input = Blocks(launch, rows, op.width),
-                             .hidden = Blocks(launch, slot_count, op.hidden),
+    const ExpertBatches work{.input = Blocks(launch, rows, op.width, wgmma),
+                             .hidden = Blocks(launch, slot_count, op.hidden, wgmma),
                              .outputs = take_scratch<Activation>(launch, slot_count * op.width),
                              .members = take_scratch<uint32_t>(launch, rows * op.count),
                              .batches = take_scratch<Batch>(launch, batch_limit),
+                             .batch_rows = batch_rows,
                              .batch_limit = batch_limit};
     const Slots slots{take_scratch<Assignment>(launch, slot_count), take_scratch<uint32_t>(launch, planners)};
     const Activation* shared_output = finish_shared_expert(op, launch);
     start(launch, route_rows, {{divide_up(op.rows, WARPS), 2}, THREADS}, op, work, slots, launch.counters);
     start(launch, plan_batches, {1, planners}, op, work, slots, launch.counters);
-    multiply_experts(op, work, launch);
+    (wgmma ? multiply_experts_on_hopper : multiply_experts)(op, work, launch);
     start_residual_pass(op.residual, op.rows, op.width, Combination{op, slots, work.outputs, shared_output}, launch);
 }

@@ -44,6 +44,9 @@ struct GatedAverage {
     /// Pieces of 16 bytes in a row of a group's gates: two a strip.
     static constexpr uint32_t PIECES = DENSE_WARPS;
     static constexpr size_t SHARED_BYTES = 2 * PASS_ROWS * PIECES * sizeof(uint4);
+    static constexpr uint32_t COST = 3;
+    /// Passes whose values are loaded ahead of the product. Only Hopper has the registers.
+    static constexpr int EARLY_PASSES = MOST_PATCH_ROWS > portable::MOST_ROWS ? 2 : 0;
 
     const Activation* normalised;
     Activation* output;
@@ -55,46 +58,60 @@ struct GatedAverage {
                (piece ^ row % 8);
     }
 
-    /// The first of the 16 values that the group gates.
-    DEVICE static uint32_t first_column(const Patch& patch) {
-        return (patch.first_strip + threadIdx.x / GROUP_THREADS * (DENSE_WARPS / 2)) * (STRIP_ROWS / STREAMS);
+    /// The sigmoid, by one special function where `fast_sigmoid` takes two. They are what limits this epilogue.
+    DEVICE static float gate(float x) { return fmaf(__tanhf(0.5f * x), 0.5f, 0.5f); }
+
+    /// The first of the thread's eight values, among the 16 that its group gates.
+    DEVICE static uint32_t column(const Patch& patch) {
+        return (patch.first_strip + threadIdx.x / GROUP_THREADS * GROUP_WARPS) * (STRIP_ROWS / STREAMS) +
+               threadIdx.x % 2 * 8;
+    }
+
+    DEVICE static uint32_t row(const Patch& patch, uint32_t pass) {
+        return patch.first_row + pass * PASS_ROWS + threadIdx.x % GROUP_THREADS / 2;
     }
 
     template <int ROWS>
-    DEVICE void prepare(const Dense& dense, const Patch& patch) const {
-#pragma unroll
-        for (uint32_t first = 0; first < ROWS * STREAMS; first += GROUP_THREADS) {
-            const uint32_t stream =
-                min(patch.first_row * STREAMS + first + threadIdx.x % GROUP_THREADS, dense.rows * STREAMS - 1);
-            prefetch_sector(normalised + size_t(stream) * width + min(first_column(patch), width - 8));
-        }
-    }
+    struct Values {
+        alignas(16) uint32_t pairs[ROWS / PASS_ROWS][STREAMS][4];
+    };
 
     template <int ROWS>
-    DEVICE void finish(const Dense& dense, const Patch& patch, const Strip&, const PatchSums<ROWS>& sums) const {
-        constexpr uint32_t PASSES = ROWS / PASS_ROWS;
-        const uint32_t member = threadIdx.x % GROUP_THREADS, warp = member / WARP, g = member % WARP / 4,
-                       t = member % 4;
-        const uint32_t column = first_column(patch) + member % 2 * 8;
-        const uint32_t first_row = patch.first_row + member / 2;
-        alignas(16) uint32_t values[PASSES][STREAMS][4];
+    DEVICE void load(Values<ROWS>& values, const Dense& dense, const Patch& patch, bool early) const {
 #pragma unroll
-        for (uint32_t pass = 0; pass < PASSES; ++pass) {
-            const size_t row = min(first_row + pass * PASS_ROWS, dense.rows - 1);
+        for (int pass = 0; pass < ROWS / PASS_ROWS; ++pass) {
+            if ((pass < EARLY_PASSES) != early) continue;
+            const Activation* from = normalised + size_t(min(row(patch, pass), dense.rows - 1)) * STREAMS * width +
+                                     min(column(patch), width - 8);
 #pragma unroll
             for (uint32_t stream = 0; stream < STREAMS; ++stream)
-                *reinterpret_cast<uint4*>(values[pass][stream]) = *reinterpret_cast<const uint4*>(
-                    normalised + (row * STREAMS + stream) * width + min(column, width - 8));
+                *reinterpret_cast<uint4*>(values.pairs[pass][stream]) =
+                    *reinterpret_cast<const uint4*>(from + stream * width);
         }
+    }
+
+    template <int ROWS>
+    DEVICE Values<ROWS> prepare(const Dense& dense, const Patch& patch) const {
+        Values<ROWS> values;
+        load(values, dense, patch, true);
+        return values;
+    }
+
+    template <int ROWS>
+    DEVICE void finish(const Dense& dense, const Patch& patch, const Strip&, const PatchSums<ROWS>& sums,
+                       Values<ROWS>& values) const {
+        const uint32_t member = threadIdx.x % GROUP_THREADS, warp = member / WARP, g = member % WARP / 4,
+                       t = member % 4;
+        load(values, dense, patch, false);
 #pragma unroll
-        for (uint32_t pass = 0; pass < PASSES; ++pass) {
+        for (uint32_t pass = 0; pass < ROWS / PASS_ROWS; ++pass) {
             // The previous pass must have read its gates.
             target::sync_group();
 #pragma unroll
             for (uint32_t i = 0; i < PASS_ROWS / 4; ++i) {
                 const float(&sum)[4] = sums[pass * PASS_ROWS / 8 + i / 2];
                 reinterpret_cast<uint32_t*>(gates_at(i / 2 * 8 + 2 * t + i % 2, 2 * warp + g / 4))[g % 4] =
-                    pack_halves(fast_sigmoid(sum[i % 2]), fast_sigmoid(sum[i % 2 + 2]));
+                    pack_halves(gate(sum[i % 2]), gate(sum[i % 2 + 2]));
             }
             target::sync_group();
             alignas(16) uint32_t averages[4];
@@ -106,15 +123,15 @@ struct GatedAverage {
                 float2 total{};
 #pragma unroll
                 for (uint32_t stream = 0; stream < STREAMS; ++stream) {
-                    const float2 value = unpack_halves(values[pass][stream][pair]);
+                    const float2 value = unpack_halves(values.pairs[pass][stream][pair]);
                     total.x = fmaf(stream % 2 ? even[stream / 2].y : even[stream / 2].x, value.x, total.x);
                     total.y = fmaf(stream % 2 ? odd[stream / 2].y : odd[stream / 2].x, value.y, total.y);
                 }
                 averages[pair] = pack_halves(total.x / STREAMS, total.y / STREAMS);
             }
-            const size_t row = first_row + pass * PASS_ROWS;
-            if (row < dense.rows && column < width)
-                *reinterpret_cast<uint4*>(output + row * width + column) = *reinterpret_cast<const uint4*>(averages);
+            if (row(patch, pass) < dense.rows && column(patch) < width)
+                *reinterpret_cast<uint4*>(output + size_t(row(patch, pass)) * width + column(patch)) =
+                    *reinterpret_cast<const uint4*>(averages);
         }
     }
 };
@@ -147,6 +164,7 @@ void mix_prompt(const Mix& op, Launch& launch) {
                   splits, launch);
     start(launch, activate, {uint32_t(divide_up(rows * (rank + op.inject.outputs), 4 * THREADS)), THREADS}, op, down,
           inject, splits, low_rank);
-    start_dense({.input = low_rank, .rows = op.rows, .parts = {op.up}, .part_count = 1, .splits = 1},
+    // A low band reads the normalised rows in long runs.
+    start_dense({.input = low_rank, .rows = op.rows, .parts = {op.up}, .part_count = 1, .splits = 1, .band_blocks = 2},
                 GatedAverage{normalised, op.output, width}, launch);
 }

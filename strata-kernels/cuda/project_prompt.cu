@@ -47,15 +47,20 @@ DEVICE void store(T* output, Corner at, const float (&sums)[GROUPS][4]) {
 
 struct Outputs {
     static constexpr size_t SHARED_BYTES = 0;
+    static constexpr uint32_t COST = 1;
+    struct Prepared {};
 
     void* outputs[MAX_PARTS];
     bool floats[MAX_PARTS];
 
     template <int ROWS>
-    DEVICE void prepare(const Dense&, const Patch&) const {}
+    DEVICE Prepared prepare(const Dense&, const Patch&) const {
+        return {};
+    }
 
     template <int ROWS>
-    DEVICE void finish(const Dense& dense, const Patch& patch, const Strip& strip, const PatchSums<ROWS>& sums) const {
+    DEVICE void finish(const Dense& dense, const Patch& patch, const Strip& strip, const PatchSums<ROWS>& sums,
+                       Prepared) const {
         const uint32_t lane = threadIdx.x % WARP;
         const Corner at{patch.first_row + lane % 4 * 2, strip.first_output + lane / 4 * 2, dense.rows,
                         dense.parts[strip.part].outputs};

@@ -31,7 +31,8 @@ DEVICE void store_octet(__half* to, const Octet& octet) {
 }
 
 /// Quantises four blocks a warp, and all lanes call it. Those that are `active` write their block.
-DEVICE void quantise(const Octet& octet, uint8_t* codes, float* scale, bool active = true) {
+/// `for_wgmma` swaps t and j in the layout, as that instruction reads its inputs in order.
+DEVICE void quantise(const Octet& octet, uint8_t* codes, float* scale, bool active = true, bool for_wgmma = false) {
     float largest = 0.f;
 #pragma unroll
     for (const float value : octet.values) largest = fmaxf(largest, fabsf(value));
@@ -53,8 +54,8 @@ DEVICE void quantise(const Octet& octet, uint8_t* codes, float* scale, bool acti
     const uint32_t other = __shfl_xor_sync(~0u, odd ? low : high, 1);
     const uint32_t first = odd ? other : low, second = odd ? high : other;
     if (!active) return;
-    uint32_t* words = reinterpret_cast<uint32_t*>(codes) + 8 * odd + place / 2;
+    uint32_t* words = reinterpret_cast<uint32_t*>(codes) + (for_wgmma ? 2 * place : 8 * odd + place / 2);
     words[0] = __byte_perm(first, second, 0x5410);
-    words[4] = __byte_perm(first, second, 0x7632);
+    words[for_wgmma ? 1 : 4] = __byte_perm(first, second, 0x7632);
     if (place == 0) *scale = largest / 127.f;
 }

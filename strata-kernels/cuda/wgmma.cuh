@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <type_traits>
+
 #include "ptx.cuh"
 
 #if __CUDA_ARCH__ == 900
@@ -67,6 +69,27 @@ DEVICE void sync_some(uint32_t barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+/// The next address in shared memory at which the swizzle starts over. It passes through a shuffle, or the compiler
+/// would work it out again, from a slow special register, wherever it is used.
+DEVICE uint8_t* align_shared(const void* memory) {
+    return static_cast<uint8_t*>(
+        __cvta_shared_to_generic(__shfl_sync(~0u, (shared_address(memory) + 1023) & ~1023u, 0)));
+}
+
+/// The same place, which the compiler now keeps in a register rather than working it out again inside a loop.
+template <typename T>
+DEVICE T* keep_shared(T* place) {
+    return static_cast<T*>(__cvta_shared_to_generic(__shfl_xor_sync(~0u, shared_address(place), 0)));
+}
+
+/// As `copy_async`, for four bytes.
+DEVICE void copy_word_async(void* to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+/// Comes between a thread's own writes to shared memory and the barrier after which wgmma reads them.
+DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 /// Describes rows of 128 bytes under the 128-byte swizzle. Adding `n` to it moves `16 n` bytes on.
 DEVICE uint64_t describe_rows(const void* rows) {
     constexpr uint64_t SWIZZLE = 1ull << 62, EIGHT_ROWS = 1024 / 16;
@@ -76,20 +99,18 @@ DEVICE uint64_t describe_rows(const void* rows) {
 /// Comes between a thread's own use of registers and the matrix instructions that take them over.
 DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-/// Waits for the committed instructions, and keeps the compiler from touching their sums any earlier.
-template <int GROUPS>
-DEVICE void wait_for_wgmma(float (&sums)[GROUPS][4]) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+/// Waits for the instructions started so far, and keeps the compiler from touching their sums any earlier. Until then
+/// their other operands' registers must not change either, and the assembler does not see to that across a loop.
+template <typename T, int GROUPS>
+DEVICE void wait_for_wgmma(T (&sums)[GROUPS][4]) {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
-    for (auto& c : sums) asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
-}
-
-/// `held = value`, if `zero` is. The assembler does not see that a running wgmma still reads `held`, and would drop
-/// a plain move and make `value` in its register. This form keeps the old one alive up to here.
-DEVICE void overwrite(uint32_t& held, uint32_t value, uint32_t zero) {
-    asm volatile("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(held) : "r"(zero), "r"(value));
+    for (int i = 0; i < 4 * GROUPS; ++i) {
+        if constexpr (std::is_same_v<T, float>)
+            asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+        else
+            asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
+    }
 }
 
 #define SUMS_8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
@@ -98,7 +119,8 @@ DEVICE void overwrite(uint32_t& held, uint32_t value, uint32_t zero) {
 #define TEN(tens)                                                                                              \
     ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens \
     "8,%" #tens "9"
-#define FIRST_30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" TEN(1) TEN(2)
+#define FIRST_10 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
+#define FIRST_30 FIRST_10 TEN(1) TEN(2)
 #define WGMMA(rows, sums, factors, ...)                                                                           \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.f16.f16 {" sums "}, " factors ", 1, 1, 1, 0;" \
                  : __VA_ARGS__                                                                                    \
@@ -119,8 +141,30 @@ DEVICE void wgmma_f16(float (&c)[GROUPS][4], const uint32_t (&a)[4], uint64_t b)
               "{%128,%129,%130,%131}, %132", SUMS_64(0), SUMS_64(8), SUMS_64(16), SUMS_64(24));
 }
 
+#undef SUMS_8
+#define SUMS_8(n) "+r"(c[n][0]), "+r"(c[n][1]), "+r"(c[n][2]), "+r"(c[n][3])
+
+#undef WGMMA
+#define WGMMA(rows, sums, factors, ...)                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k32.s32.s8.s8 {" sums "}, " factors ";" \
+                 : __VA_ARGS__                                                                      \
+                 : "r"(a0[0]), "r"(a0[1]), "r"(a1[0]), "r"(a1[1]), "l"(b), "n"(int(ADD)))
+
+/// The same for `mma_s8` over 32 inputs. Unless `ADD`, the sums start from zero.
+template <bool ADD, int GROUPS>
+DEVICE void wgmma_s8(int (&c)[GROUPS][4], const uint32_t (&a0)[2], const uint32_t (&a1)[2], uint64_t b) {
+    static_assert(GROUPS == 2 || GROUPS == 4 || GROUPS == 6);
+    if constexpr (GROUPS == 2)
+        WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11}, %12, %13", SUMS_8(0), SUMS_8(1));
+    else if constexpr (GROUPS == 4)
+        WGMMA(32, FIRST_10 ",%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20, %21", SUMS_32(0));
+    else
+        WGMMA(48, FIRST_10 TEN(1) ",%20,%21,%22,%23", "{%24,%25,%26,%27}, %28, %29", SUMS_32(0), SUMS_8(4), SUMS_8(5));
+}
+
 #undef WGMMA
 #undef FIRST_30
+#undef FIRST_10
 #undef TEN
 #undef SUMS_64
 #undef SUMS_32
