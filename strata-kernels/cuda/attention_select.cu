@@ -146,8 +146,11 @@ DEVICE Cut sift(const Candidates& candidates, uint32_t budget, uint32_t& undecid
 DEVICE void mark_best(const Candidates& candidates, uint32_t budget, Workspace& shared) {
     uint32_t undecided = 0;
     Cut cut = sift(candidates, budget, undecided, shared);
-    // Only where many scores are nearly equal.
-    for (uint32_t shift = 31 + PLACE_BITS - DIGIT_BITS; cut.held > FINALISTS; shift -= DIGIT_BITS) {
+    // Only where many scores are nearly equal. Those in a first bin share their high half, except in the outer two.
+    const bool outer = cut.bin == 0 || cut.bin == BINS - 1;
+    uint32_t shift = (outer ? 31 : 16) + PLACE_BITS;
+    while (cut.held > FINALISTS) {
+        shift -= min(shift, DIGIT_BITS);
         const auto bin = [&](uint32_t place) { return uint32_t(candidates.rank(place) >> shift) % BINS; };
         for_each_place(undecided, [&](uint32_t place, uint32_t) { atomicAdd(&shared.bins()[bin(place)], 1u); });
         cut = cut_histogram(cut.wanted, shared);

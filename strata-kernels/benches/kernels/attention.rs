@@ -42,7 +42,7 @@ fn at_depth(criterion: &mut Criterion, rig: &Rig, name: &str, sizes: Sizes, dept
     // Enough layers that none is still in the GPU's cache when its turn comes again.
     let layers = if rig.is_gpu() { (2_000_000 / (depth + chunk)).min(24) } else { 1 };
     let scene = Scene::new(rig, sizes, layers);
-    let sequence = scene.sequence(scene.tokens(4099, 1), depth + chunk);
+    let sequence = scene.sequence(scene.untied_tokens(4099, 1), depth + chunk);
     let reference = Reference::new(&scene, &sequence);
     let mut windows = vec![(RowKind::Prompt, "prompt", chunk)];
     if depth > 0 {

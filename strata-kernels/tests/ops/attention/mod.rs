@@ -20,6 +20,8 @@ crate::on_both_devices!(
     deep_rows_match_the_reference,
     an_8_bit_cache_stays_close,
     any_cut_gives_the_same_bytes,
+    a_deep_chunk_is_scored_in_batches,
+    equal_scores_go_to_the_lower_block,
     companions_and_padding_change_nothing,
     rejected_drafts_leave_no_trace,
     offsets_may_pass_two_gibibytes,
@@ -88,6 +90,29 @@ fn any_cut_gives_the_same_bytes(rig: &Rig) {
             }
         }
     }
+}
+
+/// Without rotation, a text that repeats every three blocks has only three scores.
+fn equal_scores_go_to_the_lower_block(rig: &Rig) {
+    let scene = Scene::new(rig, Sizes { rope_pairs: 0, budget: 300, ..NARROW }, 1);
+    let (mut tokens, depth) = (scene.untied_tokens(3008, 1), 3000);
+    for index in 12..tokens.len() {
+        tokens[index].indexer_key = tokens[index - 12].indexer_key.clone();
+    }
+    let sequence = scene.sequence(tokens, depth + 8);
+    scene.fill(&sequence, depth);
+    let output = read(&scene, &sequence, RowKind::Generated, depth..depth + 8, 8);
+    assert_eq!(Reference::new(&scene, &sequence).check(&output, depth, 1), 8);
+}
+
+/// On a GPU, the scores of 256 of these rows fill the scratch memory.
+fn a_deep_chunk_is_scored_in_batches(rig: &Rig) {
+    let scene = Scene::new(rig, Sizes { indexer_heads: 1, ..NARROW }, 1);
+    let (depth, end) = (200_000, 200_390);
+    let sequence = scene.sequence(scene.tokens(4099, 1), end);
+    scene.fill(&sequence, depth);
+    let output = read(&scene, &sequence, RowKind::Prompt, depth..end, end - depth);
+    assert!(Reference::new(&scene, &sequence).check(&output, depth, 55) > 4);
 }
 
 fn companions_and_padding_change_nothing(rig: &Rig) {

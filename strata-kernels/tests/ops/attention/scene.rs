@@ -124,18 +124,20 @@ impl<'a> Scene<'a> {
 
     /// Every eleventh token has an indexer query of zeros, which ties all blocks.
     pub fn tokens(&self, count: usize, seed: u64) -> Vec<Token> {
+        let mut tokens = self.untied_tokens(count, seed);
+        tokens.iter_mut().skip(10).step_by(11).for_each(|token| token.indexer_query.fill(0.0));
+        tokens
+    }
+
+    pub fn untied_tokens(&self, count: usize, seed: u64) -> Vec<Token> {
         let Sizes { kv_heads, width, gated, indexer_heads, .. } = self.sizes;
         let (pool, mut random) = (&self.pool, fastrand::Rng::with_seed(seed));
         let mut draw = |count: usize| pool[random.usize(..pool.len() - count)..][..count].to_vec();
-        let token = |index: usize| Token {
+        let token = |_| Token {
             query: draw(self.row_values() << usize::from(gated)),
             key: draw(kv_heads * width),
             value: draw(kv_heads * width),
-            indexer_query: if index % 11 == 10 {
-                vec![0.0; indexer_heads * INDEXER]
-            } else {
-                draw(indexer_heads * INDEXER)
-            },
+            indexer_query: draw(indexer_heads * INDEXER),
             indexer_key: draw(INDEXER),
         };
         (0..count).map(token).collect()
