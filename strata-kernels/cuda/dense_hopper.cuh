@@ -41,8 +41,7 @@ inline cudaError_t describe_input(Dense& dense, uint32_t rows) {
 
 #if __CUDA_ARCH__ == 900
 
-/// A barrier within each group.
-DEVICE void sync_group() { sync_some<GROUP_THREADS>(1 + threadIdx.x / GROUP_THREADS); }
+DEVICE void sync_multipliers() { sync_some<DENSE_THREADS>(); }
 
 template <int ROWS>
 class Pipeline {

@@ -41,8 +41,6 @@ struct Dense {
     uint32_t part_count;
     /// How many separate sums the inputs are cut into. It must depend on the weights' shape alone.
     uint32_t splits;
-    /// The patches in the height of a band.
-    uint32_t band_blocks = 8;
     // `start_dense` fills in the rest.
     /// The warps that take a strip of each patch: all, or on Hopper perhaps one group.
     uint32_t warps;
@@ -59,11 +57,11 @@ struct Dense {
 
     /// Patches that run together cover a band of rows and a few strips, so that both operands are shared through L2.
     DEVICE Patch patch(uint32_t index, uint32_t patch_rows) const {
-        const uint32_t columns = strip_blocks * splits, band = index / (band_blocks * columns);
-        const uint32_t height = min(band_blocks, row_blocks - band * band_blocks);
-        const uint32_t within = index - band * band_blocks * columns, column = within / height,
-                       split = column / strip_blocks;
-        return {column % strip_blocks * warps, (band * band_blocks + within % height) * patch_rows, split,
+        constexpr uint32_t BAND = 8;
+        const uint32_t columns = strip_blocks * splits, band = index / (BAND * columns);
+        const uint32_t height = min(BAND, row_blocks - band * BAND);
+        const uint32_t within = index - band * BAND * columns, column = within / height, split = column / strip_blocks;
+        return {column % strip_blocks * warps, (band * BAND + within % height) * patch_rows, split,
                 split * tiles() / splits, (split + 1) * tiles() / splits};
     }
 

@@ -12,8 +12,7 @@ constexpr int STAGES = 3, MOST_ROWS = 128;
 
 constexpr size_t shared_bytes(int rows) { return STAGES * rows * STAGE_ROW_BYTES; }
 
-/// A barrier within each group.
-DEVICE void sync_group() { __syncthreads(); }
+DEVICE void sync_multipliers() { __syncthreads(); }
 
 /// Decodes a strip of any format, with the loads one tile ahead. Switching on the format for every tile costs a few
 /// cycles, and spares a copy of the main loop for each format.

@@ -18,8 +18,9 @@ constexpr int MOST_PATCH_ROWS = portable::MOST_ROWS;
 #define DENSE_BOUNDS __launch_bounds__(DENSE_THREADS, 2)
 #endif
 
-/// An `Epilogue` has the first `SHARED_BYTES` of shared memory. It `finish`es a patch, in about `COST`
-/// nanoseconds for each row of a strip, and is handed what it loaded when told to `prepare` for that patch.
+/// An `Epilogue` has the first `SHARED_BYTES` of shared memory, and needs patches of `LEAST_WARPS` strips. It
+/// `finish`es one in about `COST` nanoseconds for each row of a strip, and is handed what it loaded when told to
+/// `prepare` for it.
 template <int ROWS, typename Epilogue>
 __global__ void DENSE_BOUNDS multiply_dense(const __grid_constant__ Dense dense,
                                             const __grid_constant__ Epilogue epilogue) {
@@ -68,7 +69,7 @@ void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch)
     const Cut* best = cuts;
     for (const Cut& cut : cuts) {
         const bool portable = cut.rows <= portable::MOST_ROWS && cut.warps == DENSE_WARPS;
-        if ((on_hopper || portable) && time(cut) < time(*best)) best = &cut;
+        if ((on_hopper || portable) && cut.warps >= Epilogue::LEAST_WARPS && time(cut) < time(*best)) best = &cut;
     }
     dense.warps = best->warps;
     dense.strip_blocks = divide_up(strips, best->warps);

@@ -14,6 +14,8 @@ constexpr uint32_t WARP_OUTPUTS = WARP_STRIPS * STRIP_ROWS, BLOCK_OUTPUTS = WARP
 constexpr uint32_t STEP_TILES = 2, STAGES = 4;
 constexpr uint32_t TILE_BYTES = BATCH_ROWS * TILE_WIDTH, RING_BYTES = STAGES * STEP_TILES * TILE_BYTES;
 
+// Gates and ups may differ in format, so a block's warps can reach a barrier in different copies of the code.
+
 /// A batch's activations on their way through shared memory. Four threads copy each row. The scales are few, and are
 /// all fetched at the start.
 class BatchRows {
@@ -45,7 +47,7 @@ class BatchRows {
     DEVICE void reach(uint32_t first_tile) {
         wait_for_copies<STAGES - 2>();
         // Shows everyone's copies, and frees the stage that is fetched next.
-        __syncthreads();
+        sync_roles();
         fetch(first_tile + (STAGES - 1) * STEP_TILES);
     }
 
@@ -155,7 +157,7 @@ DEVICE void write_hidden(const Sums& sums, const Experts& op, const Blocks& hidd
     for (uint32_t first = 0; first < BATCH_ROWS; first += MEETING_ROWS) {
         if (first >= batch.rows) break;
         // Whatever this memory held must have been read.
-        __syncthreads();
+        sync_roles();
 #pragma unroll
         for (uint32_t i = 0; i < MEETING_ROWS / 4; ++i)
 #pragma unroll
@@ -165,7 +167,7 @@ DEVICE void write_hidden(const Sums& sums, const Experts& op, const Blocks& hidd
                     &meeting[i / 2 * 8 + 2 * t + i % 2][warp * WARP_OUTPUTS + s * STRIP_ROWS + 2 * g]) = {
                     sum[i % 2], sum[i % 2 + 2]};
             }
-        __syncthreads();
+        sync_roles();
 #pragma unroll 1
         for (uint32_t row = threadIdx.x / OCTETS; row < MEETING_ROWS && first + (row & ~3) < batch.rows;
              row += THREADS / OCTETS) {
@@ -225,11 +227,13 @@ __global__ void __launch_bounds__(THREADS, 2)
 }  // namespace
 
 void multiply_experts(const Experts& op, const ExpertBatches& work, Launch& launch) {
-    const size_t meeting_bytes = MEETING_ROWS * MEETING_PITCH * sizeof(float);
+    constexpr size_t MEETING_BYTES = MEETING_ROWS * MEETING_PITCH * sizeof(float);
+    // The scales then fit on every card for widths of up to 7,936.
+    static_assert(MEETING_BYTES <= TURING_SHARED_BYTES && RING_BYTES <= TURING_SHARED_BYTES / 2);
     start(launch, multiply_batches,
           {{divide_up(op.hidden, BLOCK_OUTPUTS / 2), work.batch_limit},
            THREADS,
-           max(BatchRows::shared_bytes(work.input.tiles), meeting_bytes)},
+           max(BatchRows::shared_bytes(work.input.tiles), MEETING_BYTES)},
           op, work, false);
     start(launch, multiply_batches,
           {with_collector(op, {divide_up(op.width, BLOCK_OUTPUTS), work.batch_limit}), THREADS,

@@ -22,12 +22,13 @@ struct Slots {
     uint32_t* first;
 };
 
-/// A warp a row. `counts` are zero at the start.
+/// One warp routes a row and another quantises it. Their blocks alternate, as the first mostly waits and the second
+/// moves bytes. `counts` are zero at the start.
 __global__ void __launch_bounds__(THREADS) route_rows(Experts op, ExpertBatches work, Slots slots, uint32_t* counts) {
-    const uint32_t row = blockIdx.x * WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const uint32_t row = blockIdx.x / 2 * WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
     wait_for_inputs();
     if (row >= op.rows) return;
-    if (blockIdx.y == 0) {
+    if (blockIdx.x % 2 == 0) {
         const Choice choice = route(op.logits + size_t(row) * op.count, op.count, op.active);
         if (lane >= op.active) return;
         const uint32_t place = atomicAdd(counts + choice.expert, 1u);
@@ -149,7 +150,7 @@ void experts_prompt(const Experts& op, Launch& launch) {
                              .batch_limit = batch_limit};
     const Slots slots{take_scratch<Assignment>(launch, slot_count), take_scratch<uint32_t>(launch, planners)};
     const Activation* shared_output = finish_shared_expert(op, launch);
-    start(launch, route_rows, {{divide_up(op.rows, WARPS), 2}, THREADS}, op, work, slots, launch.counters);
+    start(launch, route_rows, {2 * divide_up(op.rows, WARPS), THREADS}, op, work, slots, launch.counters);
     start(launch, plan_batches, {1, planners}, op, work, slots, launch.counters);
     (wgmma ? multiply_experts_on_hopper : multiply_experts)(op, work, launch);
     start_residual_pass(op.residual, op.rows, op.width, Combination{op, slots, work.outputs, shared_output}, launch);

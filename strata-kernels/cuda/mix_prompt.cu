@@ -38,13 +38,15 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-/// A group's gates pass through shared memory, 64 rows at a time, to threads that each take eight values of a row.
+/// The gates pass through shared memory, 64 rows at a time, to threads that each take eight values of a row. Groups
+/// that did this on their own would need no common barrier, but read the streams in pieces of 32 bytes, a quarter
+/// slower.
 struct GatedAverage {
-    static constexpr uint32_t PASS_ROWS = GROUP_THREADS / 2;
-    /// Pieces of 16 bytes in a row of a group's gates: two a strip.
-    static constexpr uint32_t PIECES = DENSE_WARPS;
-    static constexpr size_t SHARED_BYTES = 2 * PASS_ROWS * PIECES * sizeof(uint4);
-    static constexpr uint32_t COST = 3;
+    static constexpr uint32_t PASS_ROWS = DENSE_THREADS / 4;
+    /// Pieces of 16 bytes in a row of gates: two a strip.
+    static constexpr uint32_t PIECES = 2 * DENSE_WARPS;
+    static constexpr size_t SHARED_BYTES = PASS_ROWS * PIECES * sizeof(uint4);
+    static constexpr uint32_t COST = 2, LEAST_WARPS = DENSE_WARPS;
     /// Passes whose values are loaded ahead of the product. Only Hopper has the registers.
     static constexpr int EARLY_PASSES = MOST_PATCH_ROWS > portable::MOST_ROWS ? 2 : 0;
 
@@ -54,21 +56,19 @@ struct GatedAverage {
 
     /// Swizzled so that neither the writes, to every second row, nor the reads, of every fourth piece, share banks.
     DEVICE static uint4* gates_at(uint32_t row, uint32_t piece) {
-        return reinterpret_cast<uint4*>(dynamic_shared()) + (threadIdx.x / GROUP_THREADS * PASS_ROWS + row) * PIECES +
-               (piece ^ row % 8);
+        return reinterpret_cast<uint4*>(dynamic_shared()) + row * PIECES + (piece ^ row % 8 ^ piece / 8 * 2);
     }
 
     /// The sigmoid, by one special function where `fast_sigmoid` takes two. They are what limits this epilogue.
     DEVICE static float gate(float x) { return fmaf(__tanhf(0.5f * x), 0.5f, 0.5f); }
 
-    /// The first of the thread's eight values, among the 16 that its group gates.
+    /// The first of the thread's eight values.
     DEVICE static uint32_t column(const Patch& patch) {
-        return (patch.first_strip + threadIdx.x / GROUP_THREADS * GROUP_WARPS) * (STRIP_ROWS / STREAMS) +
-               threadIdx.x % 2 * 8;
+        return patch.first_strip * (STRIP_ROWS / STREAMS) + threadIdx.x % 4 * 8;
     }
 
     DEVICE static uint32_t row(const Patch& patch, uint32_t pass) {
-        return patch.first_row + pass * PASS_ROWS + threadIdx.x % GROUP_THREADS / 2;
+        return patch.first_row + pass * PASS_ROWS + threadIdx.x / 4;
     }
 
     template <int ROWS>
@@ -85,8 +85,7 @@ struct GatedAverage {
                                      min(column(patch), width - 8);
 #pragma unroll
             for (uint32_t stream = 0; stream < STREAMS; ++stream)
-                *reinterpret_cast<uint4*>(values.pairs[pass][stream]) =
-                    *reinterpret_cast<const uint4*>(from + stream * width);
+                *reinterpret_cast<uint4*>(values.pairs[pass][stream]) = load_with_neighbours(from + stream * width);
         }
     }
 
@@ -100,24 +99,23 @@ struct GatedAverage {
     template <int ROWS>
     DEVICE void finish(const Dense& dense, const Patch& patch, const Strip&, const PatchSums<ROWS>& sums,
                        Values<ROWS>& values) const {
-        const uint32_t member = threadIdx.x % GROUP_THREADS, warp = member / WARP, g = member % WARP / 4,
-                       t = member % 4;
+        const uint32_t warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
         load(values, dense, patch, false);
 #pragma unroll
         for (uint32_t pass = 0; pass < ROWS / PASS_ROWS; ++pass) {
             // The previous pass must have read its gates.
-            target::sync_group();
+            target::sync_multipliers();
 #pragma unroll
             for (uint32_t i = 0; i < PASS_ROWS / 4; ++i) {
                 const float(&sum)[4] = sums[pass * PASS_ROWS / 8 + i / 2];
                 reinterpret_cast<uint32_t*>(gates_at(i / 2 * 8 + 2 * t + i % 2, 2 * warp + g / 4))[g % 4] =
                     pack_halves(gate(sum[i % 2]), gate(sum[i % 2 + 2]));
             }
-            target::sync_group();
+            target::sync_multipliers();
             alignas(16) uint32_t averages[4];
 #pragma unroll
             for (uint32_t pair = 0; pair < 4; ++pair) {
-                const uint4 gates = *gates_at(member / 2, member % 2 * 4 + pair);
+                const uint4 gates = *gates_at(threadIdx.x / 4, 4 * t + pair);
                 const float2 even[] = {unpack_halves(gates.x), unpack_halves(gates.y)};
                 const float2 odd[] = {unpack_halves(gates.z), unpack_halves(gates.w)};
                 float2 total{};
@@ -164,7 +162,6 @@ void mix_prompt(const Mix& op, Launch& launch) {
                   splits, launch);
     start(launch, activate, {uint32_t(divide_up(rows * (rank + op.inject.outputs), 4 * THREADS)), THREADS}, op, down,
           inject, splits, low_rank);
-    // A low band reads the normalised rows in long runs.
-    start_dense({.input = low_rank, .rows = op.rows, .parts = {op.up}, .part_count = 1, .splits = 1, .band_blocks = 2},
+    start_dense({.input = low_rank, .rows = op.rows, .parts = {op.up}, .part_count = 1, .splits = 1},
                 GatedAverage{normalised, op.output, width}, launch);
 }

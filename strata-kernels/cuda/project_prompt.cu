@@ -47,7 +47,7 @@ DEVICE void store(T* output, Corner at, const float (&sums)[GROUPS][4]) {
 
 struct Outputs {
     static constexpr size_t SHARED_BYTES = 0;
-    static constexpr uint32_t COST = 1;
+    static constexpr uint32_t COST = 1, LEAST_WARPS = GROUP_WARPS;
     struct Prepared {};
 
     void* outputs[MAX_PARTS];

@@ -49,6 +49,19 @@ DEVICE void prefetch(const void* start, uint32_t bytes, uint32_t thread, uint32_
 /// Starts fetching the 32 bytes around an address into L2. Unlike ranges on Hopper, a warp asks for all at once.
 DEVICE void prefetch_sector(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+/// Loads 16 bytes, and on a miss has L2 fetch the 256 around them, for the blocks that will want those.
+DEVICE uint4 load_with_neighbours(const void* from) {
+#if __CUDA_ARCH__ >= 800
+    uint4 words;
+    asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from));
+    return words;
+#else
+    return *static_cast<const uint4*>(from);
+#endif
+}
+
 /// Starts copying 16 bytes to shared memory, or zeros if not `valid`. `from` must be a global address either way.
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800

@@ -63,10 +63,10 @@ DEVICE void take_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-/// A barrier among `THREADS` of the block's threads. `barrier` 0 is that of `__syncthreads`.
+/// A barrier among `THREADS` of the block's threads.
 template <int THREADS>
-DEVICE void sync_some(uint32_t barrier) {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+DEVICE void sync_some() {
+    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
 }
 
 /// The next address in shared memory at which the swizzle starts over. It passes through a shuffle, or the compiler

@@ -60,7 +60,19 @@ fn routed_experts_give_the_bits_of_the_cpu(rig: &Rig) {
     }
 }
 
+/// Both experts take every row, so the row count is the height of their batches.
+fn batches_of_every_height_give_the_same_bits(rig: &Rig) {
+    let sizes = Sizes { width: 640, hidden: 384, count: 2, active: 2, rows: 145 };
+    let mut case = Case::random(rig, [Format::Q2_0, Format::Q2_0, Format::Q2_0, Format::Q8_0], sizes);
+    case.shared_up.fill(0.0);
+    let expected = case.run(&Rig::cpu(), RowKind::Prompt, 0..145);
+    for rows in [1, 16, 17, 47, 64, 65, 90, 112, 127, 145] {
+        assert_same(&case.run(rig, RowKind::Prompt, 0..rows), &expected[..rows * 4 * 640], &format!("{rows} rows"));
+    }
+}
+
 crate::on_both_devices!(
+    batches_of_every_height_give_the_same_bits,
     every_format_matches_the_reference_at_real_widths,
     odd_sizes_and_mixed_formats_match_the_reference,
     a_row_does_not_depend_on_its_companions,
