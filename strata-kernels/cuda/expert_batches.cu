@@ -137,8 +137,8 @@ DEVICE void multiply_strips(Sums& sums, const uint8_t* matrix, uint32_t strip_by
                 const float4 scales = all_scales[4 * pair];
 #pragma unroll
                 for (uint32_t s = 0; s < WARP_STRIPS; ++s) {
-                    accumulate<F>(sums[2 * pair][s], weights[s], low, {scales.x, scales.y});
-                    accumulate<F>(sums[2 * pair + 1][s], weights[s], high, {scales.z, scales.w});
+                    accumulate<F, false>(sums[2 * pair][s], weights[s], low, {scales.x, scales.y});
+                    accumulate<F, false>(sums[2 * pair + 1][s], weights[s], high, {scales.z, scales.w});
                 }
             }
         }

@@ -137,7 +137,8 @@ class Multiplier {
 #pragma unroll
             for (uint32_t i = 0; i < 8; ++i) {
                 float& sum = sums[(FIRST + row) / 8 + i / 4][i % 4];
-                sum = fmaf(weights.scale[0][i / 2 % 2] * float(integers[row / 8 + i / 4][i % 4]),
+                sum = fmaf(weights.scale[0][i / 2 % 2] * (1.f / (1 << Weights::code_shift)) *
+                               float(integers[row / 8 + i / 4][i % 4]),
                            row_scales[i / 4][i % 2], sum);
             }
         }

@@ -151,6 +151,22 @@ DEVICE void mma_s8(int (&c)[4], const uint32_t (&a0)[2], const uint32_t (&a1)[2]
 #endif
 }
 
+/// The same with unsigned bytes in `a0` and `a1`.
+DEVICE void mma_u8(int (&c)[4], const uint32_t (&a0)[2], const uint32_t (&a1)[2], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a0[0]), "r"(a0[1]), "r"(a1[0]), "r"(a1[1]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
+            : "r"(i < 2 ? a0[i % 2] : a1[i % 2]), "r"(i < 2 ? b0 : b1));
+#endif
+}
+
 /// A clock that ticks coarsely, for time limits.
 DEVICE uint64_t nanoseconds() {
     uint64_t time;

@@ -6,13 +6,22 @@
 
 #include "tile_layout.cuh"
 
-/// A lane's share of a quantised tile. Each weight is `scale * code + offset`.
+/// A lane's share of a quantised tile. Each weight is `scale * (code >> code_shift) + offset`.
+///
+/// It holds the tile in several forms, and the compiler keeps only the work for those that are used.
 struct Codes {
     /// [j][row], four signed bytes.
     uint32_t codes[4][2];
+    /// With `has_summands`, two bytes that add up to each code. Q3_K's first is unsigned.
+    uint32_t summands[2][4][2];
     /// [group][row]. Only the format's `groups` are set.
     float scale[4][2];
     float offset[4][2];
+    /// With `has_multipliers`, the factors of each scale and offset. An offset's multiplier is in all four bytes.
+    float block_scale[2];
+    int multiplier[4][2];
+    float block_offset[2];
+    uint32_t offset_multiplier[2][2];
 };
 
 template <Format F>
@@ -40,6 +49,12 @@ struct Tile {
     static constexpr int bytes = 16 * (4 * CODE_WORDS + SCALE_BYTES);
     /// Centred codes go to the top of their bytes, which extends their sign for free.
     static constexpr int code_shift = CODING == Coding::CENTRED && F != FORMAT_Q3_K ? 8 - BITS : 0;
+
+    /// Whether scales are a block's scale times one byte for each group, which products apply as integers.
+    static constexpr bool has_multipliers =
+        F == FORMAT_Q4_K || F == FORMAT_Q5_K || F == FORMAT_Q6_K || F == FORMAT_IQ4_XS;
+    static constexpr bool has_summands =
+        F == FORMAT_Q3_K || F == FORMAT_IQ4_NL || F == FORMAT_IQ4_XS || F == FORMAT_IQ3_XXS || F == FORMAT_IQ3_S;
 
     struct Raw {
         uint32_t words[is_float ? BITS : BLOCK_SCALE + BLOCK_SCALE_BYTES / 2];
@@ -75,15 +90,6 @@ struct Tile {
     }
 
     static DEVICE Codes decode(const Raw& raw, uint32_t tile, uint32_t lane) {
-        Codes weights = decode_shifted(raw, tile, lane);
-#pragma unroll
-        for (int i = 0; i < 2 * groups; ++i)
-            if (code_shift) weights.scale[i / 2][i % 2] *= 1.f / (1 << code_shift);
-        return weights;
-    }
-
-    /// As `decode`, but the scales are for codes divided by `1 << code_shift`.
-    static DEVICE Codes decode_shifted(const Raw& raw, uint32_t tile, uint32_t lane) {
         static_assert(!is_float, "floats have no codes");
         Codes weights;
 #pragma unroll
@@ -93,23 +99,40 @@ struct Tile {
             if constexpr (CODING == Coding::VECTORS) nibbles = exchange(vectors(raw, row, lane % 4), lane % 4);
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
+                Quad quad;
                 if constexpr (CODING == Coding::VECTORS)
-                    weights.codes[j][row] = look_up(j % 2 ? nibbles.y : nibbles.x, j / 2, lane);
+                    quad = look_up(j % 2 ? nibbles.y : nibbles.x, j / 2, lane);
                 else if constexpr (CODING == Coding::LEVELS)
-                    weights.codes[j][row] = look_up(raw.words[j / 2 * 2 + row], j % 2, lane);
+                    quad = look_up(raw.words[j / 2 * 2 + row], j % 2, lane);
+                else if constexpr (F == FORMAT_Q3_K)
+                    quad = multiplied_codes(raw, row, j, lane % 4);
                 else
-                    weights.codes[j][row] = linear_codes(raw, row, j, lane % 4);
+                    quad = {linear_codes(raw, row, j, lane % 4)};
+                weights.codes[j][row] = quad.codes;
+                weights.summands[0][j][row] = quad.first, weights.summands[1][j][row] = quad.second;
             }
 #pragma unroll
             for (int group = 0; group < groups; ++group) {
                 weights.scale[group][row] = scale(raw, row, group, tile % 4);
                 if constexpr (has_offset) weights.offset[group][row] = offset(raw, row, group);
+                // A dot product picks the byte on another pipe than the one that decoding keeps busy.
+                if constexpr (has_multipliers)
+                    weights.multiplier[group][row] = __dp4a(int(scale_bits(raw, row)), 1 << 8 * group, 0);
+                if constexpr (has_multipliers && has_offset)
+                    weights.offset_multiplier[group][row] = __byte_perm(scale_bits(raw, row), 0, 0x1111 * (2 + group));
             }
+            weights.block_scale[row] = low_half(block_bits(raw, row));
+            weights.block_offset[row] = low_half(block_bits(raw, row) >> 16);
         }
         return weights;
     }
 
   private:
+    /// Four codes, and their summands.
+    struct Quad {
+        uint32_t codes, first, second;
+    };
+
     /// Both rows' part of planes of 4, 2 and 1 bytes that add up to `SIZE`.
     template <int SIZE>
     static DEVICE void load_planes(uint32_t* words, const uint8_t* planes, uint32_t g) {
@@ -156,13 +179,6 @@ struct Tile {
             return raw.words[2 * j + row];
         } else if constexpr (BITS == 2) {
             return field(raw.words[row], 2 * j, code_shift, 2);
-        } else if constexpr (BITS == 3) {
-            // One merge serves j and j + 2.
-            const uint32_t high = move(raw.words[HIGH + row] >> t % 2 * 2, j % 2, 2);
-            const uint32_t both = (raw.words[row] >> j % 2 * 2 & 0x33333333) | (high & 0xcccccccc);
-            // The multiplier goes into the codes, so the tile has one scale. Each byte ends between 0 and 252.
-            const uint32_t multiplier = int32_t(scale_bits(raw, row) << (26 - 6 * j)) >> 26;
-            return (field(both, j / 2 * 4, 0, 3) * multiplier + (128 * ONES - 3 * ONES * multiplier)) ^ 128 * ONES;
         } else {
             uint32_t codes = field(raw.words[j % 2 * 2 + row], j / 2 * 4, code_shift, 4);
             if constexpr (BITS == 5)
@@ -172,18 +188,44 @@ struct Tile {
         }
     }
 
-    /// The levels that the four nibbles in one `half` of a word choose.
-    static DEVICE uint32_t look_up(uint32_t word, int half, uint32_t lane) {
-        constexpr uint32_t TABLE[] = {level_word(LEVELS, 0), level_word(LEVELS, 1), level_word(LEVELS, 2),
-                                      level_word(LEVELS, 3)};
+    /// Q3_K's multipliers go into its codes, so that a tile has one scale.
+    static DEVICE Quad multiplied_codes(const Raw& raw, int row, int j, uint32_t t) {
+        const uint32_t low = raw.words[row],
+                       high = __funnelshift_r(raw.words[HIGH + row], raw.words[HIGH + row], t % 2 * 4 - 2);
+        // Masked first and then rotated, a code's shift merges with the subtraction below.
+        const int from = j == 3 ? 3 : j == 0 ? 0 : 3 * j - 1;
+        const uint32_t masked =
+            j == 0 ? (low & 3 * ONES) | (high & 4 * ONES) : (j == 3 ? high : low) & 7 * ONES << from;
+        const uint32_t codes = __funnelshift_r(masked, masked, from);
+        // With the 24 bits at the top of a word, the last multiplier takes one shift.
+        const uint32_t bits = permute_bytes(raw.words[SCALES], raw.words[SCALES + 1], row ? 0x5320 : 0x4100);
+        const uint32_t multiplier = int32_t(bits << (18 - 6 * j)) >> 26;
+        // Each byte ends between 0 and 252, so the borrows between them cancel.
+        const uint32_t biased = (codes - 3 * ONES) * multiplier + 128 * ONES;
+        return {biased ^ 128 * ONES, biased, 128 * ONES};
+    }
+
+    /// Looks four nibbles up in one `PART` of the levels, changed as `level_word` does. A nibble over 7 gives the sign
+    /// of an entry in its place: 0 or -1.
+    template <int PART, int FACTOR, int ADDEND>
+    static DEVICE uint32_t look_up_part(uint32_t nibbles, uint32_t lane) {
+        constexpr uint32_t FIRST = level_word(LEVELS, 2 * PART, FACTOR, ADDEND),
+                           SECOND = level_word(LEVELS, 2 * PART + 1, FACTOR, ADDEND);
         // A permutation takes one constant, and the compiler would reload the other each time. Made to look as if it
         // depended on the lane, it stays in a register.
-        const auto held = [&](uint32_t constant) { return permute_bytes(constant, 0, 0x3210 | lane << 16); };
-        const uint32_t low = permute_bytes(held(TABLE[0]), TABLE[1], word >> 16 * half);
-        if constexpr (TABLE[2] == 0) return low;
-        const uint32_t high = permute_bytes(held(TABLE[2]), TABLE[3], (word ^ 0x88888888) >> 16 * half);
-        const uint32_t is_high = permute_bytes(word << 4, word, half ? 0xfbea : 0xd9c8);
-        return (low & ~is_high) | (high & is_high);
+        return permute_bytes(permute_bytes(FIRST, 0, 0x3210 | lane << 16), SECOND, nibbles);
+    }
+
+    /// The levels that the four nibbles in one `half` of a word choose.
+    static DEVICE Quad look_up(uint32_t word, int half, uint32_t lane) {
+        const uint32_t low = word >> 16 * half, high = (word ^ 0x88888888) >> 16 * half;
+        if constexpr (level_word(LEVELS, 2) == 0) return {look_up_part<0, 1, 0>(low, lane)};
+        // Of sixteen levels, one part is positive and the other negative. Magnitudes give zero for the other part's
+        // nibbles; negative levels give -1, which the positive ones make up for.
+        constexpr int SIGN = LEVELS == Levels::IQ4 ? -1 : 1;
+        const uint32_t difference = look_up_part<0, SIGN, 0>(low, lane) - look_up_part<1, -SIGN, 0>(high, lane);
+        return {(128 * ONES + uint32_t(SIGN) * difference) ^ 128 * ONES, look_up_part<0, 1, (SIGN > 0)>(low, lane),
+                look_up_part<1, 1, (SIGN < 0)>(high, lane)};
     }
 
     /// A row's places among the levels, a nibble each, for inputs `16 t` to `16 t + 15`.
@@ -288,7 +330,7 @@ struct Tile {
 template <Format F>
 DEVICE void decode_floats(const typename Tile<F>::Raw& raw, uint32_t tile, uint32_t lane, float (&weights)[4][2][4]) {
     Codes quantised;
-    if constexpr (!Tile<F>::is_float) quantised = Tile<F>::decode_shifted(raw, tile, lane);
+    if constexpr (!Tile<F>::is_float) quantised = Tile<F>::decode(raw, tile, lane);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
         const int j = i / 8, row = i / 4 % 2, b = i % 4, group = j * Tile<F>::groups / 4;
@@ -324,7 +366,7 @@ DEVICE void decode_halves(const typename Tile<F>::Raw& raw, uint32_t tile, uint3
         // An unsigned byte under 0x64 is the f16 1024 + byte. Removing the 1024 is exact, so only scaling rounds.
         constexpr bool UNSIGNED = Tile<F>::has_offset;
         constexpr float UNIT = 1.f / (1 << Tile<F>::code_shift), BIAS = UNSIGNED ? 1024.f : 1152.f;
-        const Codes weights = Tile<F>::decode_shifted(raw, tile, lane);
+        const Codes weights = Tile<F>::decode(raw, tile, lane);
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
             const int j = i / 4, row = i % 2, group = j * Tile<F>::groups / 4;

@@ -81,13 +81,14 @@ __host__ __device__ __forceinline__ void dispatch_format(Format format, Body&& b
     }
 }
 
-/// Levels `4 word` to `4 word + 3`, as signed bytes.
-__host__ __device__ constexpr uint32_t level_word(Levels levels, int word) {
+/// Levels `4 word` to `4 word + 3`, each times `factor` plus `addend`, as signed bytes.
+__host__ __device__ constexpr uint32_t level_word(Levels levels, int word, int factor = 1, int addend = 0) {
     constexpr int all[] = {
 #include "codebooks/levels.inc"
     };
     uint32_t bytes = 0;
-    for (int b = 0; b < 4; ++b) bytes |= uint32_t(all[16 * int(levels) + 4 * word + b] & 255) << 8 * b;
+    for (int b = 0; b < 4; ++b)
+        bytes |= uint32_t((all[16 * int(levels) + 4 * word + b] * factor + addend) & 255) << 8 * b;
     return bytes;
 }
 

@@ -217,16 +217,19 @@ fn code_words(format: Format, span: &Span, quarter: usize) -> [u32; 16] {
             let quads = quads.map(|quads| quads.map(|quad| quad ^ flip));
             let field = |j: usize, t: usize, from: u32, bits: u32| quads[j][t] >> from & (ONES * ((1 << bits) - 1));
             let two_bits = |t, from| (0..4).map(|j| field(j, t, from, 2) << (2 * j)).sum();
-            let one_bit = |t, from| [0, 1, 4, 5].iter().zip(0..).map(|(to, j)| field(j, t, from, 1) << to).sum::<u32>();
+            let fifth_bits = |t| [0, 1, 4, 5].iter().zip(0..).map(|(to, j)| field(j, t, 4, 1) << to).sum::<u32>();
             match bits {
-                2 | 3 => (0..4).for_each(|t| words[t] = two_bits(t, 0)),
+                2 => (0..4).for_each(|t| words[t] = two_bits(t, 0)),
+                // Keeping three of a byte's four codes whole saves the GPU instructions.
+                3 => (0..4).for_each(|t| {
+                    words[t] = field(0, t, 0, 2) | field(1, t, 0, 3) << 2 | field(2, t, 0, 3) << 5;
+                    words[4 + t / 2] |= (field(0, t, 2, 1) | field(3, t, 0, 3) << 1) << (t % 2 * 4);
+                }),
                 8 => words.copy_from_slice(quads.as_flattened()),
                 _ => (0..8).for_each(|w| words[w] = field(w / 4, w % 4, 0, 4) | field(w / 4 + 2, w % 4, 0, 4) << 4),
             }
-            let top = bits - 1;
             match bits {
-                3 | 5 => (0..2)
-                    .for_each(|h| words[2 * top as usize + h] = one_bit(2 * h, top) | one_bit(2 * h + 1, top) << 2),
+                5 => (0..2).for_each(|h| words[8 + h] = fifth_bits(2 * h) | fifth_bits(2 * h + 1) << 2),
                 6 => (0..4).for_each(|t| words[8 + t] = two_bits(t, 4)),
                 _ => {}
             }

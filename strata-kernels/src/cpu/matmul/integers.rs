@@ -54,8 +54,9 @@ impl<const F: u32> Kernel for IntegerProduct<'_, F> {
             for (g, scale) in scales[..groups].iter_mut().enumerate() {
                 *scale = tile.scale_and_offset(g);
             }
+            let (d, m) = tile.block_factors::<V>();
             for (block, sums) in blocks.iter().zip(&mut *self.sums) {
-                let (mut partial, mut exact, mut total) = (V::splat(0), V::splat(0), V::splat(0));
+                let (mut partial, mut exact, mut totals) = (V::splat(0), V::splat(0), [V::splat(0); 2]);
                 four!(j => {
                     partial = V::dot(&codes[j], four!(t => block.word(j, t)), coding.largest, partial);
                     if (j + 1).is_multiple_of(chain) {
@@ -67,12 +68,21 @@ impl<const F: u32> Kernel for IntegerProduct<'_, F> {
                             // Exact, since every term is an integer under 2^24.
                             sum = V::float(block.sum(groups, g)).float_mul_add(V::float(-(zero as f32)), sum);
                         }
-                        total = if g == 0 { scales[g].0.float_mul(sum) } else { scales[g].0.float_mul_add(sum, total) };
+                        // With multipliers, only the last addition may round: like converting the exact total.
+                        let (half, place) = if coding.has_multipliers { (g / 2, g % 2) } else { (0, g) };
+                        let scale = scales[g].0;
+                        totals[half] = if place == 0 { scale.float_mul(sum) } else { scale.float_mul_add(sum, totals[half]) };
                         exact = V::splat(0);
                     }
                 });
+                let mut total = if coding.has_multipliers { V::splat(0) } else { totals[0] };
                 for (g, (_, offset)) in scales[..if coding.has_offset { groups } else { 0 }].iter().enumerate() {
                     total = offset.float_mul_add(V::float(block.sum(groups, g)), total);
+                }
+                if coding.has_multipliers {
+                    let whole = if groups == 4 { totals[1].float_mul_add(V::float(1.0), totals[0]) } else { totals[0] };
+                    total =
+                        if coding.has_offset { d.float_mul_add(whole, m.float_mul(total)) } else { d.float_mul(whole) };
                 }
                 sums.0 = total.float_mul_add(V::float(block.scale()), V::from_floats(&sums.0)).to_floats();
             }
@@ -98,7 +108,11 @@ fn unpack_codes<const F: u32>(strip: &[u8], row: usize, weights: &mut [f32]) {
         let tile = Tile::<F>::new(strip, place, tiles);
         let codes = tile.codes::<Portable>();
         for (j, weights) in weights.chunks_mut(16).enumerate() {
-            let (scale, offset) = tile.scale_and_offset::<Portable>(j * coding.groups / 4);
+            let (mut scale, mut offset) = tile.scale_and_offset::<Portable>(j * coding.groups / 4);
+            if coding.has_multipliers {
+                let (d, m) = tile.block_factors();
+                (scale, offset) = (scale.float_mul(d), if coding.has_offset { offset.float_mul(m) } else { offset });
+            }
             for (i, weight) in weights.iter_mut().enumerate() {
                 let code = codes[j][i / 2 % 4].to_floats()[row].to_le_bytes()[i / 8 * 2 + i % 2];
                 *weight = scale.to_floats()[row] * (f32::from(code) - coding.zero as f32) + offset.to_floats()[row];

@@ -19,6 +19,8 @@ pub(super) struct Coding {
     /// Scales in a tile.
     pub(super) groups: usize,
     pub(super) has_offset: bool,
+    /// Whether groups have integer multipliers in place of scales and offsets, and [`Tile::block_factors`] apply.
+    pub(super) has_multipliers: bool,
     pub(super) zero: u32,
     /// The largest code.
     pub(super) largest: u32,
@@ -56,7 +58,8 @@ impl Coding {
             }
         };
         let (layout, has_offset, codes) = (Layout::of(format), facts.has_offset, facts.codes);
-        Coding { format, layout, groups, has_offset, zero, largest, codes, table }
+        let has_multipliers = matches!(format, Format::Q4_K | Format::Q5_K | Format::Q6_K | Format::IQ4_XS);
+        Coding { format, layout, groups, has_offset, has_multipliers, zero, largest, codes, table }
     }
 }
 
@@ -144,16 +147,18 @@ impl<'a, const F: u32> Tile<'a, F> {
     #[inline(always)]
     fn linear_code<V: Lanes>(self, j: usize, t: usize) -> V {
         let Codes::Linear { bits, .. } = Self::CODING.codes else { unreachable!() };
-        let low: V = match bits {
-            2 | 3 => field(self.word(t), 2 * j, 0, 2),
-            8 => self.word(4 * j + t),
+        let code: V = match (bits, j) {
+            (2, _) => field(self.word(t), 2 * j, 0, 2),
+            (3, 0) => field::<V>(self.word(t), 0, 0, 2).or(field(self.word(4 + t / 2), t % 2 * 4, 2, 1)),
+            (3, 3) => field(self.word(4 + t / 2), t % 2 * 4 + 1, 0, 3),
+            (3, _) => field(self.word(t), 3 * j - 1, 0, 3),
+            (8, _) => self.word(4 * j + t),
             _ => field(self.word(j % 2 * 4 + t), j / 2 * 4, 0, 4),
         };
-        let top = bits as usize - 1;
         let code = match bits {
-            3 | 5 => low.or(field(self.word(2 * top + t / 2), j / 2 * 4 + t % 2 * 2 + j % 2, top, 1)),
-            6 => low.or(field(self.word(8 + t), 2 * j, 4, 2)),
-            _ => low,
+            5 => code.or(field(self.word(8 + t / 2), j / 2 * 4 + t % 2 * 2 + j % 2, 4, 1)),
+            6 => code.or(field(self.word(8 + t), 2 * j, 4, 2)),
+            _ => code,
         };
         if const { F == Format::Q3_K as u32 } {
             // Each byte ends between 0 and 252, so the borrows between them cancel.
@@ -201,17 +206,28 @@ impl<'a, const F: u32> Tile<'a, F> {
         entry.or(signs.shr(v % 4).mask(0x1111_1111).shl(book.sign_bit as usize))
     }
 
-    /// The scale of group `g`, and its offset if the format has them.
+    #[inline(always)]
+    fn block_bits<V: Lanes>(self) -> V {
+        planes(self.block_scale, Self::CODING.layout.block_scale_bytes)
+    }
+
+    /// What the scales and the offsets of 256 weights have in common.
+    #[inline(always)]
+    pub(super) fn block_factors<V: Lanes>(self) -> (V, V) {
+        (self.block_bits::<V>().half_to_float(), self.block_bits::<V>().shr(16).half_to_float())
+    }
+
+    /// The scale of group `g`, and its offset if the format has them; or their multipliers.
     #[inline(always)]
     pub(super) fn scale_and_offset<V: Lanes>(self, g: usize) -> (V, V) {
         use Format::*;
         let Coding { format, layout, .. } = Self::CODING;
-        let (bits, block) = (self.scale_bits::<V>(), planes::<V>(self.block_scale, layout.block_scale_bytes));
-        let d = block.half_to_float();
+        let (bits, block) = (self.scale_bits::<V>(), self.block_bits::<V>());
+        let (d, m) = self.block_factors::<V>();
         let scale = match format {
             Q3_K => d,
             Q2_K => d.float_mul(unsigned(bits, 4 * g, 4).int_to_float()),
-            Q4_K | Q5_K | Q6_K | IQ4_XS => d.float_mul(signed(bits, 8 * g, 8).int_to_float()),
+            Q4_K | Q5_K | Q6_K | IQ4_XS => signed(bits, 8 * g, 8).int_to_float(),
             MXFP4 => {
                 // 2^(e - 128) may be subnormal, but is the product of two normal numbers.
                 let (e, bias) = (unsigned(bits, 8 * g, 8), V::splat(63));
@@ -233,11 +249,8 @@ impl<'a, const F: u32> Tile<'a, F> {
         };
         let offset = match format {
             Q4_1 | Q5_1 => self.word::<V>(layout.code_words + 1).shr(16 * g).half_to_float(),
-            Q2_K | Q4_K | Q5_K => {
-                let size = if matches!(format, Q2_K) { 4 } else { 8 };
-                let multiplier = unsigned(bits, 16 + size * g, size).int_to_float();
-                block.shr(16).half_to_float().float_mul(multiplier)
-            }
+            Q2_K => m.float_mul(unsigned(bits, 16 + 4 * g, 4).int_to_float()),
+            Q4_K | Q5_K => unsigned(bits, 16 + 8 * g, 8).int_to_float(),
             _ => V::splat(0),
         };
         (scale, offset)
