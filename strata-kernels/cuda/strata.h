@@ -474,7 +474,8 @@ static const float MAX_CACHE_SCALE = 515.5f;
 
 /// Causal attention, dense or sparse, from its input projections to its gated heads. Appends to the cache.
 ///
-/// The launch just before it must not write rows, page tables or this layer's cache and state. A prompt window has no padding rows.
+/// The launch just before it must not write rows, page tables or this layer's cache and state. A prompt window has no
+/// padding rows.
 typedef struct Attention {
     Window window;
     /// If `gated`, each head's query is followed by as many gate values.

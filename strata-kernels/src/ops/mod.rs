@@ -1,8 +1,8 @@
 //! The operations of a forward pass. Their arguments are stated in `cuda/strata.h`, and serve both devices.
 
+mod attention;
 #[allow(missing_docs, non_camel_case_types, dead_code, clippy::undocumented_unsafe_blocks)]
 mod bindings;
-mod attention;
 mod state;
 
 pub use bindings::*;

@@ -2,6 +2,7 @@
 
 mod attention;
 mod chain;
+mod embed;
 mod experts;
 mod gdn;
 mod gdn_layer;
@@ -19,4 +20,3 @@ mod sample_reference;
 mod sequences;
 mod swiglu;
 mod weights;
-mod embed;
