@@ -7,8 +7,9 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use criterion::Criterion;
+use half::vec::HalfFloatVecExt;
 use rayon::prelude::*;
-use strata_kernels::matmul::{Block, ExpertShape, InstructionSet};
+use strata_kernels::matmul::{ExpertShape, InstructionSet};
 use strata_kernels::{Device, Format, pack};
 
 use crate::kit::{Rig, assert_close};
@@ -19,7 +20,7 @@ const HIDDEN: usize = 640;
 /// Far more than any cache holds.
 const RING_BYTES: usize = 1 << 30;
 /// What one timed step reads of it.
-const STEP_BYTES: usize = 64 << 20;
+const STEP_BYTES: usize = 128 << 20;
 
 /// The types that published files give to experts, and those of their large dense matrices.
 const FORMATS: [Format; 15] = {
@@ -42,7 +43,7 @@ fn time(criterion: &mut Criterion, name: &str, mut step: impl FnMut(usize)) -> O
 }
 
 /// One random expert, checked against its formula with every instruction set.
-fn checked_expert(rig: &Rig, format: Format, input: &[f32], blocks: &[Block]) -> (ExpertShape, Vec<u8>) {
+fn checked_expert(rig: &Rig, format: Format, input: &[f32]) -> (ExpertShape, Vec<u8>) {
     // All three matrices have the format, so the hidden width must be whole blocks.
     let (hidden, mut blob) = (HIDDEN.next_multiple_of(format.block_weights()), Vec::new());
     let sizes = [(WIDTH, hidden), (WIDTH, hidden), (hidden, WIDTH)];
@@ -52,7 +53,7 @@ fn checked_expert(rig: &Rig, format: Format, input: &[f32], blocks: &[Block]) ->
     let products = weights[0].multiply(input).into_iter().zip(weights[1].multiply(input));
     let expected = weights[2].multiply(&products.map(|(gate, up)| gate * sigmoid(gate) * up).collect::<Vec<_>>());
     for set in InstructionSet::available() {
-        let actual: Vec<_> = shape.run(set, &blob, &[blocks]).into_iter().map(f32::from).collect();
+        let actual: Vec<_> = shape.run(set, &blob, &Vec::from_f32_slice(input)).into_iter().map(f32::from).collect();
         assert_close(&actual, &expected, 2e-2, &format!("{format}, {set}"));
     }
     (shape, blob)
@@ -79,20 +80,20 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
     ram_rate.inspect(|rate| println!("=> host/read: {:.1} GB/s, {} threads", rate / 1e9, rayon::current_num_threads()));
 
     let input = rig.random(WIDTH, 1.0);
-    let blocks: Vec<_> = input.as_chunks().0.iter().map(Block::quantise).collect();
     for format in FORMATS {
         let mut expert = None;
         for (set, rows) in InstructionSet::available().flat_map(|set| [1, 4, 48].map(|rows| (set, rows))) {
             let name = format!("host/{format}/{set}/{rows}");
+            let halves = Vec::from_f32_slice(&input.repeat(rows));
             let seconds = time(criterion, &name, |step| {
                 let (shape, size) = *expert.get_or_insert_with(|| {
-                    let (shape, blob) = checked_expert(rig, format, &input, &blocks);
+                    let (shape, blob) = checked_expert(rig, format, &input);
                     let steps = ring.par_chunks_mut(STEP_BYTES);
                     steps.for_each(|step| step.chunks_exact_mut(blob.len()).for_each(|to| to.copy_from_slice(&blob)));
                     (shape, blob.len())
                 });
-                let blobs = ring[part(step)..][..STEP_BYTES].par_chunks_exact(size);
-                blobs.for_each(|blob| drop(black_box(shape.run(set, blob, &vec![blocks.as_slice(); rows]))));
+                let blobs = ring[part(step)..][..STEP_BYTES].par_chunks_exact(size).with_max_len(1);
+                blobs.for_each(|blob| drop(black_box(shape.run(set, blob, &halves))));
             });
             if let Some((seconds, (shape, size))) = seconds.zip(expert) {
                 let each_second = (STEP_BYTES / size) as f64 / seconds;

@@ -1,5 +1,6 @@
 //! Packs, the 8-bit quantiser, and the CPU's instruction sets.
 
+use half::vec::HalfFloatVecExt;
 use strata_kernels::matmul::{Block, ExpertShape, InstructionSet, PackedMatrix};
 use strata_kernels::{Format, pack};
 
@@ -120,7 +121,7 @@ fn extreme_codes_overflow_no_instruction_set() {
 }
 
 #[test]
-fn an_expert_on_quantised_rows_matches_its_formula() {
+fn one_expert_matches_its_formula() {
     let (rig, width, hidden, mut blob) = (Rig::cpu(), 256, 96, Vec::new());
     let sizes = [(Format::IQ2_S, width, hidden), (Format::Q3_K, width, hidden), (Format::Q5_1, hidden, width)];
     let weights = sizes.map(|(format, inputs, outputs)| Weights::random(&rig, format, inputs, outputs));
@@ -129,8 +130,7 @@ fn an_expert_on_quantised_rows_matches_its_formula() {
     assert_eq!(shape.blob_bytes(), blob.len());
 
     let input = rig.random(50 * width, 1.0);
-    let blocks: Vec<_> = input.as_chunks().0.iter().map(Block::quantise).collect();
-    let actual = shape.run(InstructionSet::best(), &blob, &blocks.chunks(width / 64).collect::<Vec<_>>());
+    let actual = shape.run(InstructionSet::best(), &blob, &Vec::from_f32_slice(&input));
     let products = weights[0].multiply(&input).into_iter().zip(weights[1].multiply(&input));
     let expected = weights[2].multiply(&products.map(|(gate, up)| gate * sigmoid(gate) * up).collect::<Vec<_>>());
     assert_close(&actual.into_iter().map(f32::from).collect::<Vec<_>>(), &expected, 2e-2, "an expert");

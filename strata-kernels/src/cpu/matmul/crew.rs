@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use half::f16;
 
 use super::job::Job;
-use super::{ExpertShape, Scatter};
+use super::{ExpertShape, InstructionSet, Scatter};
 use crate::ops::{MAX_HOST_ROWS, Mailbox, NOT_FOR_HOST, Tiers};
 use crate::{Buffer, Device, Error, Result};
 
@@ -42,7 +42,7 @@ unsafe impl Sync for HostLayer {}
 impl HostLayer {
     pub(super) fn blob(&self, expert: usize) -> &[u8] {
         assert!(expert < self.count);
-        // SAFETY: only a crew calls this, and whoever started it vouches for the blobs.
+        // SAFETY: the layer is a borrowed blob, or belongs to a crew, whose starter vouches for the blobs.
         unsafe { std::slice::from_raw_parts(self.home.add(expert * self.blob_bytes), self.blob_bytes) }
     }
 }
@@ -231,7 +231,13 @@ impl Shared {
             let (layer, rows) = (self.layers[(*mailbox).layer as usize], (*mailbox).rows as usize);
             let values = rows * layer.shape.width;
             let inputs = std::slice::from_raw_parts(self.inputs.range(0, values * size_of::<f16>()), values);
-            Job::new(layer, &(&(*mailbox).choices)[..rows * layer.active], inputs, self.thread_count)
+            Job::new(
+                InstructionSet::best(),
+                layer,
+                &(&(*mailbox).choices)[..rows * layer.active],
+                inputs,
+                self.thread_count,
+            )
         }
     }
 }

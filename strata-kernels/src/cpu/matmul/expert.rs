@@ -2,12 +2,14 @@
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 
-use super::{Block, Input, InstructionSet, Weights, multiply_each};
+use super::job::Job;
+use super::{HostLayer, Input, InstructionSet, Scatter, Weights, multiply_each};
 use crate::cpu::swiglu::gate_values;
 use crate::cpu::team;
 use crate::ops::{ExpertMatrix, Experts};
-use crate::pack::{ROWS, WIDTH};
+use crate::pack::ROWS;
 
 /// The sizes and formats that all routed experts of a layer share.
 #[derive(Clone, Copy, Debug)]
@@ -43,14 +45,18 @@ impl ExpertShape {
         [(self.gate, self.hidden), (self.up, self.hidden), (self.down, self.width)]
     }
 
-    /// Runs the expert in `blob` on quantised rows, reading each weight once for up to 48 of them. Gives `width`
-    /// values a row, with the bits that the GPU's kernels would.
+    /// Runs the expert in `blob` on this thread, as a [`Crew`](super::Crew) would, reading each weight once for up to
+    /// 48 rows. Rows in and out have `width` values, with the bits that the GPU's kernels would give.
     ///
     /// # Panics
-    /// If a matrix has a float format, or the blob or a row is too short.
-    pub fn run(&self, set: InstructionSet, blob: &[u8], rows: &[&[Block]]) -> Vec<f16> {
+    /// If a matrix has a float format, the blob is too short, or `rows` is not a whole number of rows.
+    pub fn run(&self, set: InstructionSet, blob: &[u8], rows: &[f16]) -> Vec<f16> {
         assert!(self.matrices().iter().all(|(matrix, _)| !matrix.format.is_float()), "the expert must be quantised");
-        to_halves(&self.outputs(set, &[blob], &[Input::from_blocks(rows, self.width.div_ceil(WIDTH))])[0])
+        assert!(rows.len().is_multiple_of(self.width), "not rows of {} values", self.width);
+        let layer = HostLayer { shape: *self, count: 1, active: 1, home: blob.as_ptr(), blob_bytes: blob.len() };
+        let mut outputs = vec![f16::ZERO; rows.len()];
+        Job::new(set, layer, &vec![0; rows.len() / self.width], rows, 1).work(Scatter::new(&mut outputs), || false);
+        outputs
     }
 
     /// Prepares an expert's rows of floats.
@@ -84,14 +90,8 @@ impl ExpertShape {
         team::map(blobs.len(), |blob| {
             let (least, most) = (f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
             let mut output: Vec<_> = outputs[blob].iter().map(|value| value.clamp(least, most)).collect();
-            to_halves(&output).convert_to_f32_slice(&mut output);
+            Vec::<f16>::from_f32_slice(&output).convert_to_f32_slice(&mut output);
             output
         })
     }
-}
-
-fn to_halves(values: &[f32]) -> Vec<f16> {
-    let mut halves = vec![f16::ZERO; values.len()];
-    halves.convert_from_f32_slice(values);
-    halves
 }

@@ -22,10 +22,8 @@ pub struct Block {
 }
 
 impl Block {
-    /// A block as the GPU stores it: `codes[16 t + 4 j + b]` is for input `16 j + 2 t + (b & 1) + 8 (b >> 1)`.
-    /// No code may be -128.
     #[inline(always)]
-    pub fn new(codes: [i8; WIDTH], scale: f32) -> Block {
+    fn new(codes: [i8; WIDTH], scale: f32) -> Block {
         let columns: [i16; 16] = std::array::from_fn(|at| (0..4).map(|t| i16::from(codes[16 * t + at])).sum());
         let [a, b, c, d] = std::array::from_fn(|j| f32::from(columns[4 * j..][..4].iter().sum::<i16>()));
         Block { codes, scale, sums: [a + b + c + d, a + b, c + d, a, b, c, d] }
@@ -43,7 +41,7 @@ impl Block {
         Block::new(bytemuck::cast(interleaved), largest / 127.0)
     }
 
-    /// The codes, in the order that [`Block::new`] takes.
+    /// The codes, of which `16 t + 4 j + b` is for input `16 j + 2 t + (b & 1) + 8 (b >> 1)`.
     pub fn codes(&self) -> &[i8; WIDTH] {
         &self.codes
     }
@@ -101,13 +99,6 @@ impl Input {
                 input.blocks = input.panels(|row, tile| quantise(&padded(row, tile)));
             }
         }
-        input
-    }
-
-    /// Rows that are already quantised, of `tiles` blocks each.
-    pub(crate) fn from_blocks(rows: &[&[Block]], tiles: usize) -> Input {
-        let mut input = Input { rows: rows.len(), tiles, blocks: Vec::new(), floats: Vec::new() };
-        input.blocks = input.panels(|row, tile| rows[row][tile]);
         input
     }
 

@@ -45,7 +45,7 @@ struct Item {
 
 impl Job {
     /// `choices` has `layer.active` entries for each row of `inputs`.
-    pub fn new(layer: HostLayer, choices: &[u16], inputs: &[f16], threads: usize) -> Self {
+    pub fn new(set: InstructionSet, layer: HostLayer, choices: &[u16], inputs: &[f16], threads: usize) -> Self {
         let (width, hidden) = (layer.shape.width, layer.shape.hidden);
         let mut floats = vec![0.0; width.next_multiple_of(WIDTH)];
         let rows = choices.chunks(layer.active).zip(inputs.chunks(width)).map(|(choices, input)| {
@@ -74,7 +74,7 @@ impl Job {
             (items.len() * strips / (TASKS_A_THREAD * threads)).clamp(1, strips.div_ceil(4))
         };
         let steps = [hidden, width].map(step);
-        let job = Self { layer, items, steps, next: 0.into(), unfinished: 0.into(), set: InstructionSet::best() };
+        let job = Self { layer, items, steps, next: 0.into(), unfinished: 0.into(), set };
         job.unfinished.store(job.tasks(0) + job.tasks(1), Ordering::Relaxed);
         job
     }
