@@ -41,7 +41,7 @@ inline cudaError_t describe_input(Dense& dense, uint32_t rows) {
 
 #if __CUDA_ARCH__ == 900
 
-DEVICE void sync_multipliers() { sync_some<DENSE_THREADS>(); }
+DEVICE void sync_multipliers() { sync_some<DENSE_THREADS>(1); }
 
 template <int ROWS>
 class Pipeline {

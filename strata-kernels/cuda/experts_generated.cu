@@ -1,14 +1,12 @@
-// A mixture of experts for generated rows, in three launches: the plan, the experts' hidden values, and their outputs
-// with the combine. Rows go in tiles of eight, and an expert that several rows of a tile chose is read once.
+// A mixture of experts for generated rows, in three launches: the experts' hidden values, their outputs, and the
+// combine. Rows go in tiles of eight, and an expert that several rows of a tile chose is read once.
+#include "experts_plan.cuh"
 #include "host_experts.cuh"
-#include "routing.cuh"
 #include "strip.cuh"
 
 namespace {
 
-constexpr uint32_t MAX_ENTRIES = ROW_TILE * MAX_ACTIVE_EXPERTS;
-
-/// An expert that a tile of rows needs.
+/// What the second launch needs of a `TilePlan`'s entry.
 struct __align__(16) Entry {
     const uint8_t* blob;
     /// A bit for each row that chose it. Zero past the last entry.
@@ -17,231 +15,262 @@ struct __align__(16) Entry {
     uint32_t ranks;
 };
 
-struct TilePlan {
-    Entry entries[MAX_ENTRIES];
-    float weights[ROW_TILE][MAX_ACTIVE_EXPERTS];
-};
-
+/// What passes between the launches.
 struct Work {
-    TilePlan* plans;
-    /// An operand for each entry of each tile.
-    uint8_t* hidden;
-    uint32_t hidden_bytes;
     uint32_t rows_a_tile;
     uint32_t entries_a_tile;
+    Entry* entries;
+    /// An operand for each entry of each tile, and one for each tile's shared expert.
+    uint8_t* hidden;
+    uint8_t* shared_hidden;
+    uint32_t hidden_bytes;
+    uint32_t shared_hidden_bytes;
+    /// [row][rank][width] and [row][width].
+    __half* outputs;
+    float* shared_outputs;
 };
 
-/// What every kernel knows of its block's tile of rows.
+/// A tile of rows, and its part of the `Work`.
 struct RowTile {
-    uint32_t first_row;
-    uint32_t rows;
-    TilePlan& plan;
+    const Experts& op;
+    const Work& work;
+    uint32_t index;
 
-    DEVICE RowTile(const Experts& op, const Work& work)
-        : first_row(blockIdx.y * work.rows_a_tile),
-          rows(min(work.rows_a_tile, op.rows - first_row)),
-          plan(work.plans[blockIdx.y]) {}
+    DEVICE uint32_t first_row() const { return index * work.rows_a_tile; }
 
-    DEVICE Operand hidden(const Experts& op, const Work& work, uint32_t entry) const {
-        uint8_t* data = work.hidden + (size_t(blockIdx.y) * work.entries_a_tile + entry) * work.hidden_bytes;
-        return operand_for(op.down.format, rows, op.hidden, data);
+    DEVICE uint32_t rows() const { return min(work.rows_a_tile, op.rows - first_row()); }
+
+    DEVICE Entry& entry(uint32_t entry) const { return work.entries[index * work.entries_a_tile + entry]; }
+
+    DEVICE Operand hidden(uint32_t entry) const {
+        uint8_t* data = work.hidden + size_t(index * work.entries_a_tile + entry) * work.hidden_bytes;
+        return operand_for(op.down.format, rows(), op.hidden, data);
+    }
+
+    DEVICE Operand shared_hidden() const {
+        uint8_t* data = work.shared_hidden + size_t(index) * work.shared_hidden_bytes;
+        return operand_for(op.shared_down.format, rows(), op.shared_down.inputs, data);
     }
 };
 
-/// A warp routes each row; then each choice that no earlier row shares becomes an entry.
-__global__ __launch_bounds__(ROW_TILE* WARP) void plan_experts(const __grid_constant__ Experts op, const Work work) {
-    __shared__ const uint8_t* blobs[MAX_EXPERTS];
-    __shared__ uint32_t rows_of[MAX_EXPERTS], ranks_of[MAX_EXPERTS], new_entries[ROW_TILE];
-    const RowTile tile(op, work);
-    const uint32_t row = threadIdx.x / WARP, rank = threadIdx.x % WARP;
-    for (uint32_t expert = threadIdx.x; expert < op.count; expert += blockDim.x)
-        blobs[expert] = op.blobs[expert], rows_of[expert] = ranks_of[expert] = 0;
-    __syncthreads();
-    // After a `Place` the logits are long final, so this runs while its experts are fetched.
-    if (!op.tiers.plan) wait_for_inputs();
+constexpr uint32_t TILE_STRIPS = TILE_WIDTH / STRIP_ROWS, WARPS = 2 * TILE_STRIPS, THREADS = WARPS * WARP;
+static_assert(WARPS == ROW_TILE, "each row has a warp to route it and to finish its block");
 
-    const bool chose = row < tile.rows && rank < op.active;
-    Choice choice{};
-    if (row < tile.rows) choice = route(op.logits + size_t(tile.first_row + row) * op.count, op.count, op.active);
-    if (chose) {
-        atomicOr(&rows_of[choice.expert], 1u << row);
-        atomicOr(&ranks_of[choice.expert], rank << 4 * row);
-        tile.plan.weights[row][rank] = choice.weight;
-    }
+/// Writes the plan's entries and the shared expert's hidden values, for the next launch.
+DEVICE void publish(const RowTile& tile, const TilePlan& plan, uint32_t own_entry) {
+    __shared__ uint32_t ranks[TilePlan::MAX_ENTRIES];
+    const Experts& op = tile.op;
+    if (threadIdx.x < TilePlan::MAX_ENTRIES) ranks[threadIdx.x] = 0;
     __syncthreads();
-    const bool is_new = chose && blobs[choice.expert] && uint32_t(__ffs(rows_of[choice.expert])) == row + 1;
-    const uint32_t new_ranks = __ballot_sync(~0u, is_new);
-    if (rank == 0) new_entries[row] = __popc(new_ranks);
+    if (own_entry != TilePlan::NO_ENTRY) atomicOr(&ranks[own_entry], threadIdx.x % WARP << threadIdx.x / WARP * 4);
     __syncthreads();
-    uint32_t entry = __popc(new_ranks & ((1u << rank) - 1)), count = 0;
+    if (const uint32_t entry = threadIdx.x; entry < tile.work.entries_a_tile)
+        tile.entry(entry) = entry < plan.count ? Entry{plan.blobs[entry], plan.rows[entry], ranks[entry]} : Entry{};
+
+    const RowTeam team = RowTeam::of<THREADS>(tile.rows());
+    tile.shared_hidden().fill(team, [&](uint32_t index) {
+        if (8 * index >= op.shared_down.inputs) return Octet{};
+        const size_t at = size_t(tile.first_row() + team.row) * op.shared_down.inputs + 8 * index;
+        Octet hidden = load_octet(op.shared_gate + at);
+        const Octet up = load_octet(op.shared_up + at);
 #pragma unroll
-    for (uint32_t other = 0; other < ROW_TILE; ++other)
-        count += new_entries[other], entry += other < row ? new_entries[other] : 0;
-    if (is_new) tile.plan.entries[entry] = {blobs[choice.expert], rows_of[choice.expert], ranks_of[choice.expert]};
-    if (count + threadIdx.x < work.entries_a_tile) tile.plan.entries[count + threadIdx.x] = {};
-    if (op.tiers.plan) wait_for_inputs();
+        for (int i = 0; i < 8; ++i) hidden.values[i] = fast_silu(hidden.values[i]) * up.values[i];
+        return hidden;
+    });
 }
 
-constexpr uint32_t TILE_STRIPS = TILE_WIDTH / STRIP_ROWS, HIDDEN_THREADS = 2 * TILE_STRIPS * WARP;
+/// The shared memory through which a block's warps stream their strips.
+constexpr uint32_t rings_bytes(uint32_t architecture) {
+    return architecture == 90 ? 72 * 1024 : architecture >= 80 ? 56 * 1024 : 0;
+}
+constexpr uint32_t RINGS_BYTES = rings_bytes(ARCHITECTURE);
 
-/// A block makes 64 hidden values of one entry at a time, which is one 8-bit block a row: a strip of gate or up for
-/// each warp.
-__global__ __launch_bounds__(HIDDEN_THREADS, 3) void expert_hidden(const __grid_constant__ Experts op, const Work work,
-                                                                   const uint32_t up_operand_offset) {
-    __shared__ __align__(16) float sums[2][ROW_TILE][TILE_WIDTH];
+struct HiddenShape {
+    /// Where things lie in shared memory, after gate's operand.
+    uint32_t up_operand;
+    uint32_t rings;
+    /// Blocks of 64 in an expert's hidden values.
+    uint32_t blocks;
+    /// The entries that the blocks' first crews take at a time.
+    uint32_t entries_at_once;
+    /// Whether all the chosen experts' last matrices can wait in L2.
+    bool prefetches;
+};
+
+/// A *crew* makes 64 hidden values of one entry at a time, which is one 8-bit block a row: a strip of gate or up for
+/// each warp. An entry takes about as long however many are in progress, so two crews to a block let Hopper start all
+/// of a tile's at once. One more block publishes.
+template <uint32_t CREWS>
+DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& shape) {
+    constexpr uint32_t RING_BYTES = RINGS_BYTES / (CREWS * WARPS);
+    __shared__ __align__(16) float sums_of[CREWS][2][ROW_TILE][TILE_WIDTH];
+    __shared__ TilePlan plan;
     if (is_collector(op)) return collect_from_host(op);
-    const RowTile tile(op, work);
-    const uint32_t warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, is_up = warp / TILE_STRIPS;
+    const RowTile tile{op, work, blockIdx.y};
+    const uint32_t crew = CREWS == 1 ? 0 : warp_index() / WARPS;
+    auto& sums = sums_of[crew];
+    const uint32_t warp = warp_index() % WARPS, lane = threadIdx.x % WARP, is_up = warp / TILE_STRIPS,
+                   rows = tile.rows();
     const ExpertMatrix& matrix = is_up ? op.up : op.gate;
 
-    // The input was final before the plan began.
-    const __half* input = op.input + size_t(tile.first_row) * op.width;
-    for (uint32_t second = 0; second <= (up_operand_offset != 0); ++second)
-        operand_for((second ? op.up : op.gate).format, tile.rows, op.width,
-                    dynamic_shared() + second * up_operand_offset)
-            .fill(input, op.width);
-    const Operand operand =
-        operand_for(matrix.format, tile.rows, op.width, dynamic_shared() + is_up * up_operand_offset);
+    // The input was final before the router began.
+    if (const uint32_t expert = (blockIdx.x * THREADS + threadIdx.x) * 4; expert < op.count)
+        prefetch_sector(op.blobs + expert);
+    const __half* input = op.input + size_t(tile.first_row()) * op.width;
+#pragma unroll 1
+    for (uint32_t second = 0; second <= (shape.up_operand != 0); ++second)
+        operand_for((second ? op.up : op.gate).format, rows, op.width, dynamic_shared() + second * shape.up_operand)
+            .copy_from(RowTeam::of<CREWS * THREADS>(rows), input, op.width);
+    const Operand operand = operand_for(matrix.format, rows, op.width, dynamic_shared() + is_up * shape.up_operand);
+    const uint32_t first_entry = blockIdx.x / shape.blocks, block = blockIdx.x % shape.blocks;
+    const uint32_t strip = block * TILE_STRIPS + warp % TILE_STRIPS;
+    const uint32_t down_strips = divide_up(op.width, STRIP_ROWS),
+                   down_share = divide_up(down_strips, shape.blocks * WARPS);
+    const uint32_t first_down = min((block * WARPS + warp) * down_share, down_strips);
+    plan.clear();
+    __syncthreads();
     wait_for_inputs();
+    const uint32_t own_entry = plan.make(op, tile.first_row(), rows);
 
-    const uint32_t blocks = divide_up(op.hidden, TILE_WIDTH), items = work.entries_a_tile * blocks;
-    const auto entry_of = [&](uint32_t item) { return item < items ? tile.plan.entries[item / blocks] : Entry{}; };
-    // Null if the warp has no strip of that item.
-    const auto fetch = [&](const Entry& entry, uint32_t item) -> const uint8_t* {
-        const uint32_t strip = item % blocks * TILE_STRIPS + warp % TILE_STRIPS;
-        if (!entry.rows || strip * STRIP_ROWS >= op.hidden) return nullptr;
-        const uint8_t* weights = entry.blob + matrix.offset + strip * matrix.strip_bytes;
-        prefetch(weights, matrix.strip_bytes, lane, WARP);
-        return weights;
-    };
-    Entry entry = entry_of(blockIdx.x), next = entry_of(blockIdx.x + gridDim.x);
-    const uint8_t* weights = fetch(entry, blockIdx.x);
-    for (uint32_t item = blockIdx.x; entry.rows; item += gridDim.x) {
-        // Orders the operand before its first use, and the last item's sums before they are overwritten.
-        __syncthreads();
-        if (weights)
-            multiply({weights, matrix.format, operand.tiles, 0, operand.tiles}, operand, entry.rows,
-                     [&](uint32_t row) { return sums[is_up][row] + warp % TILE_STRIPS * STRIP_ROWS; });
-        weights = fetch(next, item + gridDim.x);
-        __syncthreads();
-        if (threadIdx.x < ROW_TILE * BLOCK_LANES) {
-            const uint32_t row = threadIdx.x / BLOCK_LANES, at = 8 * (threadIdx.x % BLOCK_LANES);
-            const uint32_t column = item % blocks * TILE_WIDTH + at;
-            const bool chose = entry.rows >> row & 1;
-            Octet hidden{};
-            if (chose && column < op.hidden) {
-                const Octet gate = load_octet(sums[0][row] + at), up = load_octet(sums[1][row] + at);
-#pragma unroll
-                for (int i = 0; i < 8; ++i) hidden.values[i] = silu(gate.values[i]) * up.values[i];
-            }
-            tile.hidden(op, work, item / blocks).put(row, column / 8, hidden, chose);
+    const uint32_t count = first_entry < shape.entries_at_once ? plan.count : 0;
+    for (uint32_t entry = first_entry + crew * shape.entries_at_once; entry < count;
+         entry += CREWS * shape.entries_at_once) {
+        const uint8_t* blob = plan.blobs[entry];
+        const uint32_t choosers = plan.rows[entry];
+        if (strip * STRIP_ROWS < op.hidden)
+            stream_strip<RING_BYTES>(
+                blob + matrix.offset + strip * matrix.strip_bytes, matrix.format,
+                dynamic_shared() + shape.rings + (crew * WARPS + warp) * RING_BYTES, operand, choosers,
+                // The memory would otherwise idle until the next launch has read its entry.
+                [&] {
+                    if (shape.prefetches)
+                        prefetch(blob + op.down.offset + first_down * op.down.strip_bytes,
+                                 min(down_share, down_strips - first_down) * op.down.strip_bytes, lane, WARP);
+                },
+                [&](uint32_t row, uint32_t pair, float2 values) {
+                    reinterpret_cast<float2*>(sums[is_up][row] + warp % TILE_STRIPS * STRIP_ROWS)[pair] = values;
+                });
+        sync_some<THREADS>(1 + crew);
+        const float2 gate = reinterpret_cast<const float2*>(sums[0][warp])[lane];
+        const float2 up = reinterpret_cast<const float2*>(sums[1][warp])[lane];
+        sync_some<THREADS>(1 + crew);
+        if (choosers >> warp & 1) {
+            const float2 hidden{silu(gate.x) * up.x, silu(gate.y) * up.y};
+            tile.hidden(entry).put_block(warp, block, block * TILE_WIDTH + 2 * lane < op.hidden ? hidden : float2{});
         }
-        entry = next, next = entry_of(item + 2 * gridDim.x);
     }
+    if (first_entry == shape.entries_at_once) publish(tile, plan, own_entry);
 }
 
-constexpr uint32_t OUTPUT_THREADS = 384, OUTPUT_WARPS = OUTPUT_THREADS / WARP;
+template <uint32_t CREWS>
+__global__ __launch_bounds__(CREWS* THREADS, 2) void expert_hidden(const __grid_constant__ Experts op,
+                                                                   const __grid_constant__ Work work,
+                                                                   const HiddenShape shape) {
+    if constexpr (CREWS == 1 || ARCHITECTURE == 90) make_hidden<CREWS>(op, work, shape);
+}
 
-/// A block makes one strip of every entry's output, a warp for each, and combines them.
-__global__ __launch_bounds__(OUTPUT_THREADS, 2) void expert_output(const __grid_constant__ Experts op,
-                                                                   const Work work) {
-    __shared__ __align__(16) float outputs[ROW_TILE][MAX_ACTIVE_EXPERTS + 1][STRIP_ROWS];
-    __shared__ Entry entries[MAX_ENTRIES + 1];
-    __shared__ float weights[ROW_TILE][MAX_ACTIVE_EXPERTS];
-    const RowTile tile(op, work);
-    const uint32_t strip = blockIdx.x, warp = threadIdx.x / WARP;
-    const Matrix& shared = op.shared_down;
-
-    // Everything but the routed experts' hidden values was final before the previous launch began.
-    const size_t offset = op.down.offset + size_t(strip) * op.down.strip_bytes;
-    if (threadIdx.x < work.entries_a_tile) {
-        const Entry entry = entries[threadIdx.x] = tile.plan.entries[threadIdx.x];
-        if (entry.rows) prefetch(entry.blob + offset, op.down.strip_bytes, 0, 1);
-    }
-    if (const uint32_t row = threadIdx.x / MAX_ACTIVE_EXPERTS, rank = threadIdx.x % MAX_ACTIVE_EXPERTS;
-        row < tile.rows && rank < op.active)
-        weights[row][rank] = tile.plan.weights[row][rank];
-    const uint8_t* shared_strip = shared.data + size_t(strip) * shared.strip_bytes;
-    prefetch(shared_strip, shared.strip_bytes, threadIdx.x, OUTPUT_THREADS);
-    const Operand shared_hidden = operand_for(shared.format, tile.rows, shared.inputs, dynamic_shared());
-    shared_hidden.fill<1>(
-        [&](uint32_t row, uint32_t index) {
-            if (8 * index >= shared.inputs) return Octet{};
-            const size_t at = size_t(tile.first_row + row) * shared.inputs + 8 * index;
-            Octet hidden = load_octet(op.shared_gate + at);
-            const Octet up = load_octet(op.shared_up + at);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) hidden.values[i] = fast_silu(hidden.values[i]) * up.values[i];
-            return hidden;
-        },
-        [](uint32_t, uint32_t, const Octet& hidden) { return hidden; });
-    const uint32_t row = threadIdx.x / STRIP_ROWS, output = threadIdx.x % STRIP_ROWS;
-    const float shared_weight = row < tile.rows ? sigmoid(op.shared_logit[tile.first_row + row]) : 0.f;
-    const uint32_t from_host = row < tile.rows ? host_ranks(op, tile.first_row + row) : 0;
-    __syncthreads();
-
-    // Turn 0 is the shared expert, whose warp need not wait. One call of `multiply` serves all, for the code's size.
-    for (uint32_t turn = warp; turn <= work.entries_a_tile; turn += OUTPUT_WARPS) {
-        Span span{shared_strip, shared.format, shared_hidden.tiles, 0, shared_hidden.tiles};
-        Operand operand = shared_hidden;
-        Entry entry{nullptr, (1u << tile.rows) - 1, 0};
-        if (turn) {
-            entry = entries[turn - 1];
-            if (!entry.rows) break;
-            operand = tile.hidden(op, work, turn - 1);
-            span = {entry.blob + offset, op.down.format, operand.tiles, 0, operand.tiles};
-            wait_for_inputs();
-        }
-        multiply(span, operand, entry.rows,
-                 [&](uint32_t row) { return outputs[row][turn ? entry.ranks >> 4 * row & 15 : MAX_ACTIVE_EXPERTS]; });
-    }
+/// A warp makes one strip of one entry's output. Turn 0 is the shared expert.
+__global__ __launch_bounds__(THREADS, 4) void expert_output(const __grid_constant__ Experts op,
+                                                            const __grid_constant__ Work work) {
+    const RowTile tile{op, work, blockIdx.z};
+    const uint32_t strip = blockIdx.x * WARPS + warp_index(), turn = blockIdx.y, first_row = tile.first_row();
+    const Operand operand = turn ? tile.hidden(turn - 1) : tile.shared_hidden();
+    const uint8_t* weights = op.shared_down.data + size_t(strip) * op.shared_down.strip_bytes;
+    const bool inside = strip * STRIP_ROWS < op.width;
+    if (!turn && inside) prefetch(weights, op.shared_down.strip_bytes, threadIdx.x % WARP, WARP);
     wait_for_inputs();
-    __syncthreads();
 
-    if (row >= tile.rows || strip * STRIP_ROWS + output >= op.width) return;
-    float total = 0.f;
-    for (uint32_t rank = 0; rank < op.active; ++rank) {
-        const __half routed = from_host >> rank & 1
-                                  ? collected(op, tile.first_row + row, rank)[strip * STRIP_ROWS + output]
-                                  : to_activation(outputs[row][rank][output]);
-        total = fmaf(weights[row][rank], __half2float(routed), total);
+    Entry entry{nullptr, (1u << operand.rows) - 1, 0};
+    if (turn) {
+        entry = tile.entry(turn - 1);
+        weights = entry.blob + op.down.offset + strip * op.down.strip_bytes;
     }
-    total = fmaf(shared_weight, outputs[row][MAX_ACTIVE_EXPERTS][output], total);
-    add_to_residual(op.residual, tile.first_row + row, strip * STRIP_ROWS + output, op.width, total);
+    if (!inside || !entry.rows) return;
+    // The real hidden width is ten tiles.
+    multiply_strip<10>(
+        weights, turn ? op.down.format : op.shared_down.format, operand, entry.rows,
+        [&](uint32_t row, uint32_t pair, float2 sums) {
+            const uint32_t column = strip * STRIP_ROWS + 2 * pair;
+            const size_t place =
+                turn ? size_t(first_row + row) * op.active + (entry.ranks >> 4 * row & 15) : first_row + row;
+            if (column >= op.width) return;
+            if (turn)
+                *reinterpret_cast<uint32_t*>(work.outputs + place * op.width + column) = pack_halves(sums.x, sums.y);
+            else
+                *reinterpret_cast<float2*>(work.shared_outputs + place * op.width + column) = sums;
+        });
+}
+
+/// A thread adds up one value of one row. All but the experts' outputs was final before the previous launch began.
+__global__ __launch_bounds__(THREADS) void combine_experts(const __grid_constant__ Experts op,
+                                                           const __grid_constant__ Work work) {
+    __shared__ float weights[MAX_ACTIVE_EXPERTS];
+    const uint32_t row = blockIdx.x, own = blockIdx.y * THREADS + threadIdx.x, column = min(own, op.width - 1);
+    const StreamValues streams = StreamValues::load(op.residual, row, column, op.width);
+    const float shared_logit = op.shared_logit[row];
+    if (warp_index() == 0) {
+        const float weight = route<1>(op.logits + size_t(row) * op.count, op.count, op.active).weight;
+        if (threadIdx.x < op.active) weights[threadIdx.x] = weight;
+    }
+    const float shared_weight = sigmoid(shared_logit);
+    const __half* outputs = work.outputs + size_t(row) * op.active * op.width + column;
+    __syncthreads();
+    wait_for_inputs();
+
+    __half routed[MAX_ACTIVE_EXPERTS];
+#pragma unroll
+    for (uint32_t rank = 0; rank < MAX_ACTIVE_EXPERTS; ++rank)
+        routed[rank] = outputs[min(rank, op.active - 1) * op.width];
+    const float shared = work.shared_outputs[size_t(row) * op.width + column];
+    float total = 0.f;
+#pragma unroll
+    for (uint32_t rank = 0; rank < MAX_ACTIVE_EXPERTS; ++rank)
+        if (rank < op.active) total = fmaf(weights[rank], __half2float(routed[rank]), total);
+    if (own < op.width) streams.add(op.residual, op.width, fmaf(shared_weight, shared, total));
 }
 
 }  // namespace
 
 void experts_generated(const Experts& op, Launch& launch) {
     if (op.rows == 0) return;
-    // Gate and up share an operand unless only one of them is quantised.
-    const auto up_offset = [&](uint32_t rows) {
-        return is_float(op.gate.format) == is_float(op.up.format) ? 0
-                                                                  : operand_for(op.gate.format, rows, op.width).bytes();
+    const auto shape_for = [&](uint32_t rows) {
+        // Gate and up share an operand unless only one of them is quantised.
+        const bool apart = is_float(op.gate.format) != is_float(op.up.format);
+        const uint32_t up_operand = apart ? operand_for(op.gate.format, rows, op.width).bytes() : 0;
+        return HiddenShape{up_operand, up_operand + operand_for(op.up.format, rows, op.width).bytes()};
     };
-    const auto input_bytes = [&](uint32_t rows) {
-        return up_offset(rows) + operand_for(op.up.format, rows, op.width).bytes();
-    };
-    const auto shared_bytes = [&](uint32_t rows) {
-        return operand_for(op.shared_down.format, rows, op.shared_down.inputs).bytes();
-    };
-    constexpr uint32_t STATIC_BYTES = 12 * 1024;
-    const uint32_t rows = rows_that_fit(
-        op.rows, [&](uint32_t rows) { return max(input_bytes(rows), shared_bytes(rows)) + STATIC_BYTES; });
+    constexpr uint32_t STATIC_BYTES = 11 * 1024;
+    const uint32_t ring_bytes = rings_bytes(launch.architecture);
+    // Hopper's larger rings have no call on what other cards offer.
+    const uint32_t fixed_bytes = STATIC_BYTES + (launch.architecture == 90 ? 0 : ring_bytes);
+    const uint32_t rows =
+        rows_that_fit(launch, op.rows, [&](uint32_t rows) { return shape_for(rows).rings + fixed_bytes; });
     const uint32_t tiles = divide_up(op.rows, rows);
 
-    Work work{};
-    work.rows_a_tile = rows;
-    work.entries_a_tile = min(rows * op.active, op.count);
+    Work work{rows, min(rows * op.active, op.count)};
     work.hidden_bytes = operand_for(op.down.format, rows, op.hidden).bytes();
-    work.plans = take_scratch<TilePlan>(launch, tiles);
+    work.shared_hidden_bytes = operand_for(op.shared_down.format, rows, op.shared_down.inputs).bytes();
+    work.entries = take_scratch<Entry>(launch, size_t(tiles) * work.entries_a_tile);
     work.hidden = take_scratch<uint8_t>(launch, size_t(tiles) * work.entries_a_tile * work.hidden_bytes);
+    work.shared_hidden = take_scratch<uint8_t>(launch, size_t(tiles) * work.shared_hidden_bytes);
+    work.shared_outputs = take_scratch<float>(launch, size_t(op.rows) * op.width);
+    // The host's outputs are collected into their places among the others.
+    work.outputs =
+        op.tiers.mailbox ? op.tiers.collected : take_scratch<__half>(launch, size_t(op.rows) * op.active * op.width);
 
-    const uint32_t items = work.entries_a_tile * divide_up(op.hidden, TILE_WIDTH);
-    const uint32_t hidden_blocks = min(items, divide_up(2 * launch.multiprocessors, tiles));
-    start(launch, plan_experts, {dim3(1, tiles), ROW_TILE * WARP}, op, work);
-    start(launch, expert_hidden, {with_collector(op, dim3(hidden_blocks, tiles)), HIDDEN_THREADS, input_bytes(rows)},
-          op, work, up_offset(rows));
-    start(launch, expert_output, {dim3(divide_up(op.width, STRIP_ROWS), tiles), OUTPUT_THREADS, shared_bytes(rows)}, op,
-          work);
+    HiddenShape shape = shape_for(rows);
+    shape.blocks = divide_up(op.hidden, TILE_WIDTH);
+    shape.entries_at_once =
+        min(work.entries_a_tile, max((max(2 * launch.multiprocessors / tiles, 1u) - 1) / shape.blocks, 1u));
+    shape.prefetches = op.rows <= 4;
+    const bool two_crews = launch.architecture == 90 && shape.entries_at_once < work.entries_a_tile;
+    const dim3 grid(shape.entries_at_once * shape.blocks + 1, tiles);
+    uint32_t shared_bytes = shape.rings + ring_bytes;
+    if (grid.x * tiles <= launch.multiprocessors && !op.tiers.mailbox)
+        shared_bytes = one_block_each(launch, shared_bytes, STATIC_BYTES / 2);
+    start(launch, two_crews ? expert_hidden<2> : expert_hidden<1>,
+          {with_collector(op, grid), two_crews ? 2 * THREADS : THREADS, shared_bytes}, op, work, shape);
+    start(launch, expert_output,
+          {dim3(divide_up(op.width, WARPS * STRIP_ROWS), work.entries_a_tile + 1, tiles), THREADS}, op, work);
+    start(launch, combine_experts, {dim3(op.rows, divide_up(op.width, THREADS)), THREADS}, op, work);
 }

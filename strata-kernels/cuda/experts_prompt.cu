@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(THREADS) route_rows(Experts op, ExpertBatches 
     wait_for_inputs();
     if (row >= op.rows) return;
     if (blockIdx.x % 2 == 0) {
-        const Choice choice = route(op.logits + size_t(row) * op.count, op.count, op.active);
+        const Choice choice = route<WARPS>(op.logits + size_t(row) * op.count, op.count, op.active);
         if (lane >= op.active) return;
         const uint32_t place = atomicAdd(counts + choice.expert, 1u);
         work.members[size_t(choice.expert) * op.rows + place] = row;

@@ -11,6 +11,11 @@
 constexpr size_t TURING_SHARED_BYTES = 64 * 1024;
 constexpr size_t AMPERE_SHARED_BYTES = 99 * 1024;
 
+/// What a block may have on every card that runs the current code, less a little for static variables.
+inline uint32_t portable_shared_bytes(const Launch& launch) {
+    return (launch.architecture >= 80 ? AMPERE_SHARED_BYTES : TURING_SHARED_BYTES) - 512;
+}
+
 /// Takes `count` values from the operation's scratch memory.
 template <typename T>
 T* take_scratch(Launch& launch, size_t count) {

@@ -7,6 +7,13 @@
 
 constexpr int WARP = 32;
 
+/// The compute capability that device code is being compiled for. Host code asks its `Launch`.
+#ifdef __CUDA_ARCH__
+constexpr uint32_t ARCHITECTURE = __CUDA_ARCH__ / 10;
+#else
+constexpr uint32_t ARCHITECTURE = 0;
+#endif
+
 template <typename T, typename U>
 __host__ __device__ constexpr T divide_up(T value, U unit) {
     return (value + T(unit) - 1) / T(unit);
@@ -39,6 +46,9 @@ DEVICE float fast_exp(float x) { return approximate_exp2(x * 1.44269504f); }
 DEVICE float fast_sigmoid(float x) { return approximate_inverse(1.f + fast_exp(-x)); }
 
 DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }
+
+/// The compiler can tell that this is the same in all lanes, and spares the branches on it their divergence checks.
+DEVICE uint32_t warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
 
 /// The sum over each aligned group of `LANES` lanes, in all of them. The whole warp calls it.
 template <int LANES = WARP>

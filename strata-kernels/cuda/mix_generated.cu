@@ -1,214 +1,257 @@
 // The hyper-connection read for generated rows, in two launches: down with the norm folded in, then up and the mix.
 // The normalised streams are never written to memory.
-#include "strip.cuh"
+//
+// A layer runs four of these kernels, and each is almost all latency: about a thousand cycles after its wait. So they
+// take f16 weights only, and the row count is a constant. A jump to code that has not run yet costs 300 cycles.
+#include "fetch.cuh"
+#include "products.cuh"
+#include "quantise.cuh"
+#include "tile.cuh"
 
 namespace {
 
-constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP;
+using Halves = Tile<FORMAT_F16>;
 
-struct Plan {
+struct Between {
     /// Each stream's share of the down and inject products, [row][stream][columns].
     float* shares;
     /// One over each stream's root mean square, [row][stream].
     float* norms;
     uint32_t columns;
-    uint32_t rows_a_block;
-    uint32_t strips_a_block;
-    Split split;
-    uint32_t operand_bytes;
-    uint32_t partial_bytes;
-    uint32_t room_bytes;
 };
 
-/// The tiles that a stream touches at most. It starts inside one unless the width is a multiple of a tile.
-__host__ __device__ uint32_t stream_tiles(uint32_t width) {
-    return divide_up(width, TILE_WIDTH) + (width % TILE_WIDTH != 0);
-}
+/// Two chains of MMAs, which halves the wait for their results.
+struct Sums {
+    float chains[2][4] = {};
 
-/// A block multiplies one strip by one stream, so it can find that stream's norm alone and apply it to the sums.
-__global__ __launch_bounds__(THREADS, 2) void mix_down(const __grid_constant__ Mix op,
-                                                       const __grid_constant__ Plan plan) {
-    // Streams enter the product before their norm is known. This keeps values from 1e-3 to 1e6 well inside f16.
-    constexpr float SHRINK = 1.f / 32;
-    const uint32_t stream = blockIdx.x % STREAMS, strip = blockIdx.x / STREAMS;
-    const uint32_t down_strips = divide_up(op.down.outputs, STRIP_ROWS), width = op.down.inputs / STREAMS;
-    const Matrix& matrix = strip < down_strips ? op.down : op.inject;
-    const uint32_t start = stream * width, first_tile = start / TILE_WIDTH;
-    Span span{matrix.data + (strip < down_strips ? strip * matrix.strip_bytes : 0),
-              matrix.format,
-              divide_up(matrix.inputs, TILE_WIDTH),
-              first_tile,
-              divide_up(start + width, TILE_WIDTH),
-              first_tile};
-
-    const uint32_t first_row = blockIdx.y * plan.rows_a_block, rows = min(plan.rows_a_block, op.rows - first_row);
-    const Operand operand{dynamic_shared(), rows, span.end - span.first, is_float(matrix.format)};
-    float* partials = reinterpret_cast<float*>(operand.data + plan.operand_bytes);
-    float* squares = partials + plan.split.partial_bytes(1, rows) / sizeof(float);
-    if (operand.halves) {
-        const uint32_t tile_bytes = matrix.strip_bytes / span.tiles, skipped = first_tile * tile_bytes;
-        uint8_t* room = operand.data + plan.operand_bytes + plan.partial_bytes;
-        span.strip = fetch_weights(span.strip + skipped, operand.tiles * tile_bytes, room, plan.room_bytes) - skipped;
-    } else if (stream == 0) {
-        // A quantised strip may keep scales at its end, so it is fetched whole.
-        prefetch(span.strip, matrix.strip_bytes, threadIdx.x, THREADS);
-    }
-    if (strip == 0) prefetch(op.norm + start, width * sizeof(float), threadIdx.x, THREADS);
-    wait_for_inputs();
-
-    struct Fetched {
-        Octet values, weights;
-    };
-    operand.fill<2>(
-        [&](uint32_t row, uint32_t index) {
-            const uint32_t at = first_tile * TILE_WIDTH + 8 * index;
-            if (at - start >= width) return Fetched{};
-            return Fetched{load_octet(op.streams + size_t(first_row + row) * matrix.inputs + at),
-                           load_octet(op.norm + at)};
-        },
-        [&](uint32_t row, uint32_t index, Fetched& fetched) {
-            float square = 0.f;
+    /// `inputs` is the tile's start in the row that this lane names to `load_matrices`.
+    DEVICE void add(const Halves::Raw& raw, const __half* inputs) {
+        const uint32_t lane = threadIdx.x % WARP;
+        uint32_t weights[4][4], values[4];
+        decode_halves<FORMAT_F16>(raw, 0, lane, weights);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                float& value = fetched.values.values[i];
-                square = fmaf(value, value, square);
-                value *= SHRINK * fetched.weights.values[i];
-            }
-            square = warp_sum(square);
-            if (index % WARP == 0) squares[row * operand.pieces() + index / WARP] = square;
-            return fetched.values;
-        });
-    finish_fetching();
-    plan.split.multiply_all(partials, span, 1, 0, operand);
-
-    const uint32_t row = threadIdx.x / STRIP_ROWS, output = threadIdx.x % STRIP_ROWS;
-    if (row >= rows) return;
-    float square = 0.f;
-#pragma unroll 5
-    for (uint32_t piece = 0; piece < operand.pieces(); ++piece) square += squares[row * operand.pieces() + piece];
-    const float norm = rsqrtf(__fdividef(square, float(width)) + op.epsilon);
-    const size_t at = size_t(first_row + row) * STREAMS + stream;
-    plan.shares[at * plan.columns + strip * STRIP_ROWS + output] =
-        plan.split.sum(partials, output, row, rows) * (norm / SHRINK);
-    if (strip == 0 && output == 0) plan.norms[at] = norm;
-}
-
-/// A strip of `up` gates all four streams of four values, so each block finishes its own part of the output.
-__global__ __launch_bounds__(THREADS, 2) void mix_up(const __grid_constant__ Mix op,
-                                                     const __grid_constant__ Plan plan) {
-    const Matrix& up = op.up;
-    const uint32_t first_row = blockIdx.y * plan.rows_a_block, rows = min(plan.rows_a_block, op.rows - first_row);
-    const uint32_t first_strip = blockIdx.x * plan.strips_a_block, width = up.outputs / STREAMS;
-    const uint32_t strips = min(plan.strips_a_block, up.outputs / STRIP_ROWS - first_strip);
-    const Operand operand = operand_for(up.format, rows, up.inputs, dynamic_shared());
-    float* partials = reinterpret_cast<float*>(operand.data + plan.operand_bytes);
-    float* weighted = partials + plan.split.partial_bytes(strips, rows) / sizeof(float);
-    float* norms = weighted + rows * strips * STRIP_ROWS;
-    const uint8_t* weights = fetch_weights(up.data + size_t(first_strip) * up.strip_bytes, strips * up.strip_bytes,
-                                           operand.data + plan.operand_bytes + plan.partial_bytes, plan.room_bytes);
-
-    // The streams were final before the previous launch began.
-    const uint32_t outputs = strips * STRIP_ROWS, stream = threadIdx.x % STREAMS;
-    const uint32_t first_value = first_strip * STRIP_ROWS / STREAMS;
-    for (uint32_t item = threadIdx.x; item < rows * outputs; item += THREADS) {
-        const uint32_t at = stream * width + first_value + item % outputs / STREAMS;
-        weighted[item] = op.streams[size_t(first_row + item / outputs) * up.outputs + at] * op.norm[at];
-    }
-    wait_for_inputs();
-
-    const float* shares = plan.shares + size_t(first_row) * STREAMS * plan.columns;
-    // The last warp seldom has a piece of the operand to fill.
-    if (const uint32_t item = threadIdx.x - (THREADS - WARP); item < rows * STREAMS) {
-        norms[item] = plan.norms[first_row * STREAMS + item];
-        if (blockIdx.x == 0 && op.inject.outputs) {
-            const float* inject = shares + (item - stream + 1) * plan.columns - STRIP_ROWS + stream;
-            float total = 0.f;
-#pragma unroll
-            for (uint32_t c = 0; c < STREAMS; ++c) total += inject[c * plan.columns];
-            op.gates[first_row * STREAMS + item] = 2.f * fast_sigmoid(total / STREAMS);
+        for (int half = 0; half < 2; ++half) {
+            load_matrices(values, inputs + 32 * half + lane / 8 * 8);
+            mma_f16(chains[0], weights[2 * half], values[0], values[1]);
+            mma_f16(chains[1], weights[2 * half + 1], values[2], values[3]);
         }
     }
-    operand.fill<1>(
-        [&](uint32_t row, uint32_t index) {
-            Octet total{};
-            if (8 * index >= up.inputs) return total;
-#pragma unroll
-            for (uint32_t c = 0; c < STREAMS; ++c) {
-                const Octet share = load_octet(shares + (row * STREAMS + c) * plan.columns + 8 * index);
-#pragma unroll
-                for (int i = 0; i < 8; ++i) total.values[i] += share.values[i];
-            }
-            return total;
-        },
-        [](uint32_t, uint32_t, Octet& total) {
-#pragma unroll
-            for (float& value : total.values) value = fast_silu(value / STREAMS);
-            return total;
-        });
-    finish_fetching();
-    plan.split.multiply_all(partials, {weights, up.format, operand.tiles, 0, operand.tiles}, strips, up.strip_bytes,
-                            operand);
 
-    for (uint32_t item = threadIdx.x; item / WARP * WARP < rows * outputs; item += THREADS) {
-        const uint32_t row = item / outputs, output = item - row * outputs;
-        float gated = 0.f;
-        if (row < rows)
-            gated = fast_sigmoid(plan.split.sum(partials, output, row, rows)) * weighted[item] *
-                    norms[row * STREAMS + stream];
-        gated = warp_sum<STREAMS>(gated);
-        if (row < rows && stream == 0)
-            op.output[size_t(first_row + row) * width + first_value + output / STREAMS] =
-                to_activation(gated / STREAMS);
+    /// For output `2g + output` and row `2t + row`.
+    DEVICE float at(int output, int row) const { return chains[0][2 * output + row] + chains[1][2 * output + row]; }
+};
+
+DEVICE Halves::Raw load_tile(const uint8_t* tiles, uint32_t tile) {
+    return Halves::load(tiles + tile * Halves::bytes, nullptr, threadIdx.x % WARP);
+}
+
+/// At the real width each warp has one segment.
+constexpr uint32_t DOWN_WARPS = 10, SEGMENT_TILES = 4, SEGMENT = SEGMENT_TILES * TILE_WIDTH;
+/// Spreads rows of halves over the banks of shared memory.
+constexpr uint32_t PADDING = 8;
+
+/// A block multiplies one strip by one stream, so it can find that stream's norm alone and apply it to the sums.
+template <uint32_t ROWS>
+__global__ __launch_bounds__(DOWN_WARPS* WARP, 2) void mix_down(const __grid_constant__ Mix op, const Between between,
+                                                                const Held held) {
+    // Streams enter the product before their norm is known. This keeps values from 1e-3 to 1e6 well inside f16.
+    constexpr float SHRINK = 1.f / 32;
+    __shared__ __align__(16) float partials[DOWN_WARPS][ROWS][STRIP_ROWS];
+    __shared__ __align__(16) float squares[ROWS][DOWN_WARPS + 2];
+    const uint32_t warp = warp_index(), lane = threadIdx.x % WARP;
+    __half* inputs = reinterpret_cast<__half*>(dynamic_shared()) + warp * ROWS * (SEGMENT + PADDING);
+
+    // A stream starts inside a tile unless the width is a multiple of one. The rest of that tile counts as zero.
+    const uint32_t stream = blockIdx.x % STREAMS, strip = blockIdx.x / STREAMS, width = op.down.inputs / STREAMS;
+    const uint32_t start = stream * width, end_tile = divide_up(start + width, TILE_WIDTH);
+    const uint8_t* weights =
+        strip * STRIP_ROWS < op.down.outputs ? op.down.data + strip * op.down.strip_bytes : op.inject.data;
+    uint32_t tile = start / TILE_WIDTH + warp * SEGMENT_TILES;
+    if (lane == 0) held.send_for(warp, weights + tile * Halves::bytes);
+    __syncwarp();
+    const auto load = [&](const float* row) {
+        const uint32_t at = tile * TILE_WIDTH + 8 * lane;
+        return at - start < width ? load_octet(row + at) : Octet{};
+    };
+    Octet norm = load(op.norm);
+    const uint32_t first_row = blockIdx.y * ROW_TILE;
+    wait_for_inputs();
+
+    Sums sums;
+    float square[ROWS] = {};
+#pragma unroll 1
+    for (uint32_t segment = warp; tile < end_tile; segment += DOWN_WARPS) {
+        Octet values[ROWS];
+#pragma unroll
+        for (uint32_t row = 0; row < ROWS; ++row)
+            values[row] = load(op.streams + size_t(min(first_row + row, op.rows - 1)) * op.down.inputs);
+        // With few rows there are registers for weights too, which can come while the rows do.
+        constexpr uint32_t EARLY = ROWS <= 2 ? 3 : ROWS == 4 ? 1 : 0;
+        const uint8_t* tiles = held.get(segment, weights + tile * Halves::bytes);
+        const uint32_t last = end_tile - 1 - tile;
+        Halves::Raw raw[SEGMENT_TILES];
+#pragma unroll
+        for (int i = 0; i < int(EARLY); ++i) raw[i] = load_tile(tiles, min(uint32_t(i), last));
+#pragma unroll
+        for (uint32_t row = 0; row < ROWS; ++row) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                float& value = values[row].values[i];
+                square[row] = fmaf(value, value, square[row]);
+                value *= SHRINK * norm.values[i];
+            }
+            store_octet(inputs + row * (SEGMENT + PADDING) + 8 * lane, values[row]);
+        }
+        __syncwarp();
+#pragma unroll
+        for (uint32_t i = EARLY; i < SEGMENT_TILES; ++i) raw[i] = load_tile(tiles, min(i, last));
+#pragma unroll
+        for (uint32_t i = 0; i < SEGMENT_TILES; ++i)
+            sums.add(raw[i], inputs + lane % ROWS * (SEGMENT + PADDING) + i * TILE_WIDTH);
+        __syncwarp();
+        tile += DOWN_WARPS * SEGMENT_TILES;
+        norm = load(op.norm);
+    }
+#pragma unroll
+    for (uint32_t row = 0; row < ROWS; ++row) {
+        const float total = warp_sum(square[row]);
+        if (lane == 0) squares[row][warp] = total;
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < 2; ++i)
+        if (const uint32_t row = lane % 4 * 2 + i; row < ROWS)
+            reinterpret_cast<float2*>(partials[warp][row])[lane / 4] = {sums.at(0, i), sums.at(1, i)};
+    __syncthreads();
+
+    const uint32_t row = threadIdx.x / STRIP_ROWS, output = threadIdx.x % STRIP_ROWS;
+    if (row >= ROWS || first_row + row >= op.rows) return;
+    float total = 0.f, total_square = 0.f;
+#pragma unroll
+    for (uint32_t other = 0; other < DOWN_WARPS; ++other)
+        total += partials[other][row][output], total_square += squares[row][other];
+    const float inverse_rms = rsqrtf(fmaf(total_square, approximate_inverse(float(width)), op.epsilon));
+    const uint32_t at = (first_row + row) * STREAMS + stream;
+    between.shares[size_t(at) * between.columns + strip * STRIP_ROWS + output] = total * (inverse_rms * (1 / SHRINK));
+    if (strip == 0 && output == 0) between.norms[at] = inverse_rms;
+}
+
+/// The real rank is five tiles, which a warp holds in registers.
+constexpr uint32_t UP_WARPS = 5, UP_TILES = 5, UP_INPUTS = UP_TILES * TILE_WIDTH;
+
+/// A strip of `up` gates all four streams of four values, so each warp finishes its own part of the output.
+template <uint32_t ROWS>
+__global__ __launch_bounds__(UP_WARPS* WARP, 2) void mix_up(const __grid_constant__ Mix op, const Between between) {
+    __shared__ __align__(16) __half inputs[ROWS][UP_INPUTS + PADDING];
+    const Matrix& up = op.up;
+    const uint32_t lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4, first_row = blockIdx.y * ROW_TILE;
+    const uint32_t strips = up.outputs / STRIP_ROWS, strip = blockIdx.x * UP_WARPS + threadIdx.x / WARP;
+    const uint8_t* weights = up.data + size_t(min(strip, strips - 1)) * up.strip_bytes;
+    Halves::Raw raw[UP_TILES];
+    const auto load_weights = [&](uint32_t first) {
+#pragma unroll
+        for (uint32_t i = 0; i < UP_TILES; ++i)
+            raw[i] = load_tile(weights, min(first / TILE_WIDTH + i, (up.inputs - 1) / TILE_WIDTH));
+    };
+    load_weights(0);
+
+    // A lane's two outputs gate two streams of one value. The streams were final before the previous launch began.
+    const uint32_t width = up.outputs / STREAMS, stream = 2 * g % STREAMS;
+    const uint32_t value = (min(strip, strips - 1) * STRIP_ROWS + 2 * g) / STREAMS;
+    const auto place_of = [&](uint32_t row) { return size_t(min(first_row + row, op.rows - 1)) * STREAMS; };
+    constexpr uint32_t OWN_ROWS = ROWS == 1 ? 1 : 2;
+    float weighted[OWN_ROWS][2];
+#pragma unroll
+    for (uint32_t i = 0; i < 2 * OWN_ROWS; ++i) {
+        const uint32_t at = (stream + i % 2) * width + value;
+        weighted[i / 2][i % 2] = op.streams[place_of(2 * t + i / 2) * width + at] * op.norm[at];
+    }
+    wait_for_inputs();
+
+    float2 norms[OWN_ROWS];
+#pragma unroll
+    for (uint32_t i = 0; i < OWN_ROWS; ++i)
+        norms[i] = *reinterpret_cast<const float2*>(between.norms + place_of(2 * t + i) + stream);
+    // One more block than the strips need makes the write gates.
+    if (blockIdx.x * UP_WARPS >= strips) {
+        if (const uint32_t row = threadIdx.x / STREAMS; row < ROWS && first_row + row < op.rows) {
+            const float* shares =
+                between.shares + (place_of(row) + 1) * between.columns - STRIP_ROWS + threadIdx.x % STREAMS;
+            float total = 0.f;
+#pragma unroll
+            for (uint32_t c = 0; c < STREAMS; ++c) total += shares[c * between.columns];
+            op.gates[place_of(row) + threadIdx.x % STREAMS] = 2.f * fast_sigmoid(total * (1.f / STREAMS));
+        }
+        return;
+    }
+
+    // A thread makes four inputs of every other row.
+    const uint32_t column = threadIdx.x % (UP_INPUTS / 4) * 4, own_row = threadIdx.x / (UP_INPUTS / 4);
+    static_assert(UP_WARPS * WARP == 2 * UP_INPUTS / 4);
+    Sums sums;
+#pragma unroll 1
+    for (uint32_t first = 0;;) {
+        constexpr uint32_t TURNS = divide_up(ROWS, 2);
+        const bool inside = first + column < up.inputs && own_row < ROWS;
+        float4 shares[TURNS][STREAMS] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < TURNS * STREAMS; ++i) {
+            const float* from = between.shares + (place_of(own_row + i / STREAMS * 2) + i % STREAMS) * between.columns;
+            if (inside) shares[i / STREAMS][i % STREAMS] = *reinterpret_cast<const float4*>(from + first + column);
+        }
+#pragma unroll
+        for (uint32_t turn = 0; turn < TURNS; ++turn) {
+            const float4* of = shares[turn];
+            const auto low = [&](float float4::* part) {
+                return fast_silu((of[0].*part + of[1].*part + of[2].*part + of[3].*part) * (1.f / STREAMS));
+            };
+            const uint2 four{pack_halves(low(&float4::x), low(&float4::y)),
+                             pack_halves(low(&float4::z), low(&float4::w))};
+            if (own_row < ROWS) *reinterpret_cast<uint2*>(inputs[own_row + 2 * turn] + column) = four;
+        }
+        __syncthreads();
+#pragma unroll
+        for (uint32_t i = 0; i < UP_TILES; ++i) sums.add(raw[i], inputs[lane % ROWS] + i * TILE_WIDTH);
+        if ((first += UP_INPUTS) >= up.inputs) break;
+        load_weights(first);
+        __syncthreads();
+    }
+
+#pragma unroll
+    for (uint32_t i = 0; i < OWN_ROWS; ++i) {
+        float mixed = fast_sigmoid(sums.at(0, i)) * (weighted[i][0] * norms[i].x) +
+                      fast_sigmoid(sums.at(1, i)) * (weighted[i][1] * norms[i].y);
+        mixed += __shfl_xor_sync(~0u, mixed, 4);
+        if (const uint32_t row = 2 * t + i; stream == 0 && strip < strips && row < ROWS && first_row + row < op.rows)
+            op.output[size_t(first_row + row) * width + value] = to_activation(mixed * (1.f / STREAMS));
     }
 }
 
-/// Settles how many rows a block takes and where things lie in its shared memory, and starts the kernel.
-template <typename OperandBytes, typename PartialBytes>
-void start_step(Launch& launch, void (*kernel)(Mix, Plan), const Mix& op, Plan plan, uint32_t blocks,
-                uint32_t weight_bytes, OperandBytes operand_bytes, PartialBytes partial_bytes) {
-    const auto padded_partial_bytes = [&](uint32_t rows) { return divide_up(uint32_t(partial_bytes(rows)), 16) * 16; };
-    const uint32_t rows = plan.rows_a_block =
-        rows_that_fit(op.rows, [&](uint32_t rows) { return operand_bytes(rows) + padded_partial_bytes(rows); });
-    plan.operand_bytes = operand_bytes(rows);
-    plan.partial_bytes = padded_partial_bytes(rows);
-    const uint32_t other_bytes = plan.operand_bytes + plan.partial_bytes;
-    plan.room_bytes = op.rows <= rows ? weight_room(launch, weight_bytes, other_bytes) : 0;
-    start(launch, kernel, {dim3(blocks, divide_up(op.rows, rows)), THREADS, other_bytes + plan.room_bytes}, op, plan);
+template <uint32_t ROWS>
+void start_both(const Mix& op, Launch& launch) {
+    const uint32_t injects = op.inject.outputs != 0, down_strips = divide_up(op.down.outputs, STRIP_ROWS) + injects;
+    const uint32_t columns = down_strips * STRIP_ROWS, tiles = divide_up(op.rows, ROW_TILE);
+    const Between between{take_scratch<float>(launch, size_t(op.rows) * STREAMS * columns),
+                          take_scratch<float>(launch, size_t(op.rows) * STREAMS), columns};
+
+    constexpr uint32_t INPUT_BYTES = DOWN_WARPS * ROWS * (SEGMENT + PADDING) * sizeof(__half);
+    static_assert(INPUT_BYTES + 6 * 1024 <= TURING_SHARED_BYTES);
+    const uint32_t whole_segments = op.down.inputs / STREAMS / SEGMENT;
+    const Held held = Held::within(launch, INPUT_BYTES, tiles == 1 ? ~0u : 0, SEGMENT_TILES * Halves::bytes,
+                                   min(whole_segments, DOWN_WARPS));
+    start(launch, mix_down<ROWS>, {dim3(down_strips * STREAMS, tiles), DOWN_WARPS * WARP, held.end()}, op, between,
+          held);
+    const uint32_t up_blocks = divide_up(op.up.outputs / STRIP_ROWS, UP_WARPS) + injects;
+    start(launch, mix_up<ROWS>, {dim3(up_blocks, tiles), UP_WARPS * WARP}, op, between);
 }
 
 }  // namespace
 
 void mix_generated(const Mix& op, Launch& launch) {
-    if (op.rows == 0) return;
-    const uint32_t down_strips = divide_up(op.down.outputs, STRIP_ROWS) + (op.inject.outputs != 0);
-    Plan plan{};
-    plan.columns = down_strips * STRIP_ROWS;
-    plan.shares = take_scratch<float>(launch, size_t(op.rows) * STREAMS * plan.columns);
-    plan.norms = take_scratch<float>(launch, size_t(op.rows) * STREAMS);
-
-    const uint32_t tiles = stream_tiles(op.down.inputs / STREAMS);
-    const Format inject = op.inject.outputs ? op.inject.format : op.down.format;
-    const auto stream_operand = [&](uint32_t rows, Format format) {
-        return Operand{nullptr, rows, tiles, is_float(format)};
-    };
-    plan.split = Split::into(WARPS, tiles);
-    start_step(
-        launch, mix_down, op, plan, down_strips * STREAMS,
-        is_float(op.down.format) ? op.down.strip_bytes / divide_up(op.down.inputs, TILE_WIDTH) * tiles : 0,
-        [&](uint32_t rows) {
-            return max(stream_operand(rows, op.down.format).bytes(), stream_operand(rows, inject).bytes());
-        },
-        [&](uint32_t rows) {
-            return plan.split.partial_bytes(1, rows) + rows * stream_operand(rows, inject).pieces() * sizeof(float);
-        });
-
-    const uint32_t up_strips = op.up.outputs / STRIP_ROWS;
-    const uint32_t strips = plan.strips_a_block = min(divide_up(up_strips, launch.multiprocessors), WARPS);
-    plan.split = Split::into(3, divide_up(op.up.inputs, TILE_WIDTH));
-    start_step(
-        launch, mix_up, op, plan, divide_up(up_strips, strips), strips * op.up.strip_bytes,
-        [&](uint32_t rows) { return operand_for(op.up.format, rows, op.up.inputs).bytes(); },
-        [&](uint32_t rows) {
-            return plan.split.partial_bytes(strips, rows) + rows * (strips * STRIP_ROWS + STREAMS) * sizeof(float);
-        });
+    const auto is_taken = [](const Matrix& matrix) { return matrix.format == FORMAT_F16 || matrix.outputs == 0; };
+    if (!launch.dry_run && !(is_taken(op.down) && is_taken(op.inject) && is_taken(op.up)))
+        launch.error = cudaErrorInvalidValue;
+    (op.rows == 1   ? start_both<1>
+     : op.rows == 2 ? start_both<2>
+     : op.rows <= 4 ? start_both<4>
+                    : start_both<8>)(op, launch);
 }

@@ -5,74 +5,88 @@
 #include "products.cuh"
 #include "quantise.cuh"
 
+/// Divides a block's threads between rows, a whole number of warps each, so that a thread works on one row only.
+struct RowTeam {
+    uint32_t row;
+    uint32_t member;
+    uint32_t size;
+
+    template <uint32_t THREADS>
+    static DEVICE RowTeam of(uint32_t rows) {
+        static_assert(THREADS >= ROW_TILE * WARP && (THREADS & (THREADS - 1)) == 0);
+        const uint32_t shift = __clz(rows - 1) - __clz(THREADS - 1);
+        return {warp_index() * WARP >> shift, threadIdx.x & ((1u << shift) - 1), 1u << shift};
+    }
+
+    /// The first of the places that this thread's warp takes together with `place`.
+    static DEVICE uint32_t warp_start(uint32_t place) { return place / WARP * WARP; }
+};
+
 struct Operand {
-    /// Blocks: scales [tile][ROW_TILE], then codes [tile][row][TILE_WIDTH]. Halves: [row][stride].
+    /// Blocks: scales [tile][ROW_TILE], then codes [row][tile][TILE_WIDTH]. Halves: [row][input].
     uint8_t* data;
     uint32_t rows;
     uint32_t tiles;
     bool halves;
 
-    /// The padding spreads rows over the banks of shared memory.
-    __host__ __device__ uint32_t stride() const { return tiles * TILE_WIDTH + 8; }
-
-    __host__ __device__ uint32_t bytes() const {
-        return halves ? rows * stride() * sizeof(__half) : tiles * (ROW_TILE * sizeof(float) + rows * TILE_WIDTH);
+    /// Padded, to spread rows over the banks of shared memory.
+    __host__ __device__ uint32_t row_bytes() const {
+        return halves ? (tiles * TILE_WIDTH + 8) * sizeof(__half) : (tiles | 1) * TILE_WIDTH;
     }
 
-    DEVICE float* scales(uint32_t tile) const { return reinterpret_cast<float*>(data) + tile * ROW_TILE; }
+    __host__ __device__ uint32_t scale_bytes() const { return halves ? 0 : tiles * ROW_TILE * sizeof(float); }
 
-    DEVICE uint8_t* codes(uint32_t tile, uint32_t row) const {
-        return reinterpret_cast<uint8_t*>(scales(tiles)) + (tile * rows + row) * TILE_WIDTH;
-    }
+    __host__ __device__ uint32_t bytes() const { return scale_bytes() + rows * row_bytes(); }
 
-    DEVICE __half* values(uint32_t row) const { return reinterpret_cast<__half*>(data) + row * stride(); }
+    DEVICE float* scales() const { return reinterpret_cast<float*>(data); }
+
+    DEVICE uint8_t* row(uint32_t row) const { return data + (scale_bytes() + row * row_bytes()); }
 
     /// Writes octet `index` of a row. A whole warp calls it, with the octets of each block in neighbouring lanes.
-    DEVICE void put(uint32_t row, uint32_t index, const Octet& octet, bool active) const {
+    DEVICE void put(uint32_t to_row, uint32_t index, const Octet& octet, bool active) const {
         if (halves) {
-            if (active) store_octet(values(row) + 8 * index, octet);
+            if (active) store_octet(reinterpret_cast<__half*>(row(to_row)) + 8 * index, octet);
         } else {
             const uint32_t tile = index / BLOCK_LANES;
-            quantise(octet, codes(tile, row), scales(tile) + row, active);
+            quantise(octet, row(to_row) + tile * TILE_WIDTH, scales() + tile * ROW_TILE + to_row, active);
         }
     }
 
-    /// The octets of a row that one warp takes at a time make a *piece*.
-    __host__ __device__ uint32_t pieces() const { return divide_up(tiles * BLOCK_LANES, WARP); }
-
-    /// Fills the operand, with all of a block's warps. `fetch(row, index)` only loads, so that several pieces' loads
-    /// are in flight at once; `finish(row, index, fetched)` makes the octet. Whole warps call both, for indices up to
-    /// the end of the last piece.
-    template <int IN_FLIGHT, typename Fetch, typename Finish>
-    DEVICE void fill(Fetch fetch, Finish finish) const {
-        const uint32_t warps = blockDim.x / WARP, lane = threadIdx.x % WARP, count = pieces();
-        uint32_t row = 0, piece = threadIdx.x / WARP;
-        const auto wrap = [&] {
-            while (piece >= count) piece -= count, ++row;
-        };
-        for (wrap(); row < rows;) {
-            uint32_t its_row[IN_FLIGHT], its_index[IN_FLIGHT];
-            decltype(fetch(0u, 0u)) fetched[IN_FLIGHT] = {};
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; ++i, piece += warps, wrap()) {
-                its_row[i] = row, its_index[i] = piece * WARP + lane;
-                if (row < rows) fetched[i] = fetch(row, its_index[i]);
-            }
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; ++i)
-                if (its_row[i] < rows)
-                    put(its_row[i], its_index[i], finish(its_row[i], its_index[i], fetched[i]),
-                        its_index[i] < tiles * BLOCK_LANES);
+    /// Writes one tile of a row. A whole warp calls it, each lane with two values.
+    DEVICE void put_block(uint32_t to_row, uint32_t tile, float2 values) const {
+        if (halves) {
+            reinterpret_cast<uint32_t*>(row(to_row))[tile * WARP + threadIdx.x % WARP] =
+                pack_halves(values.x, values.y);
+        } else {
+            quantise(values, row(to_row) + tile * TILE_WIDTH, scales() + tile * ROW_TILE + to_row);
         }
+    }
+
+    /// Fills a team's row with `make(index)`, which is also called for indices a little past the last.
+    template <typename Make>
+    DEVICE void fill(const RowTeam& team, Make make) const {
+        const uint32_t octets = team.row < rows ? tiles * BLOCK_LANES : 0;
+#pragma unroll 1
+        for (uint32_t index = team.member; team.warp_start(index) < octets; index += team.size)
+            put(team.row, index, make(index), index < octets);
     }
 
     /// Fills the operand from rows of `width` activations.
-    DEVICE void fill(const __half* input, uint32_t width) const {
-        fill<4>(
-            [&](uint32_t row, uint32_t index) {
-                return 8 * index < width ? reinterpret_cast<const uint4*>(input + row * width)[index] : uint4{};
-            },
-            [](uint32_t, uint32_t, const uint4& words) { return load_octet(reinterpret_cast<const __half*>(&words)); });
+    DEVICE void copy_from(const RowTeam& team, const __half* input, uint32_t width) const {
+        const uint4* octets = reinterpret_cast<const uint4*>(input + team.row * width);
+        const uint32_t count = team.row < rows ? tiles * BLOCK_LANES : 0;
+        constexpr uint32_t IN_FLIGHT = 6;
+#pragma unroll 1
+        for (uint32_t first = team.member; team.warp_start(first) < count; first += IN_FLIGHT * team.size) {
+            uint4 loaded[IN_FLIGHT] = {};
+#pragma unroll
+            for (uint32_t i = 0, index = first; i < IN_FLIGHT; ++i, index += team.size)
+                if (8 * index < width) loaded[i] = octets[index];
+#pragma unroll
+            for (uint32_t i = 0, index = first; i < IN_FLIGHT && team.warp_start(index) < count;
+                 ++i, index += team.size)
+                put(team.row, index, unpack_octet(loaded[i]), index < count);
+        }
     }
 };
 
@@ -84,8 +98,8 @@ __host__ __device__ inline Operand operand_for(Format format, uint32_t rows, uin
 /// How many of `rows` a block can take at a time, given the shared memory that a count of them needs. No result
 /// depends on it.
 template <typename Bytes>
-uint32_t rows_that_fit(uint32_t rows, Bytes shared_bytes) {
+uint32_t rows_that_fit(const Launch& launch, uint32_t rows, Bytes shared_bytes) {
     uint32_t fitting = rows < ROW_TILE ? rows : ROW_TILE;
-    while (fitting > 1 && shared_bytes(fitting) > TURING_SHARED_BYTES) fitting = divide_up(fitting, 2);
+    while (fitting > 1 && shared_bytes(fitting) > portable_shared_bytes(launch)) fitting = divide_up(fitting, 2);
     return fitting;
 }

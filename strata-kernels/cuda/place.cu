@@ -98,7 +98,7 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
     wait_for_inputs();
 
     for (uint32_t row = threadIdx.x / WARP, rank = threadIdx.x % WARP; row < op.rows; row += WARPS) {
-        const uint32_t expert = route(op.logits + size_t(row) * op.count, op.count, op.active).expert;
+        const uint32_t expert = choose_expert<WARPS>(op.logits + size_t(row) * op.count, op.count, op.active);
         if (rank < op.active) atomicAdd(&ledger.rows_of[expert], 1u);
         if (rank < op.active && op.host_time) ledger.choices[row * op.active + rank] = expert;
     }

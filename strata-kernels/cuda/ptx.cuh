@@ -62,6 +62,13 @@ DEVICE uint4 load_with_neighbours(const void* from) {
 #endif
 }
 
+/// A barrier among `THREADS` of the block's threads, which may be in different branches. `barrier` 0 is that of
+/// `__syncthreads`.
+template <int THREADS>
+DEVICE void sync_some(uint32_t barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
 /// Starts copying 16 bytes to shared memory, or zeros if not `valid`. `from` must be a global address either way.
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800

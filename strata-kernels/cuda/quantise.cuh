@@ -12,11 +12,21 @@ struct Octet {
     float values[8];
 };
 
-DEVICE Octet load_octet(const __half* from) {
-    const uint4 words = *reinterpret_cast<const uint4*>(from);
+DEVICE Octet operator+(Octet a, const Octet& b) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) a.values[i] += b.values[i];
+    return a;
+}
+
+DEVICE Octet unpack_octet(const uint4& words) {
     const float2 a = unpack_halves(words.x), b = unpack_halves(words.y);
     const float2 c = unpack_halves(words.z), d = unpack_halves(words.w);
     return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+}
+
+DEVICE Octet load_octet(const __half* from) {
+    const uint4 words = *reinterpret_cast<const uint4*>(from);
+    return unpack_octet(words);
 }
 
 DEVICE Octet load_octet(const float* from) {
@@ -30,6 +40,27 @@ DEVICE void store_octet(__half* to, const Octet& octet) {
                                      pack_halves(v[6], v[7])};
 }
 
+/// How a block's values become codes, given the largest magnitude among them.
+struct Quantiser {
+    float factor;
+    float scale;
+
+    DEVICE Quantiser(float largest) : factor(largest < 1e-30f ? 0.f : 127.f / largest), scale(largest / 127.f) {}
+
+    /// Two codes in the low half of a word.
+    DEVICE uint32_t pair(float first, float second) const {
+        return __byte_perm(__float_as_uint(first * factor + ROUNDER), __float_as_uint(second * factor + ROUNDER), 0x40);
+    }
+};
+
+/// Quantises one block with a whole warp, two values a lane, which is the shorter chain of instructions.
+DEVICE void quantise(float2 values, uint8_t* codes, float* scale) {
+    const uint32_t lane = threadIdx.x % WARP;
+    const Quantiser quantiser(__uint_as_float(warp_max(__float_as_uint(fmaxf(fabsf(values.x), fabsf(values.y))))));
+    reinterpret_cast<uint16_t*>(codes)[lane % 4 * 8 + lane / 4] = uint16_t(quantiser.pair(values.x, values.y));
+    if (lane == 0) *scale = quantiser.scale;
+}
+
 /// Quantises four blocks a warp, and all lanes call it. Those that are `active` write their block.
 /// `for_wgmma` swaps t and j in the layout, as that instruction reads its inputs in order.
 DEVICE void quantise(const Octet& octet, uint8_t* codes, float* scale, bool active = true, bool for_wgmma = false) {
@@ -39,15 +70,10 @@ DEVICE void quantise(const Octet& octet, uint8_t* codes, float* scale, bool acti
 #pragma unroll
     for (int distance = 1; distance < BLOCK_LANES; distance *= 2)
         largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
-    const float factor = largest < 1e-30f ? 0.f : 127.f / largest;
-
-    uint32_t bytes[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) bytes[i] = __float_as_uint(octet.values[i] * factor + ROUNDER);
-    const uint32_t low =
-        __byte_perm(__byte_perm(bytes[0], bytes[1], 0x40), __byte_perm(bytes[2], bytes[3], 0x40), 0x5410);
-    const uint32_t high =
-        __byte_perm(__byte_perm(bytes[4], bytes[5], 0x40), __byte_perm(bytes[6], bytes[7], 0x40), 0x5410);
+    const Quantiser quantiser(largest);
+    const float* v = octet.values;
+    const uint32_t low = __byte_perm(quantiser.pair(v[0], v[1]), quantiser.pair(v[2], v[3]), 0x5410);
+    const uint32_t high = __byte_perm(quantiser.pair(v[4], v[5]), quantiser.pair(v[6], v[7]), 0x5410);
 
     // Two lanes hold a group of 16. The even one writes its words for t = 0 and 1, the odd one for t = 2 and 3.
     const uint32_t place = threadIdx.x % BLOCK_LANES, odd = place % 2;
@@ -57,5 +83,5 @@ DEVICE void quantise(const Octet& octet, uint8_t* codes, float* scale, bool acti
     uint32_t* words = reinterpret_cast<uint32_t*>(codes) + (for_wgmma ? 2 * place : 8 * odd + place / 2);
     words[0] = __byte_perm(first, second, 0x5410);
     words[for_wgmma ? 1 : 4] = __byte_perm(first, second, 0x7632);
-    if (place == 0) *scale = largest / 127.f;
+    if (place == 0) *scale = quantiser.scale;
 }

@@ -179,6 +179,8 @@ typedef struct Norm {
 } Norm;
 
 /// The hyper-connection read: normalises the streams, gates them and averages them into a block's input.
+///
+/// For generated rows on CUDA the matrices must be F16.
 typedef struct Mix {
     RowKind kind;
     uint32_t rows;

@@ -1,131 +1,234 @@
 // Strips of weights times an operand of up to eight rows: the core of every product for generated rows.
 //
-// Weights are the MMA's large operand, so eight rows cost what one does. The format is chosen at run time, for a run
-// of tiles at a time, so one kernel serves every mix of formats.
+// Weights are the MMA's large operand, so eight rows cost what one does. The format is chosen at run time, so one
+// kernel serves every mix of formats. These loops are bound by instructions as much as by memory, so tiles go in runs
+// of a fixed length, whose addresses are constants and whose work interleaves.
 #pragma once
 
+#include "fetch.cuh"
 #include "operand.cuh"
 #include "product.cuh"
 
-/// A run of a strip's tiles. Tile `first` meets the operand's tile `first - operand_start`.
-struct Span {
-    const uint8_t* strip;
-    Format format;
-    uint32_t tiles;
-    uint32_t first;
-    uint32_t end;
-    uint32_t operand_start = 0;
-};
-
+/// One lane's sums for a strip of format `F`, and its places in the operand.
 template <Format F>
-DEVICE void multiply_as(float (&total)[4], const Span& span, const Operand& operand, uint32_t row) {
+struct StripProduct {
     using Raw = typename Tile<F>::Raw;
-    // A batch's loads are all issued before its first use. Its length is what 64 registers allow.
-    constexpr int BATCH = sizeof(Raw) <= 24 ? 5 : sizeof(Raw) <= 40 ? 3 : sizeof(Raw) <= 64 ? 2 : 1;
-    const uint32_t lane = threadIdx.x % WARP, t = lane % 4;
-#pragma unroll 1
-    for (uint32_t start = span.first; start < span.end; start += BATCH) {
-        // Left undefined, skipped tiles would stay live through every other format, and spill.
-        Raw raw[BATCH] = {};
+
+    const uint8_t* inputs;
+    const float* scales;
+    uint32_t rows;
+    float total[4];
+
+    /// `rows` has a bit for each row that is wanted. Idle columns repeat one, so they read no further memory.
+    DEVICE StripProduct(const Operand& operand, uint32_t rows) : rows(rows), total{} {
+        const uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+        const Operand known{operand.data, operand.rows, operand.tiles, Tile<F>::is_float};
+        inputs = known.row(rows >> g & 1 ? g : __ffs(rows) - 1) + t * (known.halves ? 4 : 16);
+        scales = known.scales() + 2 * t;
+    }
+
+    template <int LENGTH>
+    struct Run {
+        Raw raw[LENGTH];
+    };
+
+    template <int LENGTH>
+    static DEVICE Run<LENGTH> load(const uint8_t* start, const uint8_t* block_scales) {
+        Run<LENGTH> run;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-            if (start + i < span.end) raw[i] = Tile<F>::load(span.strip, start + i, span.tiles, lane);
+        for (int i = 0; i < LENGTH; ++i)
+            run.raw[i] = Tile<F>::load(start + i * Tile<F>::bytes, block_scales, threadIdx.x % WARP);
+        return run;
+    }
+
+    /// A run longer than one starts on a multiple of four if the format has block scales.
+    template <int LENGTH>
+    static DEVICE Run<LENGTH> load(const uint8_t* strip, uint32_t first, uint32_t tiles) {
+        return load<LENGTH>(strip + first * Tile<F>::bytes, Tile<F>::block_scales(strip, first, tiles));
+    }
+
+    /// Adds a run that starts at tile `first`.
+    template <int LENGTH>
+    DEVICE void add(const Run<LENGTH>& run, uint32_t first) {
+        const uint32_t lane = threadIdx.x % WARP;
+        const uint8_t* from = inputs + first * (TILE_WIDTH * (Tile<F>::is_float ? sizeof(__half) : 1));
+        const float2* pairs = reinterpret_cast<const float2*>(scales + first * ROW_TILE);
+        // A second chain of MMAs halves the wait for their results.
+        float other[4] = {};
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            const uint32_t tile = start + i, at = tile - span.operand_start;
-            if (tile >= span.end) break;
+        for (int i = 0; i < LENGTH; ++i) {
             if constexpr (Tile<F>::is_float) {
-                const uint32_t* pairs = reinterpret_cast<const uint32_t*>(operand.values(row) + at * TILE_WIDTH) + t;
+                const uint32_t* halves = reinterpret_cast<const uint32_t*>(from) + i * TILE_WIDTH / 2;
                 uint32_t weights[4][4];
-                decode_halves<F>(raw[i], tile, lane, weights);
+                decode_halves<F>(run.raw[i], i, lane, weights);
 #pragma unroll
-                for (int j = 0; j < 4; ++j) mma_f16(total, weights[j], pairs[8 * j], pairs[8 * j + 4]);
+                for (int j = 0; j < 4; ++j)
+                    mma_f16(j % 2 ? other : total, weights[j], halves[8 * j], halves[8 * j + 4]);
             } else {
-                accumulate<F>(total, Tile<F>::decode(raw[i], tile, lane),
-                              reinterpret_cast<const uint4*>(operand.codes(at, row))[t],
-                              reinterpret_cast<const float2*>(operand.scales(at))[t]);
+                accumulate<F>(total, Tile<F>::decode(run.raw[i], i, lane),
+                              *reinterpret_cast<const uint4*>(from + i * TILE_WIDTH), pairs[i * ROW_TILE / 2]);
             }
         }
-    }
-}
-
-/// One warp's product of a span. The sums of the operand's rows that are in the mask `rows` go to `place(row)`, which
-/// has room for `STRIP_ROWS` floats.
-template <typename Place>
-DEVICE void multiply(const Span& span, const Operand& operand, uint32_t rows, Place place) {
-    const uint32_t lane = threadIdx.x % WARP, g = lane / 4, t = lane % 4;
-    // Idle columns repeat a row that is wanted, so they read no further memory.
-    const uint32_t row = rows >> g & 1 ? g : __ffs(rows) - 1;
-    float total[4] = {};
-    dispatch_format(span.format, [&]<Format F>() { multiply_as<F>(total, span, operand, row); });
 #pragma unroll
-    for (uint32_t i = 0; i < 2; ++i)
-        if (rows >> (2 * t + i) & 1) reinterpret_cast<float2*>(place(2 * t + i))[g] = {total[i], total[2 + i]};
+        for (int i = 0; i < 4; ++i)
+            if (Tile<F>::is_float) total[i] += other[i];
+    }
+
+    /// Adds tiles one by one, for what is left of a row after its runs.
+    DEVICE void add_singly(const uint8_t* strip, uint32_t first, uint32_t tiles) {
+        // Formats with block scales have whole runs.
+        if constexpr (!Tile<F>::has_block_scales)
+#pragma unroll 1
+            for (; first < tiles; ++first) add(load<1>(strip, first, tiles), first);
+    }
+
+    /// Gives `place(row, pair, sums)` each wanted row's sums for a pair of the strip's outputs, and starts again.
+    template <typename Place>
+    DEVICE void store(Place place) {
+        const uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+#pragma unroll
+        for (uint32_t i = 0; i < 2; ++i) {
+            if (rows >> (2 * t + i) & 1) place(2 * t + i, g, float2{total[i], total[2 + i]});
+            total[i] = total[2 + i] = 0.f;
+        }
+    }
+};
+
+/// One warp's product of a whole strip, as a single segment, in runs of `PREFERRED` tiles, or fewer if the
+/// format needs more registers.
+template <int PREFERRED, typename Place>
+DEVICE void multiply_strip(const uint8_t* strip, Format format, const Operand& operand, uint32_t rows, Place place) {
+    dispatch_format(format, [&]<Format F>() {
+        constexpr int LENGTH = Tile<F>::is_float                     ? 2
+                               : Tile<F>::has_block_scales           ? 4
+                               : sizeof(typename Tile<F>::Raw) <= 12 ? PREFERRED
+                                                                     : PREFERRED / 2;
+        StripProduct<F> product(operand, rows);
+        const uint32_t tiles = operand.tiles;
+        uint32_t first = 0;
+#pragma unroll 1
+        for (; first + LENGTH <= tiles; first += LENGTH)
+            product.add(StripProduct<F>::template load<LENGTH>(strip, first, tiles), first);
+        product.add_singly(strip, first, tiles);
+        product.store(place);
+    });
 }
 
-/// How a block's warps share strips: each takes one segment of one strip at a time. Segments add in order, and their
-/// length follows from the matrix's shape alone, so a row's sums never depend on the grid or on other rows.
-struct Split {
-    uint32_t length;
-    uint32_t segments;
+/// As `multiply_strip`, for a long strip that nothing could fetch early. A few warps must keep the memory busy, so each
+/// has a ring of runs on their way. Turing cannot copy in the background, and reads longer runs instead.
+/// `on_all_sent` is called once the last run is on its way.
+template <uint32_t RING_BYTES, typename Sent, typename Place>
+DEVICE void stream_strip(const uint8_t* strip, Format format, uint8_t* ring, const Operand& operand, uint32_t rows,
+                         Sent on_all_sent, Place place) {
+    if constexpr (RING_BYTES == 0) {
+        multiply_strip<8>(strip, format, operand, rows, place);
+        on_all_sent();
+    } else {
+        dispatch_format(format, [&]<Format F>() {
+            constexpr uint32_t TILE_BYTES = Tile<F>::bytes, SCALE_BYTES = STRIP_ROWS * layout_of(F).block_scale_bytes;
+            constexpr uint32_t LENGTH = Tile<F>::has_block_scales       ? 4
+                                        : TILE_BYTES * 24 <= RING_BYTES ? 8
+                                        : TILE_BYTES < 600              ? 4
+                                        : TILE_BYTES < 1200             ? 2
+                                                                        : 1;
+            constexpr uint32_t RUN_BYTES = LENGTH * TILE_BYTES, STAGE_BYTES = RUN_BYTES + SCALE_BYTES;
+            constexpr uint32_t STAGES = RING_BYTES / STAGE_BYTES;
+            static_assert(STAGES > 0);
+            const uint32_t tiles = operand.tiles, runs = tiles / LENGTH, own = threadIdx.x % WARP * 16;
+            const auto send_for = [&](uint32_t run, uint8_t* stage) {
+                const uint8_t* from = strip + (run * RUN_BYTES + own);
+                if (run < runs) {
+#pragma unroll
+                    for (uint32_t at = 0; at < RUN_BYTES; at += 16 * WARP)
+                        if (at + 16 * WARP <= RUN_BYTES || own < RUN_BYTES - at)
+                            copy_async(stage + own + at, from + at);
+                    if constexpr (SCALE_BYTES != 0)
+                        if (own < SCALE_BYTES)
+                            copy_async(stage + RUN_BYTES + own,
+                                       Tile<F>::block_scales(strip, run * LENGTH, tiles) + own);
+                }
+                commit_copies();
+            };
+#pragma unroll 1
+            for (uint32_t run = 0; run < STAGES; ++run) send_for(run, ring + run * STAGE_BYTES);
+            StripProduct<F> product(operand, rows);
+            uint8_t* stage = ring;
+#pragma unroll 1
+            for (uint32_t run = 0; run < runs; ++run) {
+                wait_for_copies<STAGES - 1>();
+                __syncwarp();
+                const auto loaded = StripProduct<F>::template load<LENGTH>(stage, stage + RUN_BYTES);
+                __syncwarp();
+                send_for(run + STAGES, stage);
+                if (run + STAGES == runs) on_all_sent();
+                product.add(loaded, run * LENGTH);
+                stage = stage + STAGE_BYTES == ring + STAGES * STAGE_BYTES ? ring : stage + STAGE_BYTES;
+            }
+            if constexpr (LENGTH > 1) product.add_singly(strip, runs * LENGTH, tiles);
+            product.store(place);
+        });
+    }
+}
 
-    static Split into(uint32_t at_most, uint32_t tiles) {
-        const uint32_t length = divide_up(tiles, at_most);
-        return {length, divide_up(tiles, length)};
+/// Adds `count` values that are `step` apart, with their loads in flight together.
+DEVICE float sum_in_order(const float* from, uint32_t count, uint32_t step) {
+    float total = 0.f;
+#pragma unroll 1
+    for (; count >= 5; count -= 5, from += 5 * step)
+        total = total + from[0] + from[step] + from[2 * step] + from[3 * step] + from[4 * step];
+#pragma unroll
+    for (uint32_t i = 0; i < 4; ++i) total += i < count ? from[i * step] : 0.f;
+    return total;
+}
+
+/// Consecutive strips, which a block's warps share a segment at a time. A segment is four tiles, and
+/// segments add in order, so a row's sums never depend on the grid or on other rows.
+struct Panel {
+    static constexpr uint32_t SEGMENT = 4;
+
+    const uint8_t* data;
+    Format format;
+    uint32_t strip_bytes;
+    uint32_t strips;
+    Held held;
+
+    static __host__ __device__ uint32_t partial_bytes(uint32_t strips, uint32_t tiles, uint32_t rows) {
+        return strips * divide_up(tiles, SEGMENT) * rows * STRIP_ROWS * sizeof(float);
     }
 
-    __host__ __device__ uint32_t partial_bytes(uint32_t strips, uint32_t rows) const {
-        return strips * segments * rows * STRIP_ROWS * sizeof(float);
-    }
-
-    /// Multiplies `strips` strips, of which `first` gives the first, and waits for the whole block.
-    DEVICE void multiply_all(float* partials, const Span& first, uint32_t strips, uint32_t strip_bytes,
-                             const Operand& operand) const {
-        uint32_t strip = 0;
-        for (uint32_t segment = threadIdx.x / WARP;; segment += blockDim.x / WARP) {
-            while (segment >= segments) segment -= segments, ++strip;
-            if (strip >= strips) break;
-            Span span = first;
-            span.strip += strip * strip_bytes;
-            span.first += segment * length;
-            span.end = min(span.first + length, span.end);
-            float* sums = partials + (strip * segments + segment) * operand.rows * STRIP_ROWS;
-            multiply(span, operand, (1u << operand.rows) - 1, [&](uint32_t row) { return sums + row * STRIP_ROWS; });
-        }
+    /// Writes every segment's sums, and waits for the whole block.
+    template <uint32_t WARPS>
+    DEVICE void multiply(const Operand& operand, float* partials) const {
+        const uint32_t warp = warp_index(), span = divide_up(operand.tiles, SEGMENT) * SEGMENT;
+        dispatch_format(format, [&]<Format F>() {
+            StripProduct<F> product(operand, (1u << operand.rows) - 1);
+            float* sums = partials + warp * operand.rows * STRIP_ROWS;
+#pragma unroll 1
+            for (uint32_t strip = 0, at = warp * SEGMENT;; at += WARPS * SEGMENT) {
+                while (at >= span) at -= span, ++strip;
+                if (strip >= strips) break;
+                const uint8_t* weights = held.get(strip, data + strip * strip_bytes);
+                if (Tile<F>::has_block_scales || at + SEGMENT <= operand.tiles) {
+                    constexpr int LENGTH = F == FORMAT_F32 ? 1 : Tile<F>::is_float ? 2 : SEGMENT;
+#pragma unroll 1
+                    for (uint32_t tile = at; tile < at + SEGMENT; tile += LENGTH)
+                        product.add(StripProduct<F>::template load<LENGTH>(weights, tile, operand.tiles), tile);
+                } else {
+                    product.add_singly(weights, at, operand.tiles);
+                }
+                product.store([&](uint32_t row, uint32_t pair, float2 values) {
+                    reinterpret_cast<float2*>(sums + row * STRIP_ROWS)[pair] = values;
+                });
+                sums += WARPS * operand.rows * STRIP_ROWS;
+            }
+        });
         __syncthreads();
     }
 
-    /// The product for one of the outputs that `multiply_all` made.
-    DEVICE float sum(const float* partials, uint32_t output, uint32_t row, uint32_t rows) const {
-        const float* from = partials + (output / STRIP_ROWS * segments * rows + row) * STRIP_ROWS + output % STRIP_ROWS;
-        float total = 0.f;
-#pragma unroll 8
-        for (uint32_t segment = 0; segment < segments; ++segment) total += from[segment * rows * STRIP_ROWS];
-        return total;
+    /// The product for one of the outputs that `multiply` made.
+    static DEVICE float sum(const Operand& operand, const float* partials, uint32_t output, uint32_t row) {
+        const uint32_t segments = divide_up(operand.tiles, SEGMENT), step = operand.rows * STRIP_ROWS;
+        const float* from = partials + output / STRIP_ROWS * segments * step + row * STRIP_ROWS + output % STRIP_ROWS;
+        return sum_in_order(from, segments, step);
     }
 };
-
-/// The shared memory that a block may set aside to hold its weights, beside `other_bytes`. Only Hopper has enough for
-/// two launches to do so at once, which is what lets the copy overlap the previous launch.
-inline uint32_t weight_room(const Launch& launch, uint32_t weight_bytes, uint32_t other_bytes) {
-    constexpr uint32_t HOPPER_SHARE = 136 * 1024;
-    return launch.architecture == 90 && weight_bytes + other_bytes <= HOPPER_SHARE ? weight_bytes : 0;
-}
-
-/// Starts bringing a block's weights near, into `room` if they fit and else into L2, and gives where to read them
-/// after `finish_fetching`.
-DEVICE const uint8_t* fetch_weights(const uint8_t* from, uint32_t bytes, uint8_t* room, uint32_t room_bytes) {
-    if (bytes > room_bytes) {
-        prefetch(from, bytes, threadIdx.x, blockDim.x);
-        return from;
-    }
-    for (uint32_t at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x) copy_async(room + at, from + at);
-    commit_copies();
-    return room;
-}
-
-/// Makes the fetched weights and a filled operand visible to the whole block.
-DEVICE void finish_fetching() {
-    wait_for_copies<0>();
-    __syncthreads();
-}

@@ -60,10 +60,20 @@ struct Tile {
         uint32_t words[is_float ? BITS : BLOCK_SCALE + BLOCK_SCALE_BYTES / 2];
     };
 
+    /// Whether four tiles share scales at the strip's end.
+    static constexpr bool has_block_scales = BLOCK_SCALE_BYTES != 0;
+
+    static DEVICE const uint8_t* block_scales(const uint8_t* strip, uint32_t tile, uint32_t tiles) {
+        return strip + (tiles * bytes + tile / 4 * (16 * BLOCK_SCALE_BYTES));
+    }
+
     /// Only issues loads, from any kind of memory. The strip has `tiles` tiles.
     static DEVICE Raw load(const uint8_t* strip, uint32_t tile, uint32_t tiles, uint32_t lane) {
+        return load(strip + tile * bytes, block_scales(strip, tile, tiles), lane);
+    }
+
+    static DEVICE Raw load(const uint8_t* start, const uint8_t* block_scales, uint32_t lane) {
         const uint32_t g = lane / 4, t = lane % 4;
-        const uint8_t* start = strip + tile * bytes;
         Raw raw;
         if constexpr (is_float) {
 #pragma unroll
@@ -83,8 +93,7 @@ struct Tile {
                 load_planes<4 * HIGH_PLANES>(raw.words + HIGH, start + 64 * plane, g);
             }
             load_planes<SCALE_BYTES>(raw.words + SCALES, start + 64 * CODE_WORDS, g);
-            load_planes<BLOCK_SCALE_BYTES>(raw.words + BLOCK_SCALE,
-                                           strip + (tiles * bytes + tile / 4 * (16 * BLOCK_SCALE_BYTES)), g);
+            load_planes<BLOCK_SCALE_BYTES>(raw.words + BLOCK_SCALE, block_scales, g);
         }
         return raw;
     }

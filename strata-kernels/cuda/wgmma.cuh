@@ -41,6 +41,16 @@ struct PhaseBarrier {
     }
 };
 
+/// Arrives at `barrier` and starts copying a multiple of 16 bytes, which the barrier then waits for too.
+DEVICE void copy_bytes(void* to, const void* from, uint32_t bytes, PhaseBarrier& barrier) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+            shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+        : "memory");
+}
+
 /// Arrives at `barrier` and starts copying a box of `bytes` bytes, which the barrier then waits for too.
 DEVICE void copy_box(void* to, const CUtensorMap& map, uint32_t column, uint32_t row, uint32_t bytes,
                      PhaseBarrier& barrier) {
@@ -61,12 +71,6 @@ DEVICE void give_registers() {
 template <int COUNT>
 DEVICE void take_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-/// A barrier among `THREADS` of the block's threads.
-template <int THREADS>
-DEVICE void sync_some() {
-    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
 }
 
 /// The next address in shared memory at which the swizzle starts over. It passes through a shuffle, or the compiler

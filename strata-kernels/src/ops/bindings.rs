@@ -240,7 +240,7 @@ impl Default for Norm {
         }
     }
 }
-#[doc = " The hyper-connection read: normalises the streams, gates them and averages them into a block's input."]
+#[doc = " The hyper-connection read: normalises the streams, gates them and averages them into a block's input.\n\n For generated rows on CUDA the matrices must be F16."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Mix {

@@ -40,6 +40,14 @@ impl Weights {
         (0..input.len() / self.inputs).flat_map(|row| columns.iter().map(move |column| column[row])).collect()
     }
 
+    /// The same weights, rounded to F16.
+    pub fn halves(&self) -> Self {
+        let mut values = vec![0.0; self.inputs * self.outputs];
+        self.format.decode(&self.blocks, &mut values);
+        let blocks = values.iter().flat_map(|&value| half::f16::from_f32(value).to_le_bytes()).collect();
+        Self { format: Format::F16, blocks, ..*self }
+    }
+
     pub fn packed(&self) -> Vec<u8> {
         let mut packed = vec![0; pack::packed_bytes(self.format, self.inputs, self.outputs)];
         pack::pack(self.format, self.inputs, 0..self.outputs, |output| self.row(output), &mut packed);

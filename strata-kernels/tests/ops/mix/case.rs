@@ -58,14 +58,16 @@ impl Mixer {
 
     pub fn operation(&self, rig: &Rig, kind: RowKind, streams: &[f32]) -> Mix {
         let rows = streams.len() / (4 * self.width);
+        let needs_halves = rig.is_gpu() && kind == RowKind::Generated;
+        let upload = |weights: &Weights| if needs_halves { weights.halves().upload(rig) } else { weights.upload(rig) };
         Mix {
             kind,
             rows: rows as u32,
             streams: rig.upload(streams),
             norm: rig.upload(&self.norm),
-            down: self.down.upload(rig),
-            inject: self.inject.as_ref().map(|inject| inject.upload(rig)).unwrap_or_default(),
-            up: self.up.upload(rig),
+            down: upload(&self.down),
+            inject: self.inject.as_ref().map(upload).unwrap_or_default(),
+            up: upload(&self.up),
             output: rig.poisoned_activations(rows * self.width),
             gates: rig.poisoned(4 * rows),
             epsilon: EPSILON,

@@ -18,6 +18,7 @@ fn matches_the_reference(rig: &Rig) {
         (160, 40, Format::F16, None, 3),
         (192, 256, Format::Q4_K, Some(Format::Q6_K), 2),
         (4168, 8, Format::BF16, None, 2),
+        (2816, 400, Format::F16, Some(Format::F16), 1),
         (2560, 320, Format::BF16, Some(Format::BF16), 5),
     ] {
         let mixer = Mixer::random(rig, width, rank, format, inject);
