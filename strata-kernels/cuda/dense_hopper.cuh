@@ -1,6 +1,6 @@
 // The dense product's main loop on Hopper. A third warpgroup copies activations and packed weights into the ring, and
-// runs on into the next patch. No barrier spans the block, so the other two drift apart, and one decodes while
-// the other multiplies.
+// runs on into the next patch. No barrier spans the block, so the other two drift apart, and one decodes while the
+// other multiplies.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -10,7 +10,8 @@
 
 namespace hopper {
 
-constexpr int THREADS = DENSE_THREADS + GROUP_THREADS;
+constexpr size_t MOST_SHARED_BYTES = 227 * 1024;
+constexpr int MOST_ROWS = 256, THREADS = DENSE_THREADS + GROUP_THREADS;
 /// A stage's room for each strip's tile. Only F32 needs more, and is read in place.
 constexpr int SLOT_BYTES = Tile<FORMAT_F16>::bytes;
 

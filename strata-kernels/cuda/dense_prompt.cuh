@@ -10,11 +10,9 @@
 
 #if __CUDA_ARCH__ == 900
 namespace target = hopper;
-constexpr int MOST_PATCH_ROWS = 256;
 #define DENSE_BOUNDS __launch_bounds__(hopper::THREADS, 1)
 #else
 namespace target = portable;
-constexpr int MOST_PATCH_ROWS = portable::MOST_ROWS;
 #define DENSE_BOUNDS __launch_bounds__(DENSE_THREADS, 2)
 #endif
 
@@ -24,7 +22,7 @@ constexpr int MOST_PATCH_ROWS = portable::MOST_ROWS;
 template <int ROWS, typename Epilogue>
 __global__ void DENSE_BOUNDS multiply_dense(const __grid_constant__ Dense dense,
                                             const __grid_constant__ Epilogue epilogue) {
-    if constexpr (ROWS <= MOST_PATCH_ROWS) {
+    if constexpr (ROWS <= target::MOST_ROWS) {
         const uint32_t warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
         target::Pipeline<ROWS> pipeline(dense, dynamic_shared() + Epilogue::SHARED_BYTES);
         if (!pipeline.take_role(warp)) return;
@@ -44,6 +42,7 @@ __global__ void DENSE_BOUNDS multiply_dense(const __grid_constant__ Dense dense,
 template <typename Epilogue>
 void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch) {
     static_assert(portable::shared_bytes(portable::MOST_ROWS) + Epilogue::SHARED_BYTES <= TURING_SHARED_BYTES);
+    static_assert(hopper::shared_bytes(hopper::MOST_ROWS) + Epilogue::SHARED_BYTES <= hopper::MOST_SHARED_BYTES);
     struct Cut {
         uint32_t rows;
         uint32_t warps;

@@ -228,7 +228,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 void multiply_experts(const Experts& op, const ExpertBatches& work, Launch& launch) {
     constexpr size_t MEETING_BYTES = MEETING_ROWS * MEETING_PITCH * sizeof(float);
-    // The scales then fit on every card for widths of up to 7,936.
+    // The other half holds the scales of rows up to about 8,000 wide.
     static_assert(MEETING_BYTES <= TURING_SHARED_BYTES && RING_BYTES <= TURING_SHARED_BYTES / 2);
     start(launch, multiply_batches,
           {{divide_up(op.hidden, BLOCK_OUTPUTS / 2), work.batch_limit},

@@ -1,7 +1,7 @@
 // The routed experts' products for Q2_0 on Hopper, by the integer contract. A block multiplies a batch by eight strips.
 //
 // The tensor cores' time and that of the instructions which apply the scales add up, so wgmma, which is the faster,
-// gains a quarter over mma. Q2_0 suits it, as one scale covers a whole tile.
+// takes a fifth less time than mma. Q2_0 suits it, as one scale covers a whole tile.
 #include "expert_batches.cuh"
 #include "host_experts.cuh"
 #include "tile.cuh"
@@ -16,11 +16,10 @@ constexpr uint32_t WARPS = 8, THREADS = WARPS * WARP, BLOCK_OUTPUTS = WARPS * ST
 constexpr uint32_t STEP_WIDTH = 2 * TILE_WIDTH, STEP_BYTES = 2 * Weights::bytes;
 /// Every instruction shows, so each batch height has its own loop, in multiples of this many rows.
 constexpr uint32_t GRAIN = 16;
-/// The most rows of one wgmma, for which registers are left.
-constexpr uint32_t CHUNK_ROWS = 48;
 /// `down` has short rows, so a block takes this many sets of strips in turn, and keeps its ring full between them.
 constexpr uint32_t DOWN_PASSES = 4;
-constexpr uint32_t RING_BYTES = 110 * 1024;
+/// Two blocks fit on a multiprocessor, each with room to align its ring.
+constexpr uint32_t RING_BYTES = 110 * 1024, SHARED_BYTES = RING_BYTES + 1024;
 
 template <uint32_t ROWS>
 struct alignas(1024) Stage {
@@ -31,6 +30,9 @@ struct alignas(1024) Stage {
 };
 
 #if __CUDA_ARCH__ == 900
+
+/// The most rows of one wgmma, for which registers are left.
+constexpr uint32_t CHUNK_ROWS = 48;
 
 template <uint32_t ROWS>
 using Sums = float[ROWS / 8][4];
@@ -46,7 +48,7 @@ struct Task {
     uint32_t passes;
 };
 
-/// Brings a task through a ring of stages, to which every thread copies a share. Without `PASSES` it has one.
+/// Brings a task through a ring of stages, to which every thread copies a share. Unless `PASSES`, it has one pass.
 template <uint32_t ROWS, bool PASSES>
 class Multiplier {
   public:
@@ -104,6 +106,7 @@ class Multiplier {
         if (unfetched) {
 #pragma unroll
             for (uint32_t i = 0; i < COPIES; ++i)
+                // A copy by all threads takes 32 rows, so the last may need only half of them.
                 if ((i + 1) * THREADS <= ROWS * 8 || threadIdx.x < THREADS / 2)
                     copy_async(codes_to + offset + i * THREADS * 16,
                                codes_from + size_t(code_rows[i]) * (steps * STEP_WIDTH));
@@ -114,8 +117,8 @@ class Multiplier {
             codes_from += STEP_WIDTH, scale_from += 2, weights_from += STEP_BYTES;
             --unfetched;
             if (PASSES && ++fetched_step == steps) {
-                codes_from -= steps * STEP_WIDTH, scale_from -= 2 * steps,
-                    weights_from += (WARPS - 1) * steps * STEP_BYTES;
+                codes_from -= steps * STEP_WIDTH, scale_from -= 2 * steps;
+                weights_from += (WARPS - 1) * steps * STEP_BYTES;
                 fetched_step = 0;
             }
         }
@@ -257,7 +260,6 @@ bool suits_hopper(const Experts& op, const Launch& launch) {
 
 void multiply_experts_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch) {
     const dim3 down_grid{divide_up(op.width, DOWN_PASSES * BLOCK_OUTPUTS), work.batch_limit};
-    start(launch, multiply_q2_0<false>, {{op.hidden / TILE_WIDTH, work.batch_limit}, THREADS, RING_BYTES + 1024}, op,
-          work);
-    start(launch, multiply_q2_0<true>, {with_collector(op, down_grid), THREADS, RING_BYTES + 1024}, op, work);
+    start(launch, multiply_q2_0<false>, {{op.hidden / TILE_WIDTH, work.batch_limit}, THREADS, SHARED_BYTES}, op, work);
+    start(launch, multiply_q2_0<true>, {with_collector(op, down_grid), THREADS, SHARED_BYTES}, op, work);
 }

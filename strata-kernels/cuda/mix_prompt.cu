@@ -48,7 +48,7 @@ struct GatedAverage {
     static constexpr size_t SHARED_BYTES = PASS_ROWS * PIECES * sizeof(uint4);
     static constexpr uint32_t COST = 2, LEAST_WARPS = DENSE_WARPS;
     /// Passes whose values are loaded ahead of the product. Only Hopper has the registers.
-    static constexpr int EARLY_PASSES = MOST_PATCH_ROWS > portable::MOST_ROWS ? 2 : 0;
+    static constexpr int EARLY_PASSES = target::MOST_ROWS > portable::MOST_ROWS ? 2 : 0;
 
     const Activation* normalised;
     Activation* output;

@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS, 2)
     if (!norm.output) return;
     const uint32_t lane = threadIdx.x % WARP;
 #pragma unroll
-    for (uint32_t c = 0; c < STREAMS; ++c) warp_squares[threadIdx.x / WARP][c] = warp_sum(squares[c]);
+    for (uint32_t c = 0; c < STREAMS; ++c)
+        if (const float sum = warp_sum(squares[c]); lane == 0) warp_squares[threadIdx.x / WARP][c] = sum;
     __syncthreads();
     float total = 0.f, scales[STREAMS];
     for (uint32_t warp = 0; warp < blockDim.x / WARP; ++warp) total += warp_squares[warp][lane % STREAMS];

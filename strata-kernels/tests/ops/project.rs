@@ -120,6 +120,21 @@ fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
     }
 }
 
+/// A GPU cuts a prompt's product into taller patches only if they still fill it, and each height has its own kernel.
+fn patches_of_every_height_give_the_same_bits(rig: &Rig) {
+    let (inputs, outputs) = (256, 128 * rig.device.gpu().map_or(1, |gpu| gpu.multiprocessors as usize));
+    for format in [Format::Q3_K, Format::IQ3_S, Format::F32] {
+        let weights = Weights::random(rig, format, inputs, outputs);
+        let input = exact_input(rig, 250, inputs);
+        let whole = floats(rig, RowKind::Prompt, &weights, &input);
+        assert_close(&whole[249 * outputs..], &weights.multiply(&input[249 * inputs..]), 1e-3, &format.to_string());
+        for first in [130, 200] {
+            let part = floats(rig, RowKind::Prompt, &weights, &input[first * inputs..]);
+            assert_same(&part, &whole[first * outputs..], &format!("{format} from row {first}"));
+        }
+    }
+}
+
 /// An identity matrix shows every code, times its block's scale, in the place that the interleaving gave it.
 fn fused_quantising_equals_the_plain_steps(rig: &Rig) {
     for width in [2560, 6144, 10_240] {
@@ -154,5 +169,6 @@ crate::on_both_devices!(
     tall_and_wide_matrices_match_the_reference,
     parts_mix_formats_and_sinks,
     a_row_does_not_depend_on_its_companions,
+    patches_of_every_height_give_the_same_bits,
     fused_quantising_equals_the_plain_steps,
 );
