@@ -152,19 +152,18 @@ __global__ __launch_bounds__(UP_WARPS* WARP, 2) void mix_up(const __grid_constan
         for (uint32_t i = 0; i < UP_TILES; ++i)
             raw[i] = load_tile(weights, min(first / TILE_WIDTH + i, (up.inputs - 1) / TILE_WIDTH));
     };
-    load_weights(0);
 
     // A lane's two outputs gate two streams of one value. The streams were final before the previous launch began.
     const uint32_t width = up.outputs / STREAMS, stream = 2 * g % STREAMS;
     const uint32_t value = (min(strip, strips - 1) * STRIP_ROWS + 2 * g) / STREAMS;
     const auto place_of = [&](uint32_t row) { return size_t(min(first_row + row, op.rows - 1)) * STREAMS; };
     constexpr uint32_t OWN_ROWS = ROWS == 1 ? 1 : 2;
-    float weighted[OWN_ROWS][2];
+    float streams[OWN_ROWS][2];
+    const float norm[2] = {op.norm[stream * width + value], op.norm[(stream + 1) * width + value]};
 #pragma unroll
-    for (uint32_t i = 0; i < 2 * OWN_ROWS; ++i) {
-        const uint32_t at = (stream + i % 2) * width + value;
-        weighted[i / 2][i % 2] = op.streams[place_of(2 * t + i / 2) * width + at] * op.norm[at];
-    }
+    for (uint32_t i = 0; i < 2 * OWN_ROWS; ++i)
+        streams[i / 2][i % 2] = op.streams[(place_of(2 * t + i / 2) + stream + i % 2) * width + value];
+    load_weights(0);
     wait_for_inputs();
 
     float2 norms[OWN_ROWS];
@@ -218,8 +217,8 @@ __global__ __launch_bounds__(UP_WARPS* WARP, 2) void mix_up(const __grid_constan
 
 #pragma unroll
     for (uint32_t i = 0; i < OWN_ROWS; ++i) {
-        float mixed = fast_sigmoid(sums.at(0, i)) * (weighted[i][0] * norms[i].x) +
-                      fast_sigmoid(sums.at(1, i)) * (weighted[i][1] * norms[i].y);
+        float mixed = fast_sigmoid(sums.at(0, i)) * (streams[i][0] * norm[0] * norms[i].x) +
+                      fast_sigmoid(sums.at(1, i)) * (streams[i][1] * norm[1] * norms[i].y);
         mixed += __shfl_xor_sync(~0u, mixed, 4);
         if (const uint32_t row = 2 * t + i; stream == 0 && strip < strips && row < ROWS && first_row + row < op.rows)
             op.output[size_t(first_row + row) * width + value] = to_activation(mixed * (1.f / STREAMS));

@@ -22,7 +22,7 @@ struct Plan {
     uint32_t operand_bytes;
 };
 
-__global__ __launch_bounds__(THREADS, 2) void project(const __grid_constant__ Project op,
+__global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Project op,
                                                       const __grid_constant__ Plan plan) {
     uint32_t index = 0, block = blockIdx.x;
     while (blockIdx.x >= plan.shares[index].end_block) block = blockIdx.x - plan.shares[index++].end_block;
@@ -70,7 +70,7 @@ double tile_cost(Format format) {
     const TileLayout layout = layout_of(format);
     const double reading = 0.3 * STRIP_ROWS * (4 * layout.code_words + layout.scale_bytes);
     if (layout.coding == Coding::VECTORS) return 300;
-    return layout.coding == Coding::LEVELS || format == FORMAT_Q3_K ? max(reading, 170.) : reading;
+    return layout.coding == Coding::LEVELS || format == FORMAT_Q3_K ? max(reading, 150.) : reading;
 }
 
 /// Gives each part its blocks, so that the busiest has as little to do as `blocks` allow.
@@ -120,12 +120,11 @@ void project_generated(const Project& op, Launch& launch) {
     // Only the first strips are held: the input would queue behind any that had not come by the end of the wait.
     constexpr uint32_t HELD_STRIPS = 2, HELD_LIMIT = 168 * 1024;
     const bool holds = strips <= plan.strips_a_round && op.rows <= rows;
-    uint32_t shared_bytes = largest([&](const Matrix& matrix, Share& share) {
+    const uint32_t shared_bytes = largest([&](const Matrix& matrix, Share& share) {
         share.held = Held::within(launch, own_bytes, holds ? HELD_LIMIT : 0, matrix.strip_bytes,
                                   min(share.strips_a_block, HELD_STRIPS));
         return share.held.end();
     });
-    if (op.rows <= rows) shared_bytes = one_block_each(launch, shared_bytes);
     const dim3 grid(plan.shares[op.part_count - 1].end_block, divide_up(op.rows, rows));
     start(launch, project, {grid, THREADS, shared_bytes}, op, plan);
 }

@@ -203,18 +203,36 @@ struct Panel {
         dispatch_format(format, [&]<Format F>() {
             StripProduct<F> product(operand, (1u << operand.rows) - 1);
             float* sums = partials + warp * operand.rows * STRIP_ROWS;
-#pragma unroll 1
-            for (uint32_t strip = 0, at = warp * SEGMENT;; at += WARPS * SEGMENT) {
+            // Quantised segments are loaded a turn ahead. Floats have no registers for that, and little to decode.
+            constexpr bool AHEAD = !Tile<F>::is_float;
+            constexpr int LENGTH = F == FORMAT_F32 ? 2 : SEGMENT;
+            uint32_t strip = 0, at = warp * SEGMENT;
+            const uint8_t* weights = nullptr;
+            typename StripProduct<F>::template Run<LENGTH> next = {};
+            const auto is_whole = [&](uint32_t first) {
+                return Tile<F>::has_block_scales || first + SEGMENT <= operand.tiles;
+            };
+            const auto seek = [&] {
                 while (at >= span) at -= span, ++strip;
-                if (strip >= strips) break;
-                const uint8_t* weights = held.get(strip, data + strip * strip_bytes);
-                if (Tile<F>::has_block_scales || at + SEGMENT <= operand.tiles) {
-                    constexpr int LENGTH = F == FORMAT_F32 ? 1 : Tile<F>::is_float ? 2 : SEGMENT;
+                if (strip >= strips) return;
+                weights = held.get(strip, data + strip * strip_bytes);
+                if (AHEAD && is_whole(at)) next = StripProduct<F>::template load<LENGTH>(weights, at, operand.tiles);
+            };
 #pragma unroll 1
-                    for (uint32_t tile = at; tile < at + SEGMENT; tile += LENGTH)
-                        product.add(StripProduct<F>::template load<LENGTH>(weights, tile, operand.tiles), tile);
+            for (seek(); strip < strips;) {
+                const auto run = next;
+                const uint8_t* from = weights;
+                const uint32_t first = at;
+                at += WARPS * SEGMENT;
+                seek();
+                if (!is_whole(first)) {
+                    product.add_singly(from, first, operand.tiles);
+                } else if constexpr (AHEAD) {
+                    product.add(run, first);
                 } else {
-                    product.add_singly(weights, at, operand.tiles);
+#pragma unroll 1
+                    for (uint32_t tile = first; tile < first + SEGMENT; tile += LENGTH)
+                        product.add(StripProduct<F>::template load<LENGTH>(from, tile, operand.tiles), tile);
                 }
                 product.store([&](uint32_t row, uint32_t pair, float2 values) {
                     reinterpret_cast<float2*>(sums + row * STRIP_ROWS)[pair] = values;
