@@ -12,7 +12,7 @@ use strata_kernels::matmul::ExpertShape;
 use strata_kernels::ops::ExpertMatrix;
 use strata_kernels::{Format, pack};
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::gguf::{Metadata, Writer};
 use crate::layers::{Ffn, Moe, Routed, Swiglu};
 use crate::model::Model;
@@ -172,7 +172,7 @@ impl Model {
                 advance(blobs.len());
             });
         }
-        write_whole(&writer, path)
+        writer.write(path)
     }
 }
 
@@ -190,14 +190,4 @@ fn fill_blob(name: &str, stacks: &Swiglu, shape: ExpertShape, expert: usize, blo
     }
     let (contents, checksum) = blob.split_at_mut(blob.len() - size_of::<u32>());
     checksum.copy_from_slice(&blob_checksum(name, expert, contents));
-}
-
-/// Writes under another name first. That name is fixed, so another try replaces what a killed one left.
-fn write_whole(writer: &Writer, path: &Path) -> Result<()> {
-    let partial = path.with_added_extension("partial");
-    let finish = || std::fs::File::open(&partial)?.sync_all().and_then(|()| std::fs::rename(&partial, path));
-    writer.write(&partial).and_then(|()| finish().map_err(Error::io(path))).inspect_err(|_| {
-        // It may never have been made.
-        let _ = std::fs::remove_file(&partial);
-    })
 }

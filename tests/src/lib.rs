@@ -5,12 +5,25 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
+use strata_model::gguf::Gguf;
 
 pub use weights::{Checkpoint, Weights};
 
 /// The path of a file under `fixtures`. Tests run in their crate's folder.
 pub fn fixture(name: &str) -> PathBuf {
     Path::new("../tests/fixtures").join(name)
+}
+
+/// Writes the conformance model and its tower into `folder`, and returns the model's path. The fixture has no chat
+/// template, so this copy borrows mini-next's.
+pub fn write_seeing_model(folder: &Path) -> PathBuf {
+    let lender = Gguf::open(fixture("mini-next/mini-next-q8_0.gguf")).unwrap().metadata;
+    let mut model = Checkpoint::read(&fixture("conformance/qwen4exp.gguf"));
+    model.metadata.set("tokenizer.chat_template", lender.require::<&str>("tokenizer.chat_template").unwrap());
+    let path = folder.join("model.gguf");
+    model.write(&path);
+    std::fs::copy(fixture("conformance/qwen4exp-mmproj.gguf"), folder.join("mmproj.gguf")).unwrap();
+    path
 }
 
 /// Parses a JSON fixture.

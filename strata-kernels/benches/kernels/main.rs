@@ -25,14 +25,15 @@ use std::time::Duration;
 use criterion::Criterion;
 use strata_kernels::Device;
 
+type Entry = fn(&mut Criterion, &kit::Rig);
+
 /// Each module's name and entry point. Setting one up is slow, so a filter that starts with a name skips the others.
-const MODULES: &[(&str, fn(&mut Criterion, &kit::Rig))] = &[
+const MODULES: &[(&str, Entry)] = &[
     ("experts", products::experts),
     ("host", host::experts),
     ("packing", host::packing),
     ("mix", products::mix),
     ("project", products::project),
-    // modules
     ("attention", attention::run),
     ("gdn", recurrent::gdn),
     ("ple", recurrent::ple),

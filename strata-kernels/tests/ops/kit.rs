@@ -88,11 +88,6 @@ impl Rig {
         self.poisoned::<u8>(count * self.device.activation_bytes()).cast()
     }
 
-    /// The activation `count` values after `start`.
-    pub fn activations_from(&self, start: *const Activation, count: usize) -> *mut Activation {
-        start.cast_mut().wrapping_byte_add(count * self.device.activation_bytes())
-    }
-
     pub fn read<T: Pod>(&self, from: *const T, count: usize) -> Vec<T> {
         let buffers = self.buffers.borrow();
         let offset = |buffer: &Buffer| from.addr().wrapping_sub(buffer.pointer::<u8>().addr());

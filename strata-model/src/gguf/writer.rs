@@ -1,14 +1,14 @@
 //! Writes a GGUF file, making its tensors' bytes in parallel and never holding them all.
 
-use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use atomic_write_file::AtomicWriteFile;
 use rayon::prelude::*;
 use strata_kernels::Format;
 
 use super::{MAGIC, Metadata, VERSION, Value, alignment};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 
 /// Roughly how much of a tensor is made at a time.
 const PIECE_BYTES: usize = 4 << 20;
@@ -42,9 +42,10 @@ impl<'a> Writer<'a> {
         self.tensors.push(Entry { name: name.to_owned(), format, shape: shape.to_vec(), fill: Box::new(fill) });
     }
 
-    /// Writes the file.
+    /// Writes the file. It has no name until it is whole, so a writer that fails or is killed leaves nothing behind.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, alignment) = (path.as_ref(), alignment(&self.metadata)?);
+        ensure!(!path.is_dir(), "{} is a folder; name a file to write", path.display());
         let mut header = [*MAGIC, VERSION.to_le_bytes()].concat();
         put_size(&mut header, self.tensors.len());
         put_size(&mut header, self.metadata.iter().len());
@@ -66,14 +67,15 @@ impl<'a> Writer<'a> {
         let data = header.len().next_multiple_of(alignment);
 
         let write = || {
-            let file = File::create(path)?;
+            let file = AtomicWriteFile::open(path)?;
             file.set_len((data + end) as u64)?;
             file.write_all_at(&header, 0)?;
             pieces.par_iter().try_for_each(|&(tensor, row, offset, length)| {
                 let mut bytes = vec![0; length];
                 (tensor.fill)(row, &mut bytes);
                 file.write_all_at(&bytes, (data + offset) as u64)
-            })
+            })?;
+            file.commit()
         };
         write().map_err(Error::io(path))
     }

@@ -105,7 +105,7 @@ fn parking_changes_nothing(device: DeviceChoice) {
 
 fn the_reference_cases_come_out(device: DeviceChoice) {
     let engine = load(&options(device));
-    let file: Value = serde_json::from_slice(&std::fs::read(format!("{FOLDER}/cases.json")).unwrap()).unwrap();
+    let file: Value = strata_tests::read_json("mini-next/cases.json");
     let ids = |value: &Value| serde_json::from_value::<Vec<u32>>(value.clone()).unwrap();
     let cases = file["cases"].as_array().unwrap();
     let submit = |case: &Value| {

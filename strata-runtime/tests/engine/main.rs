@@ -27,11 +27,10 @@ mod requests;
 use serde_json::{Value, json};
 use strata_model::{Chat, Message, Model, Role, Tool};
 use strata_runtime::{DeviceChoice, Engine, EngineOptions, Finish, Request, RunnerOptions, SamplingOptions};
-
-const FOLDER: &str = "../tests/fixtures/mini-next";
+use strata_tests::fixture;
 
 fn model() -> Model {
-    Model::open(format!("{FOLDER}/mini-next-q8_0.gguf")).unwrap()
+    Model::open(fixture("mini-next/mini-next-q8_0.gguf")).unwrap()
 }
 
 fn options(device: DeviceChoice) -> EngineOptions {

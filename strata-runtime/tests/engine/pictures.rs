@@ -1,37 +1,18 @@
-//! Pictures in chats, on the conformance model and its tower. Its weights are random, so only numbers are compared.
+//! Pictures in chats, with the conformance tower. Its weights are random, so only numbers are compared.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use strata_model::gguf::Writer;
 use strata_model::{Part, Pixels};
 use strata_runtime::Runner;
 use strata_runtime::runner::{Picture, Run, Sampling};
+use strata_tests::{Checkpoint, write_seeing_model};
 
 use super::exactness::run;
 use super::*;
 
-const CONFORMANCE: &str = "../tests/fixtures/conformance";
-
-/// The fixture has no chat template, so this copy borrows one.
-fn seeing_model(folder: &tempfile::TempDir) -> Model {
-    let original = Model::open(format!("{CONFORMANCE}/qwen4exp.gguf")).unwrap();
-    let mut metadata = original.metadata().clone();
-    metadata.set("tokenizer.chat_template", model().chat_template().unwrap().unwrap().source());
-    let mut writer = Writer::new(metadata);
-    for tensor in original.tensors() {
-        writer.tensor(tensor.name(), tensor.format(), tensor.shape(), move |first, bytes| {
-            for (row, bytes) in (first..).zip(bytes.chunks_mut(tensor.row_bytes())) {
-                bytes.copy_from_slice(tensor.matrix(row / tensor.outputs()).row(row % tensor.outputs()));
-            }
-        });
-    }
-    let path = folder.path().join("model.gguf");
-    writer.write(&path).unwrap();
-    Model::open(path).unwrap().with_vision(format!("{CONFORMANCE}/qwen4exp-mmproj.gguf")).unwrap()
-}
-
 fn file(name: &str) -> Arc<[u8]> {
-    std::fs::read(format!("{CONFORMANCE}/{name}")).unwrap().into()
+    std::fs::read(fixture("conformance").join(name)).unwrap().into()
 }
 
 fn showing(files: &[Arc<[u8]>]) -> Chat {
@@ -65,7 +46,7 @@ fn by_hand(model: &Model, chat: &Chat, device: DeviceChoice) -> f32 {
 
 fn pictures_are_read_in_chunks_and_cached_by_content(device: DeviceChoice) {
     let folder = tempfile::tempdir().unwrap();
-    let (model, mut options) = (seeing_model(&folder), options(device));
+    let (model, mut options) = (Model::open(write_seeing_model(folder.path())).unwrap(), options(device));
     options.runner.max_chunk = Some(48);
     let engine = Engine::load(&model, &options, &|_, _| {}).unwrap();
     let both = || showing(&[file("vision.png"), file("vision.resized.png")]);
@@ -83,4 +64,31 @@ fn pictures_are_read_in_chunks_and_cached_by_content(device: DeviceChoice) {
     assert!(damaged.is_bad_request(), "{damaged}");
 }
 
-on_both_devices!(pictures_are_read_in_chunks_and_cached_by_content);
+/// Mini-next, which has a draft layer, and the tower with its outputs repeated to that model's width.
+fn drafting_model(folder: &Path) -> Model {
+    let (model, mut tower) = (model(), Checkpoint::read(&fixture("conformance/qwen4exp-mmproj.gguf")));
+    tower.metadata.set("clip.vision.projection_dim", model.width as u32);
+    for name in ["mm.2.weight", "mm.2.bias"] {
+        let weights = tower.tensors.get_mut(name).unwrap();
+        let outputs = std::mem::replace(weights.shape.last_mut().unwrap(), model.width);
+        let bytes = weights.bytes.len() / outputs * model.width;
+        weights.bytes = weights.bytes.iter().copied().cycle().take(bytes).collect();
+    }
+    tower.write(&folder.join("tower.gguf"));
+    model.with_vision(folder.join("tower.gguf")).unwrap()
+}
+
+fn drafts_after_a_picture_change_nothing(device: DeviceChoice) {
+    let folder = tempfile::tempdir().unwrap();
+    let (model, mut chat) = (drafting_model(folder.path()), showing(&[file("vision.png")]));
+    chat.messages.extend([Message::new(Role::Assistant, "A picture."), Message::new(Role::User, "Count from 1 to 20")]);
+    let request = Request { max_tokens: Some(60), ..request(chat) };
+    let [(plain, _), (drafted, finish)] = [1, 8].map(|spec| {
+        let options = EngineOptions { spec, lookup: false, ..options(device) };
+        run(&Engine::load(&model, &options, &|_, _| {}).unwrap(), &request)
+    });
+    assert_eq!(drafted, plain);
+    assert!(finish.usage.drafts_accepted > 0, "{finish:?}");
+}
+
+on_both_devices!(pictures_are_read_in_chunks_and_cached_by_content, drafts_after_a_picture_change_nothing);

@@ -1,6 +1,7 @@
 //! A server on a free port, and a client for it.
 
 use std::io::{BufRead, BufReader};
+use std::path::Path;
 use std::sync::LazyLock;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -34,7 +35,10 @@ pub struct Answer {
     body: ureq::Body,
 }
 
-pub fn try_start(path: &str, set: impl FnOnce(&mut ServerOptions, &mut EngineOptions)) -> Result<Server, ServerError> {
+pub fn try_start(
+    path: impl AsRef<Path>,
+    set: impl FnOnce(&mut ServerOptions, &mut EngineOptions),
+) -> Result<Server, ServerError> {
     let (mut options, mut engine) = (ServerOptions { port: 0, ..ServerOptions::default() }, EngineOptions::default());
     engine.runner.device = DeviceChoice::Cpu;
     engine.runner.threads = 1;

@@ -58,6 +58,19 @@ fn a_retry_reuses_what_was_read_before_the_hang_up() {
 }
 
 #[test]
+fn a_hang_up_in_the_middle_of_a_prompt_keeps_the_chunks_that_were_read() {
+    let server = Running::start(|_, engine| engine.runner.max_chunk = Some(16));
+    let body = with(question(&filler(300)), json!({"max_tokens": 1}));
+    let stream = server.stream(CHAT, &body);
+    server.await_metric(RUNNING, 1.0);
+    drop(stream);
+    server.await_metric(RUNNING, 0.0);
+    assert_eq!(server.metric("vllm:generation_tokens_total"), 0.0);
+    let timings = &server.ask(CHAT, &body)["timings"];
+    assert!(timings["cache_n"].as_u64() > Some(0) && timings["prompt_n"].as_u64() > Some(1), "{timings}");
+}
+
+#[test]
 fn an_answer_is_the_same_alone_in_a_batch_and_from_the_cache() {
     let server = Running::start(|_, _| ());
     let story = |seed: u64| {

@@ -3,34 +3,16 @@
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
-use strata_model::Model;
+use strata_tests::{fixture, write_seeing_model};
 
 use crate::harness::*;
-
-const CONFORMANCE: &str = "../tests/fixtures/conformance";
-
-/// The fixture has no chat template, so a copy gets mini-next's as a first key, padded to keep the tensors aligned.
-fn seeing_server(folder: &std::path::Path) -> Running {
-    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
-    let head = [string("tokenizer.chat_template"), 8u32.to_le_bytes().into()].concat();
-    let mut source = Model::open(MINI_NEXT).unwrap().chat_template().unwrap().unwrap().source().to_owned();
-    while !(head.len() + string(&source).len()).is_multiple_of(32) {
-        source.push(' ');
-    }
-    let mut file = std::fs::read(format!("{CONFORMANCE}/qwen4exp.gguf")).unwrap();
-    file[16] += 1;
-    file.splice(24..24, [head, string(&source)].concat());
-    std::fs::write(folder.join("model.gguf"), file).unwrap();
-    std::fs::copy(format!("{CONFORMANCE}/qwen4exp-mmproj.gguf"), folder.join("mmproj.gguf")).unwrap();
-    Running::serve(try_start(folder.join("model.gguf").to_str().unwrap(), |_, _| ()).unwrap())
-}
 
 #[test]
 fn every_protocol_shows_the_model_the_same_picture() {
     let folder = tempfile::tempdir().unwrap();
-    let server = seeing_server(folder.path());
+    let server = Running::serve(try_start(write_seeing_model(folder.path()), |_, _| ()).unwrap());
     assert_eq!(server.get("/props").json(200)["modalities"]["vision"], true);
-    let data = STANDARD.encode(std::fs::read(format!("{CONFORMANCE}/vision.png")).unwrap());
+    let data = STANDARD.encode(std::fs::read(fixture("conformance/vision.png")).unwrap());
     let url = format!("data:image/png;base64,{data}");
     let showing = |block: Value| {
         let turns = json!([{"role": "user", "content": [block]}]);

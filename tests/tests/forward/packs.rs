@@ -85,10 +85,10 @@ fn damage_and_other_versions_are_refused() {
 fn a_pack_appears_only_when_it_is_whole() {
     let (folder, model) = (tempfile::tempdir().unwrap(), Model::open(fixture(QWEN4EXP)).unwrap());
     let (path, files) = (folder.path().join("packed.gguf"), || folder.path().read_dir().unwrap().count());
-    model.write_pack(&path, &|_, _| assert!(!path.exists())).unwrap();
+    // A process killed at any of these moments would leave nothing.
+    model.write_pack(&path, &|_, _| assert_eq!(files(), 0)).unwrap();
     assert!(path.exists() && files() == 1);
 
-    // A folder is in the way, so the last step fails.
     std::fs::remove_file(&path).unwrap();
     std::fs::create_dir(&path).unwrap();
     assert!(model.write_pack(&path, &|_, _| {}).is_err() && files() == 1);

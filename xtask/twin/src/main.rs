@@ -56,15 +56,12 @@ fn main() -> Result<()> {
     write("mmproj-twin.gguf", metadata::tower(), &tensors::tower())
 }
 
-/// A file gets its name only when whole.
 fn write(path: &Path, metadata: Metadata, tensors: &[Tensor], walk: &Walk, seed: u64) -> Result<()> {
     let mut writer = Writer::new(metadata);
     for tensor in tensors {
         writer.tensor(&tensor.name, tensor.format, &tensor.shape, move |row, out| tensor.fill(walk, seed, row, out));
     }
-    let partial = path.with_extension("partial");
-    writer.write(&partial)?;
-    fs::rename(partial, path)?;
+    writer.write(path)?;
     println!("{}: {} tensors, {:.2} GB", path.display(), tensors.len(), fs::metadata(path)?.len() as f64 / 1e9);
     Ok(())
 }
