@@ -689,7 +689,7 @@ pub const CACHE_GROUP: u32 = 64;
 pub const CACHE_SCALE_BYTES: u32 = 8;
 #[doc = " The largest scale that leaves every value finite in f16."]
 pub const MAX_CACHE_SCALE: f32 = 515.5;
-#[doc = " Causal attention, dense or sparse, from its input projections to its gated heads. Appends to the cache.\n\n The launch just before it must not write rows, page tables or this layer's cache and state. A prompt window has no padding rows."]
+#[doc = " Causal attention, dense or sparse, from its input projections to its gated heads. Appends to the cache.\n\n The launch just before it must not write rows, page tables or this layer's cache and state. A prompt window has no\n padding rows."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Attention {
