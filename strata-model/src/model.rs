@@ -8,7 +8,7 @@ use strata_kernels::ops::STREAMS;
 
 use crate::describe::{Describer, by_name, draft, hugging_face, vision};
 use crate::error::{Error, Result, ensure, invalid};
-use crate::gguf::{Gguf, Metadata, shard_name};
+use crate::gguf::{Gguf, Metadata, model_stem, shard_name};
 use crate::layers::{DraftLayer, Layer, Ple, Read};
 use crate::rope::Rope;
 use crate::tensor::Tensor;
@@ -255,8 +255,7 @@ fn is_companion(file: &Path) -> bool {
 fn name_from_path(file: &Path) -> String {
     let file = std::path::absolute(file).unwrap_or_else(|_| file.to_owned());
     if file.extension().is_none_or(|extension| extension != "safetensors") {
-        let stem = file.file_stem().unwrap_or_default().to_string_lossy();
-        return shard_name(&file).map_or(&*stem, |(stem, _)| stem).to_owned();
+        return model_stem(&file).unwrap_or("model").to_owned();
     }
     // Hugging Face's cache keeps a model in `models--OWNER--NAME/snapshots/REVISION`.
     let mut folders = file.iter().rev().skip(1).map(|folder| folder.to_string_lossy());

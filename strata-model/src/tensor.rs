@@ -141,7 +141,7 @@ impl Tensor {
 
     /// One matrix of a stack.
     pub fn matrix(&self, index: usize) -> Self {
-        assert!(index < self.shape.get(2).copied().unwrap_or(1));
+        assert!(index < self.shape.iter().skip(2).product());
         let (shape, offset) = (vec![self.inputs(), self.outputs()], self.offset + index * self.matrix_stride);
         Self { shape, offset, ..self.clone() }
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Describer, by_name, hugging_face};
 use crate::error::{Result, ensure, invalid};
-use crate::gguf::{Gguf, shard_name};
+use crate::gguf::{Gguf, model_stem};
 use crate::layers::DraftLayer;
 use crate::model::{Architecture, Model};
 
@@ -70,7 +70,7 @@ fn describe(model: &Model, file: &Gguf) -> Result<DraftLayer> {
 /// The first fitting `mtp-*.gguf` beside the model, or in a folder `MTP` there or one level up.
 pub(crate) fn find(model: &Model) -> Option<(PathBuf, DraftLayer)> {
     let path = std::path::absolute(&model.files()[0]).ok()?;
-    let stem = shard_name(&path).map(|(stem, _)| stem).or(path.file_stem()?.to_str())?;
+    let stem = model_stem(&path)?;
     let folder = path.parent()?;
     let mut candidates: Vec<_> = [folder.to_owned(), folder.join("MTP"), folder.with_file_name("MTP")]
         .iter()

@@ -6,7 +6,7 @@ use strata_kernels::ops::MAX_PATCH_HEAD_WIDTH;
 
 use super::{Describer, by_name};
 use crate::error::{Result, ensure, invalid};
-use crate::gguf::{Gguf, shard_name};
+use crate::gguf::{Gguf, model_stem};
 use crate::model::{Architecture, Model};
 use crate::vision::{Block, LayerNorm, Linear, Vision};
 
@@ -31,7 +31,7 @@ pub(crate) fn open_for(model: &Model, path: &Path) -> Result<Vision> {
 /// The first fitting `*mmproj*.gguf` beside the model or one level up.
 pub(crate) fn find(model: &Model) -> Option<Vision> {
     let path = std::path::absolute(&model.files()[0]).ok()?;
-    let stem = shard_name(&path).map(|(stem, _)| stem).or(path.file_stem()?.to_str())?;
+    let stem = model_stem(&path)?;
     path.ancestors().skip(1).take(2).find_map(|folder| {
         let names = folder.read_dir().ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
         let mut names: Vec<_> = names.filter(|name| name.contains("mmproj") && name.ends_with(".gguf")).collect();

@@ -91,6 +91,11 @@ pub(crate) fn shard_name(path: &Path) -> Option<(&str, usize)> {
     (1..=count).contains(&number).then_some((stem, count))
 }
 
+/// A file's name without its ending and any shard number.
+pub(crate) fn model_stem(path: &Path) -> Option<&str> {
+    shard_name(path).map(|(stem, _)| stem).or(path.file_stem()?.to_str())
+}
+
 /// The multiple that tensors' offsets are rounded to.
 fn alignment(metadata: &Metadata) -> Result<usize> {
     let alignment = metadata.get::<u32>("general.alignment")?.unwrap_or(32);

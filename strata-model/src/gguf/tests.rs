@@ -40,7 +40,7 @@ fn contents() -> impl Strategy<Value = Contents> {
 }
 
 /// Writes a file in which every byte of tensor `i` is `i`.
-fn write((values, tensors): &Contents) -> (tempfile::NamedTempFile, Metadata) {
+fn write((values, tensors): &Contents) -> (tempfile::TempPath, Metadata) {
     let mut metadata = Metadata::default();
     values.iter().enumerate().for_each(|(index, value)| metadata.set(format!("key.{index}"), value.clone()));
     let mut writer = Writer::new(metadata.clone());
@@ -48,8 +48,8 @@ fn write((values, tensors): &Contents) -> (tempfile::NamedTempFile, Metadata) {
         let shape = [blocks * format.block_weights(), rows];
         writer.tensor(&format!("tensor.{index}"), format, &shape, move |_, bytes| bytes.fill(index as u8));
     }
-    let file = tempfile::NamedTempFile::new().unwrap();
-    writer.write(file.path()).unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    writer.write(&file).unwrap();
     (file, metadata)
 }
 
@@ -59,7 +59,7 @@ proptest! {
     #[test]
     fn a_written_file_reads_back(contents in contents()) {
         let (file, metadata) = write(&contents);
-        let gguf = Gguf::open(file.path()).unwrap();
+        let gguf = Gguf::open(&file).unwrap();
         prop_assert_eq!(&gguf.metadata, &metadata);
         for (index, &(format, blocks, rows)) in contents.1.iter().enumerate() {
             let tensor = gguf.tensor(&format!("tensor.{index}")).unwrap();
@@ -72,9 +72,9 @@ proptest! {
     fn a_truncated_file_is_refused(contents in contents(), cut in any::<prop::sample::Index>()) {
         let (file, _) = write(&contents);
         // The last 31 bytes may be padding.
-        let length = file.as_file().metadata().unwrap().len() as usize - 31;
-        file.as_file().set_len(cut.index(length) as u64).unwrap();
-        prop_assert!(Gguf::open(file.path()).is_err());
+        let bytes = std::fs::read(&file).unwrap();
+        std::fs::write(&file, &bytes[..cut.index(bytes.len() - 31)]).unwrap();
+        prop_assert!(Gguf::open(&file).is_err());
     }
 
     #[test]
@@ -83,11 +83,11 @@ proptest! {
         damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
     ) {
         let (file, _) = write(&contents);
-        let mut bytes = std::fs::read(file.path()).unwrap();
+        let mut bytes = std::fs::read(&file).unwrap();
         let header = bytes.len().min(400);
         damage.iter().for_each(|(place, byte)| bytes[place.index(header)] = *byte);
-        std::fs::write(file.path(), &bytes).unwrap();
-        for tensor in Gguf::open(file.path()).map_or(Vec::new(), |gguf| gguf.tensors) {
+        std::fs::write(&file, &bytes).unwrap();
+        for tensor in Gguf::open(&file).map_or(Vec::new(), |gguf| gguf.tensors) {
             prop_assert!(tensor.bytes() < bytes.len());
             prop_assert_eq!(tensor.row(tensor.outputs() - 1).len(), tensor.row_bytes());
         }
@@ -97,7 +97,7 @@ proptest! {
 #[test]
 fn impossible_counts_offsets_and_types_are_named() {
     let (file, _) = write(&(vec![vec![7_u8].into()], vec![(Format::Q8_0, 1, 1)]));
-    let original = std::fs::read(file.path()).unwrap();
+    let original = std::fs::read(&file).unwrap();
     let (array_length, tensor_axes, huge) = (45, 74, u64::MAX.to_le_bytes());
     for (offset, patch, words) in [
         (8, &huge[..], "claims 18446744073709551615 tensors"),
@@ -110,8 +110,8 @@ fn impossible_counts_offsets_and_types_are_named() {
     ] {
         let mut bytes = original.clone();
         bytes[offset..offset + patch.len()].copy_from_slice(patch);
-        std::fs::write(file.path(), bytes).unwrap();
-        let message = Gguf::open(file.path()).unwrap_err().to_string();
+        std::fs::write(&file, bytes).unwrap();
+        let message = Gguf::open(&file).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
 }

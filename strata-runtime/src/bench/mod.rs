@@ -58,7 +58,7 @@ pub struct Plan {
 impl Plan {
     /// A plan of a minute or so for this device, within its context.
     pub fn for_runner(runner: &Runner) -> Self {
-        let (context, is_gpu) = (runner.info().context, runner.info().is_gpu);
+        let (context, is_gpu) = (runner.info().context, runner.info().gpu.is_some());
         let fitting =
             |lengths: &[usize]| lengths.iter().copied().filter(|length| length + WINDOW_ROOM <= context).collect();
         let reply = |prompt: usize, tokens: usize| (prompt.min(context / 2), tokens.min(context / 2));

@@ -120,7 +120,6 @@ impl Runner {
                 Some(gpu) => format!("{} (cuda:{})", gpu.name, gpu.ordinal),
                 None => format!("CPU, {} threads", threads.current_num_threads()),
             },
-            is_gpu: device.gpu().is_some(),
             gpu: device.gpu().cloned(),
             threads: threads.current_num_threads(),
             context,

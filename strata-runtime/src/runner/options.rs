@@ -128,8 +128,6 @@ pub struct CacheInfo {
 pub struct RunnerInfo {
     /// The processor's name.
     pub device: String,
-    /// Whether that is a GPU.
-    pub is_gpu: bool,
     /// The GPU, if the model runs on one.
     pub gpu: Option<GpuInfo>,
     /// CPU threads.

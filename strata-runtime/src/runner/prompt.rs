@@ -28,7 +28,7 @@ pub struct Picture {
 }
 
 impl Picture {
-    fn end(&self) -> usize {
+    pub(crate) fn end(&self) -> usize {
         self.start + self.rows * self.columns
     }
 }

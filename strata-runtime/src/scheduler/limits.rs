@@ -44,7 +44,7 @@ impl Limits {
             least_parked: 1024,
             resident_checkpoints: usize::MAX,
         };
-        let limits = match (info.is_gpu, &info.cache) {
+        let limits = match (info.gpu.is_some(), &info.cache) {
             (true, None) => on_gpu,
             // Every chunk fetches the experts that the GPU lacks, and every checkpoint makes it lack more.
             (true, Some(_)) => {

@@ -227,7 +227,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             return Ok(());
         }
         self.backend.read(&mut sequence, &stream.job.prompt.tokens, end, &stream.pictures)?;
-        stream.pictures.retain(|picture| end < picture.start + picture.rows * picture.columns);
+        stream.pictures.retain(|picture| end < picture.end());
         stream.length = end;
         if end == mark.length {
             self.cache.save(self.backend, &sequence, &stream.job.prompt, stream.marks.remove(0))?;

@@ -18,7 +18,7 @@ fn the_tower_matches_its_reference(device: DeviceChoice) {
     let mut runner = load("conformance/qwen4exp.gguf", device);
     let picture = pixels("conformance/vision.resized.png");
     let rows = runner.encode(&picture).unwrap();
-    let tolerance = if runner.info().is_gpu { Tolerance::F16 } else { Tolerance { median: 1e-4, p90: 1e-4 } };
+    let tolerance = if runner.info().gpu.is_some() { Tolerance::F16 } else { Tolerance { median: 1e-4, p90: 1e-4 } };
     tolerance.check("the tower", &rows, &read_npy(&fixture("conformance/vision.rows.npy")), runner.model().width);
     assert_eq!(runner.encode(&picture).unwrap(), rows);
 }
