@@ -11,6 +11,7 @@ use axum::routing::get;
 use axum::serve::ListenerExt;
 use strata_model::{ChatError, ChatTemplate, Model, Tokenizer};
 use strata_runtime::Engine;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::guard::{self, Guard};
@@ -153,13 +154,14 @@ impl Server {
     pub fn run(self) -> Result<(), ServerError> {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let result = runtime.block_on(async {
-            let mut signals = Signals::new()?;
+            let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+            let mut next_signal = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
             let (drain, draining) = oneshot::channel();
             let twice = async {
-                signals.next().await;
+                next_signal().await;
                 tracing::info!("finishing the running answers; signal again to stop at once");
                 drain.send(()).ok();
-                signals.next().await;
+                next_signal().await;
             };
             tokio::select! {
                 result = self.serve(async { draining.await.unwrap_or_default() }) => result,
@@ -187,7 +189,9 @@ impl Server {
         let mut serving =
             std::pin::pin!(axum::serve(listener, router).with_graceful_shutdown(stop_accepting).into_future());
         let fault = tokio::select! {
-            served = &mut serving => return self.app.slot.fault().map_or(Ok(served?), |fault| Err(ServerError::Fault(fault))),
+            served = &mut serving => {
+                return self.app.slot.fault().map_or(Ok(served?), |fault| Err(ServerError::Fault(fault)));
+            }
             fault = supervise(&self.app, self.idle_unload) => fault,
         };
         report_fault.send(()).ok();
@@ -217,31 +221,6 @@ async fn supervise(app: &Arc<App>, idle_unload: Option<Duration>) -> String {
         if let Some(limit) = idle_unload {
             let app = app.clone();
             tokio::task::spawn_blocking(move || app.slot.unload_if_idle(limit)).await.ok();
-        }
-    }
-}
-
-struct Signals {
-    #[cfg(unix)]
-    terminate: tokio::signal::unix::Signal,
-}
-
-impl Signals {
-    fn new() -> io::Result<Self> {
-        Ok(Self {
-            #[cfg(unix)]
-            terminate: tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?,
-        })
-    }
-
-    async fn next(&mut self) {
-        #[cfg(unix)]
-        let terminate = self.terminate.recv();
-        #[cfg(not(unix))]
-        let terminate = std::future::pending::<()>();
-        tokio::select! {
-            _ = terminate => (),
-            _ = tokio::signal::ctrl_c() => (),
         }
     }
 }

@@ -120,7 +120,9 @@ impl Rules {
                 schema[key] = root[key].clone();
             }
             // Lenient, since one keyword that cannot be enforced, in any tool, would otherwise forbid calling them all.
-            let options = json!({ "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?", "lenient": true });
+            let options = json!({
+                "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?", "lenient": true,
+            });
             choices.push(format!("{} {end}", self.json(schema, options)?));
         }
         if choices.is_empty() {

@@ -1,8 +1,8 @@
 //! The device memory that sequences share, handed out in runs of equal blocks.
 //!
 //! It is taken from the device in slabs as they are needed, or is the top of an expert cache's arena. Either way
-//! blocks are counted from the end, and the lowest free ones are taken first. A block can be reused as soon as it is dropped, because
-//! all work on it goes through one queue.
+//! blocks are counted from the end, and the lowest free ones are taken first. A block can be reused as soon as it is
+//! dropped, because all work on it goes through one queue.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

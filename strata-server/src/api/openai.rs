@@ -86,7 +86,10 @@ pub(super) fn finite(logprob: f32) -> f32 {
 
 /// Log probabilities as Chat Completions and Responses list them.
 pub(super) fn logprob_list(tokenizer: &Tokenizer, logprobs: &[TokenLogprobs]) -> Value {
-    let entry = |&(token, logprob): &(u32, f32)| json!({"token": tokenizer.decode(&[token]), "logprob": finite(logprob), "bytes": tokenizer.bytes(token)});
+    let entry = |&(token, logprob): &(u32, f32)| {
+        let (text, bytes) = (tokenizer.decode(&[token]), tokenizer.bytes(token));
+        json!({"token": text, "logprob": finite(logprob), "bytes": bytes})
+    };
     let list = logprobs.iter().map(|chosen| {
         let mut json = entry(&(chosen.token, chosen.logprob));
         json["top_logprobs"] = chosen.top.iter().map(entry).collect();

@@ -59,8 +59,8 @@ fn a_retry_reuses_what_was_read_before_the_hang_up() {
 
 #[test]
 fn a_hang_up_in_the_middle_of_a_prompt_keeps_the_chunks_that_were_read() {
-    let server = Running::start(|_, engine| engine.runner.max_chunk = Some(16));
-    let body = with(question(&filler(300)), json!({"max_tokens": 1}));
+    let server = Running::start(|_, engine| (engine.runner.max_chunk, engine.runner.max_context) = (Some(16), None));
+    let body = with(question(&filler(1000)), json!({"max_tokens": 1}));
     let stream = server.stream(CHAT, &body);
     server.await_metric(RUNNING, 1.0);
     drop(stream);
