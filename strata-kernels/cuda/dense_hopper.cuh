@@ -104,6 +104,7 @@ class Pipeline {
 #pragma unroll
             for (int j = 0; j < 4; ++j) wgmma_f16(sums, weights[j], describe_rows(stage) + 2 * j);
             wait_for_wgmma(sums);
+            __syncwarp();
             if (lane == 0) empty(cursor.stage).arrive();
             cursor.advance();
         } while (++tile < patch.end_tile);

@@ -56,27 +56,15 @@ struct RowTile {
 constexpr uint32_t TILE_STRIPS = TILE_WIDTH / STRIP_ROWS, WARPS = 2 * TILE_STRIPS, THREADS = WARPS * WARP;
 static_assert(WARPS == ROW_TILE, "each row has a warp to route it and to finish its block");
 
-/// Writes the plan's entries and the shared expert's hidden values, for the next launch.
+/// Writes the plan's entries, for the next launch.
 DEVICE void publish(const RowTile& tile, const TilePlan& plan, uint32_t own_entry) {
     __shared__ uint32_t ranks[TilePlan::MAX_ENTRIES];
-    const Experts& op = tile.op;
     if (threadIdx.x < TilePlan::MAX_ENTRIES) ranks[threadIdx.x] = 0;
     __syncthreads();
     if (own_entry != TilePlan::NO_ENTRY) atomicOr(&ranks[own_entry], threadIdx.x % WARP << threadIdx.x / WARP * 4);
     __syncthreads();
     if (const uint32_t entry = threadIdx.x; entry < tile.work.entries_a_tile)
         tile.entry(entry) = entry < plan.count ? Entry{plan.blobs[entry], plan.rows[entry], ranks[entry]} : Entry{};
-
-    const RowTeam team = RowTeam::of<THREADS>(tile.rows());
-    tile.shared_hidden().fill(team, [&](uint32_t index) {
-        if (8 * index >= op.shared_down.inputs) return Octet{};
-        const size_t at = size_t(tile.first_row() + team.row) * op.shared_down.inputs + 8 * index;
-        Octet hidden = load_octet(op.shared_gate + at);
-        const Octet up = load_octet(op.shared_up + at);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) hidden.values[i] = fast_silu(hidden.values[i]) * up.values[i];
-        return hidden;
-    });
 }
 
 /// The shared memory through which a block's warps stream their strips.
@@ -89,8 +77,9 @@ struct HiddenShape {
     /// Where things lie in shared memory, after gate's operand.
     uint32_t up_operand;
     uint32_t rings;
-    /// Blocks of 64 in an expert's hidden values.
+    /// Blocks of 64 in a routed and in the shared expert's hidden values.
     uint32_t blocks;
+    uint32_t shared_blocks;
     /// The entries that the blocks' first crews take at a time.
     uint32_t entries_at_once;
     /// Whether all the chosen experts' last matrices can wait in L2.
@@ -99,7 +88,7 @@ struct HiddenShape {
 
 /// A *crew* makes 64 hidden values of one entry at a time, which is one 8-bit block a row: a strip of gate or up for
 /// each warp. An entry takes about as long however many are in progress, so two crews to a block let Hopper start all
-/// of a tile's at once. One more block publishes.
+/// of a tile's at once. The first blocks take the shared expert, and the last one publishes.
 template <uint32_t CREWS>
 DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& shape) {
     constexpr uint32_t RING_BYTES = RINGS_BYTES / (CREWS * WARPS);
@@ -111,52 +100,65 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
     auto& sums = sums_of[crew];
     const uint32_t warp = warp_index() % WARPS, lane = threadIdx.x % WARP, is_up = warp / TILE_STRIPS,
                    rows = tile.rows();
-    const ExpertMatrix& matrix = is_up ? op.up : op.gate;
+    const bool is_shared = blockIdx.x < shape.shared_blocks;
+    const Format gate_format = is_shared ? op.shared_gate.format : op.gate.format;
+    const Format up_format = is_shared ? op.shared_up.format : op.up.format, format = is_up ? up_format : gate_format;
 
-    // The input was final before the router began.
+    // The input was final before the router began. Gate and up share an operand unless only one is quantised.
     if (const uint32_t expert = (blockIdx.x * THREADS + threadIdx.x) * 4; expert < op.count)
         prefetch_sector(op.blobs + expert);
-    const __half* input = op.input + size_t(tile.first_row()) * op.width;
+    const uint32_t up_operand = is_float(gate_format) == is_float(up_format) ? 0 : shape.up_operand;
 #pragma unroll 1
-    for (uint32_t second = 0; second <= (shape.up_operand != 0); ++second)
-        operand_for((second ? op.up : op.gate).format, rows, op.width, dynamic_shared() + second * shape.up_operand)
-            .copy_from(RowTeam::of<CREWS * THREADS>(rows), input, op.width);
-    const Operand operand = operand_for(matrix.format, rows, op.width, dynamic_shared() + is_up * shape.up_operand);
-    const uint32_t first_entry = blockIdx.x / shape.blocks, block = blockIdx.x % shape.blocks;
-    const uint32_t strip = block * TILE_STRIPS + warp % TILE_STRIPS;
+    for (uint32_t second = 0; second <= (up_operand != 0); ++second)
+        operand_for(second ? up_format : gate_format, rows, op.width, dynamic_shared() + second * up_operand)
+            .copy_from(RowTeam::of<CREWS * THREADS>(rows), op.input + size_t(tile.first_row()) * op.width, op.width);
+    const Operand operand = operand_for(format, rows, op.width, dynamic_shared() + is_up * up_operand);
+    const uint32_t routed = blockIdx.x - shape.shared_blocks, first_entry = is_shared ? 0 : routed / shape.blocks;
+    const uint32_t block = is_shared ? blockIdx.x : routed % shape.blocks,
+                   strip = block * TILE_STRIPS + warp % TILE_STRIPS;
+    const uint32_t width = is_shared ? op.shared_gate.outputs : op.hidden;
+    const Matrix& shared = is_up ? op.shared_up : op.shared_gate;
+    const ExpertMatrix& matrix = is_up ? op.up : op.gate;
+    const uint32_t offset = is_shared ? strip * shared.strip_bytes : matrix.offset + strip * matrix.strip_bytes;
     const uint32_t down_strips = divide_up(op.width, STRIP_ROWS),
                    down_share = divide_up(down_strips, shape.blocks * WARPS);
     const uint32_t first_down = min((block * WARPS + warp) * down_share, down_strips);
     plan.clear();
     __syncthreads();
-    wait_for_inputs();
-    const uint32_t own_entry = plan.make(op, tile.first_row(), rows);
 
-    const uint32_t count = first_entry < shape.entries_at_once ? plan.count : 0;
+    // The shared expert needs no routing, so it waits only before it writes.
+    uint32_t count = 1, own_entry = TilePlan::NO_ENTRY;
+    if (!is_shared) {
+        wait_for_inputs();
+        own_entry = plan.make(op, tile.first_row(), rows);
+        count = first_entry < shape.entries_at_once ? plan.count : 0;
+    }
     for (uint32_t entry = first_entry + crew * shape.entries_at_once; entry < count;
          entry += CREWS * shape.entries_at_once) {
-        const uint8_t* blob = plan.blobs[entry];
-        const uint32_t choosers = plan.rows[entry];
-        if (strip * STRIP_ROWS < op.hidden)
+        const uint8_t* blob = is_shared ? shared.data : plan.blobs[entry];
+        const uint32_t choosers = is_shared ? (1u << rows) - 1 : plan.rows[entry];
+        if (strip * STRIP_ROWS < width)
             stream_strip<RING_BYTES>(
-                blob + matrix.offset + strip * matrix.strip_bytes, matrix.format,
-                dynamic_shared() + shape.rings + (crew * WARPS + warp) * RING_BYTES, operand, choosers,
+                blob + offset, format, dynamic_shared() + shape.rings + (crew * WARPS + warp) * RING_BYTES, operand,
+                choosers,
                 // The memory would otherwise idle until the next launch has read its entry.
                 [&] {
-                    if (shape.prefetches)
+                    if (shape.prefetches && !is_shared)
                         prefetch(blob + op.down.offset + first_down * op.down.strip_bytes,
                                  min(down_share, down_strips - first_down) * op.down.strip_bytes, lane, WARP);
                 },
                 [&](uint32_t row, uint32_t pair, float2 values) {
                     reinterpret_cast<float2*>(sums[is_up][row] + warp % TILE_STRIPS * STRIP_ROWS)[pair] = values;
                 });
+        if (is_shared) wait_for_inputs();
         sync_some<THREADS>(1 + crew);
         const float2 gate = reinterpret_cast<const float2*>(sums[0][warp])[lane];
         const float2 up = reinterpret_cast<const float2*>(sums[1][warp])[lane];
         sync_some<THREADS>(1 + crew);
         if (choosers >> warp & 1) {
             const float2 hidden{silu(gate.x) * up.x, silu(gate.y) * up.y};
-            tile.hidden(entry).put_block(warp, block, block * TILE_WIDTH + 2 * lane < op.hidden ? hidden : float2{});
+            (is_shared ? tile.shared_hidden() : tile.hidden(entry))
+                .put_block(warp, block, block * TILE_WIDTH + 2 * lane < width ? hidden : float2{});
         }
     }
     if (first_entry == shape.entries_at_once) publish(tile, plan, own_entry);
@@ -205,6 +207,8 @@ __global__ __launch_bounds__(THREADS, 4) void expert_output(const __grid_constan
 __global__ __launch_bounds__(THREADS) void combine_experts(const __grid_constant__ Experts op,
                                                            const __grid_constant__ Work work) {
     __shared__ float weights[MAX_ACTIVE_EXPERTS];
+    // The next launch may start at once: the previous one writes only scratch, which it will not read before its wait.
+    release_next_launch();
     const uint32_t row = blockIdx.x, own = blockIdx.y * THREADS + threadIdx.x, column = min(own, op.width - 1);
     const StreamValues streams = StreamValues::load(op.residual, row, column, op.width);
     const float shared_logit = op.shared_logit[row];
@@ -234,10 +238,13 @@ __global__ __launch_bounds__(THREADS) void combine_experts(const __grid_constant
 void experts_generated(const Experts& op, Launch& launch) {
     if (op.rows == 0) return;
     const auto shape_for = [&](uint32_t rows) {
-        // Gate and up share an operand unless only one of them is quantised.
-        const bool apart = is_float(op.gate.format) != is_float(op.up.format);
-        const uint32_t up_operand = apart ? operand_for(op.gate.format, rows, op.width).bytes() : 0;
-        return HiddenShape{up_operand, up_operand + operand_for(op.up.format, rows, op.width).bytes()};
+        const auto bytes = [&](Format format) { return operand_for(format, rows, op.width).bytes(); };
+        const uint32_t up_operand = max(bytes(op.gate.format), bytes(op.shared_gate.format));
+        const auto end = [&](Format gate, Format up) {
+            return (is_float(gate) == is_float(up) ? 0 : up_operand) + bytes(up);
+        };
+        return HiddenShape{up_operand,
+                           max(end(op.gate.format, op.up.format), end(op.shared_gate.format, op.shared_up.format))};
     };
     constexpr uint32_t STATIC_BYTES = 11 * 1024;
     const uint32_t ring_bytes = rings_bytes(launch.architecture);
@@ -260,11 +267,12 @@ void experts_generated(const Experts& op, Launch& launch) {
 
     HiddenShape shape = shape_for(rows);
     shape.blocks = divide_up(op.hidden, TILE_WIDTH);
-    shape.entries_at_once =
-        min(work.entries_a_tile, max((max(2 * launch.multiprocessors / tiles, 1u) - 1) / shape.blocks, 1u));
+    shape.shared_blocks = divide_up(op.shared_gate.outputs, TILE_WIDTH);
+    const uint32_t others = shape.shared_blocks + 1, room = max(2 * launch.multiprocessors / tiles, others) - others;
+    shape.entries_at_once = min(work.entries_a_tile, max(room / shape.blocks, 1u));
     shape.prefetches = op.rows <= 4;
     const bool two_crews = launch.architecture == 90 && shape.entries_at_once < work.entries_a_tile;
-    const dim3 grid(shape.entries_at_once * shape.blocks + 1, tiles);
+    const dim3 grid(shape.entries_at_once * shape.blocks + others, tiles);
     uint32_t shared_bytes = shape.rings + ring_bytes;
     if (grid.x * tiles <= launch.multiprocessors && !op.tiers.mailbox)
         shared_bytes = one_block_each(launch, shared_bytes, STATIC_BYTES / 2);

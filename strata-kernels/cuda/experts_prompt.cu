@@ -114,10 +114,18 @@ struct Combination {
 };
 
 /// The shared expert's output.
-const Activation* finish_shared_expert(const Experts& op, Launch& launch) {
+const Activation* run_shared_expert(const Experts& op, Launch& launch) {
     const size_t hidden_values = size_t(op.rows) * op.shared_down.inputs;
-    const Swiglu swiglu{op.shared_gate, op.shared_up, take_scratch<Activation>(launch, hidden_values), hidden_values};
+    Activation *gate = take_scratch<Activation>(launch, hidden_values),
+               *up = take_scratch<Activation>(launch, hidden_values);
+    const Swiglu swiglu{gate, up, take_scratch<Activation>(launch, hidden_values), hidden_values};
     Activation* output = take_scratch<Activation>(launch, size_t(op.rows) * op.width);
+    project_prompt({.kind = op.kind,
+                    .rows = op.rows,
+                    .input = op.input,
+                    .parts = {{op.shared_gate, SINK_ACTIVATIONS, gate}, {op.shared_up, SINK_ACTIVATIONS, up}},
+                    .part_count = 2},
+                   launch);
     strata_swiglu(&swiglu, &launch);
     project_prompt({.kind = op.kind,
                     .rows = op.rows,
@@ -149,7 +157,7 @@ void experts_prompt(const Experts& op, Launch& launch) {
                              .batch_rows = batch_rows,
                              .batch_limit = batch_limit};
     const Slots slots{take_scratch<Assignment>(launch, slot_count), take_scratch<uint32_t>(launch, planners)};
-    const Activation* shared_output = finish_shared_expert(op, launch);
+    const Activation* shared_output = run_shared_expert(op, launch);
     start(launch, route_rows, {2 * divide_up(op.rows, WARPS), THREADS}, op, work, slots, launch.counters);
     start(launch, plan_batches, {1, planners}, op, work, slots, launch.counters);
     (wgmma ? multiply_experts_on_hopper : multiply_experts)(op, work, launch);

@@ -4,6 +4,8 @@
 
 #include <cuda_runtime.h>
 
+#include <mutex>
+
 #include "math.cuh"
 #include "strata.h"
 
@@ -38,6 +40,9 @@ void start(Launch& launch, void (*kernel)(Parameters...), Shape shape, const Arg
     if (launch.dry_run || launch.error) return;
     // Static shared memory counts toward the 48 KB that a kernel gets without asking.
     if (shape.shared_bytes > 16 * 1024) {
+        // Launchers on several threads share the attribute, so it must never go down.
+        static std::mutex raising;
+        const std::lock_guard lock(raising);
         cudaFuncAttributes attributes;
         launch.error = cudaFuncGetAttributes(&attributes, kernel);
         if (!launch.error && size_t(attributes.maxDynamicSharedSizeBytes) < shape.shared_bytes)

@@ -47,6 +47,15 @@ DEVICE float fast_sigmoid(float x) { return approximate_inverse(1.f + fast_exp(-
 
 DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }
 
+/// The IEEE quotient, where it and `divisor` are normal numbers or it is zero. The compiler's own takes the same steps
+/// and then branches to far code for the other cases, zero among them.
+DEVICE float divide_normal(float dividend, float divisor) {
+    float inverse = approximate_inverse(divisor);
+    inverse = fmaf(inverse, fmaf(-divisor, inverse, 1.f), inverse);
+    const float quotient = dividend * inverse;
+    return fmaf(inverse, fmaf(-divisor, quotient, dividend), quotient);
+}
+
 /// The compiler can tell that this is the same in all lanes, and spares the branches on it their divergence checks.
 DEVICE uint32_t warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
 

@@ -38,7 +38,8 @@ __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Pr
     const uint32_t strips = min(share.strips_a_block, divide_up(matrix.outputs, STRIP_ROWS) - first_strip);
     Panel panel{matrix.data + size_t(first_strip) * matrix.strip_bytes, matrix.format, matrix.strip_bytes, 0,
                 share.held};
-    if (threadIdx.x < strips) share.held.send_for(threadIdx.x, panel.data + threadIdx.x * matrix.strip_bytes);
+    if (const uint32_t strip = WARPS - 1 - warp_index(); strip < strips && threadIdx.x % WARP == 0)
+        share.held.send_for(strip, panel.data + strip * matrix.strip_bytes);
     const RowTeam team = RowTeam::of<THREADS>(rows);
     wait_for_inputs();
     operand.copy_from(team, op.input + size_t(first_row) * matrix.inputs, matrix.inputs);

@@ -17,14 +17,21 @@ DEVICE uint8_t* dynamic_shared() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
+/// Lets the next launch start, up to its own wait.
+DEVICE void release_next_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 /// Waits until every earlier launch has ended, and lets the next one start up to its own wait. Every block calls it.
 /// Before it, a kernel may read only what the previous launch does not write. Data that earlier launches write must
 /// not be read through `__ldg` or `__restrict__`, since the compiler may move such loads above the wait.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
+    release_next_launch();
 }
 
 /// A barrier for the whole block that, unlike `__syncthreads`, its warps may reach in different branches.

@@ -45,7 +45,8 @@ struct Quantiser {
     float factor;
     float scale;
 
-    DEVICE Quantiser(float largest) : factor(largest < 1e-30f ? 0.f : 127.f / largest), scale(largest / 127.f) {}
+    DEVICE Quantiser(float largest)
+        : factor(largest < 1e-30f ? 0.f : divide_normal(127.f, largest)), scale(divide_normal(largest, 127.f)) {}
 
     /// Two codes in the low half of a word.
     DEVICE uint32_t pair(float first, float second) const {

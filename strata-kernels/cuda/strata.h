@@ -364,9 +364,8 @@ typedef struct Experts {
     ExpertMatrix down;
     /// The logit of the shared expert's weight, one a row.
     const float* shared_logit;
-    /// The shared expert's first two products, which are made along with the logits.
-    const Activation* shared_gate;
-    const Activation* shared_up;
+    Matrix shared_gate;
+    Matrix shared_up;
     Matrix shared_down;
     Residual residual;
     /// With a plan, the launch just before must be a [`Place`] of the same rows. Only on CUDA.

@@ -111,8 +111,6 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
                 active: ACTIVE as u32,
                 blobs,
                 shared_logit: rig.zeroed(rows),
-                shared_gate: input,
-                shared_up: input,
                 residual: Residual { streams: rig.zeroed(rows * 4 * WIDTH), stream_count: 4, ..Default::default() },
                 ..small
             };

@@ -45,7 +45,6 @@ pub(crate) unsafe fn run(op: &Experts) {
     // SAFETY: the caller vouches for the operation's pointers, and the CPU's activations are f32.
     let floats = |values: *const f32, width: usize| unsafe { slice::from_raw_parts(values, rows * width) };
     let (input, logits) = (floats(op.input.cast(), width), floats(op.logits, count));
-    let [shared_gate, shared_up] = [op.shared_gate, op.shared_up].map(|values| floats(values.cast(), shared_width));
     let shared_logits = floats(op.shared_logit, 1);
     // SAFETY: as above.
     let (shared_down, streams) = unsafe { (Weights::new(&op.shared_down), Streams::new(&op.residual, rows, width)) };
@@ -62,8 +61,11 @@ pub(crate) unsafe fn run(op: &Experts) {
         true => shape.outputs(set, &blobs, &team::map(groups.len(), gather)),
         false => team::map(groups.len(), |group| shape.outputs(set, &[blobs[group]], &[gather(group)]).remove(0)),
     };
-    let mut hidden = vec![0.0; shared_gate.len()];
-    gate_values(shared_gate, shared_up, &mut hidden);
+    let shared_input = Input::new([op.shared_gate.format, op.shared_up.format], input, width);
+    // SAFETY: as above.
+    let multiply = |matrix| unsafe { Weights::new(matrix) }.multiply(set, &shared_input);
+    let mut hidden = vec![0.0; rows * shared_width];
+    gate_values(&multiply(&op.shared_gate), &multiply(&op.shared_up), &mut hidden);
     let shared = shared_down.multiply(set, &Input::new([shared_down.format], &hidden, shared_width));
 
     // The outputs are in the order of the pairs.

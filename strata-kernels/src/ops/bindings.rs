@@ -524,9 +524,8 @@ pub struct Experts {
     pub down: ExpertMatrix,
     #[doc = " The logit of the shared expert's weight, one a row."]
     pub shared_logit: *const f32,
-    #[doc = " The shared expert's first two products, which are made along with the logits."]
-    pub shared_gate: *const Activation,
-    pub shared_up: *const Activation,
+    pub shared_gate: Matrix,
+    pub shared_up: Matrix,
     pub shared_down: Matrix,
     pub residual: Residual,
     #[doc = " With a plan, the launch just before must be a [`Place`] of the same rows. Only on CUDA."]

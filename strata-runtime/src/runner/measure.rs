@@ -121,7 +121,7 @@ fn dense_matrices(op: &Op) -> Vec<Matrix> {
     match op {
         Op::Project(op) => op.parts[..op.part_count as usize].iter().map(|part| part.weights).collect(),
         Op::Mix(op) => vec![op.down, op.inject, op.up],
-        Op::Experts(op) => vec![op.shared_down],
+        Op::Experts(op) => vec![op.shared_gate, op.shared_up, op.shared_down],
         _ => Vec::new(),
     }
 }

@@ -326,13 +326,8 @@ impl<'a> Recorder<'a> {
 
     fn moe(&mut self, moe: &Moe, block: Block, index: usize) {
         let (logits, shared_logit) = (self.floats(moe.count), self.floats(1));
-        let [shared_gate, shared_up] = [(); 2].map(|()| self.activations(moe.shared.up.outputs()));
-        let parts = [
-            self.part(&moe.router, Sink::Floats, logits),
-            self.part(&moe.shared_router, Sink::Floats, shared_logit),
-            self.part(&moe.shared.gate, Sink::Activations, shared_gate),
-            self.part(&moe.shared.up, Sink::Activations, shared_up),
-        ];
+        let parts =
+            [self.part(&moe.router, Sink::Floats, logits), self.part(&moe.shared_router, Sink::Floats, shared_logit)];
         self.multiply("router", self.window.count, block.input, &parts, Residual::default());
         let mut op = ops::Experts {
             kind: self.window.kind,
@@ -344,8 +339,8 @@ impl<'a> Recorder<'a> {
             width: self.program.model.width as u32,
             hidden: moe.hidden as u32,
             shared_logit,
-            shared_gate,
-            shared_up,
+            shared_gate: self.matrix(&moe.shared.gate),
+            shared_up: self.matrix(&moe.shared.up),
             shared_down: self.matrix(&moe.shared.down),
             residual: block.residual,
             ..Default::default()

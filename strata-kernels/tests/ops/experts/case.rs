@@ -27,8 +27,8 @@ pub struct Case {
     input: Vec<f32>,
     logits: Vec<f32>,
     shared_logits: Vec<f32>,
-    shared_gate: Vec<f32>,
-    pub shared_up: Vec<f32>,
+    shared_gate: Weights,
+    pub shared_up: Weights,
     streams: Vec<f32>,
     gates: Vec<f32>,
 }
@@ -49,8 +49,8 @@ impl Case {
             // Coarse, so that there are ties.
             logits: rig.random(rows * count, 1.0).iter().map(|logit| (logit * 8.0).round() / 8.0 + 0.0).collect(),
             shared_logits: rig.random(rows, 1.0),
-            shared_gate: rig.random(rows * SHARED_HIDDEN, 1.0),
-            shared_up: rig.random(rows * SHARED_HIDDEN, 0.3),
+            shared_gate: Weights::random(rig, shared, width, SHARED_HIDDEN),
+            shared_up: Weights::random(rig, up, width, SHARED_HIDDEN),
             streams: rig.random(rows * 4 * width, 0.1),
             gates: rig.random(rows * 4, 1.0),
             sizes,
@@ -60,7 +60,8 @@ impl Case {
     /// What the layer adds to the streams.
     pub fn reference(&self) -> Vec<f64> {
         let Sizes { width, count, active, .. } = self.sizes;
-        let shared = self.shared_gate.iter().zip(&self.shared_up).map(|(&gate, &up)| swiglu(gate.into(), up.into()));
+        let [gate, up] = [&self.shared_gate, &self.shared_up].map(|weights| weights.multiply(&self.input));
+        let shared = gate.into_iter().zip(up).map(|(gate, up)| swiglu(gate, up));
         let mut output = self.shared_down.multiply(&shared.collect::<Vec<_>>());
         for (row, output) in output.chunks_mut(width).enumerate() {
             output.iter_mut().for_each(|value| *value *= sigmoid(self.shared_logits[row].into()));
@@ -110,8 +111,8 @@ impl Case {
             up,
             down,
             shared_logit: rig.upload(&of_rows(&self.shared_logits)),
-            shared_gate: rig.activations(&of_rows(&self.shared_gate)),
-            shared_up: rig.activations(&of_rows(&self.shared_up)),
+            shared_gate: self.shared_gate.upload(rig),
+            shared_up: self.shared_up.upload(rig),
             shared_down: self.shared_down.upload(rig),
             residual: Residual {
                 streams,

@@ -53,7 +53,7 @@ fn routed_experts_give_the_bits_of_the_cpu(rig: &Rig) {
         let sizes = Sizes { width: 512, hidden: 256, count: 5, active: 3, rows: 21 };
         let mut case = Case::random(rig, [format, format, format, Format::Q8_0], sizes);
         // The shared expert is outside the contract.
-        case.shared_up.fill(0.0);
+        case.shared_up.blocks.fill(0);
         let expected = case.run(&Rig::cpu(), RowKind::Generated, 0..21);
         assert_same(&case.run(rig, RowKind::Prompt, 0..21), &expected, &format!("{format} prompt"));
         assert_same(&case.run(rig, RowKind::Generated, 0..5), &expected[..5 * 2048], &format!("{format} generated"));
@@ -64,7 +64,7 @@ fn routed_experts_give_the_bits_of_the_cpu(rig: &Rig) {
 fn batches_of_every_height_give_the_same_bits(rig: &Rig) {
     let sizes = Sizes { width: 640, hidden: 384, count: 2, active: 2, rows: 145 };
     let mut case = Case::random(rig, [Format::Q2_0, Format::Q2_0, Format::Q2_0, Format::Q8_0], sizes);
-    case.shared_up.fill(0.0);
+    case.shared_up.blocks.fill(0);
     let expected = case.run(&Rig::cpu(), RowKind::Prompt, 0..145);
     for rows in [1, 16, 17, 47, 64, 65, 90, 112, 127, 145] {
         assert_same(&case.run(rig, RowKind::Prompt, 0..rows), &expected[..rows * 4 * 640], &format!("{rows} rows"));
