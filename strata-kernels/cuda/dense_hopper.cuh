@@ -66,6 +66,7 @@ class Pipeline {
         wait_for_inputs();
 #pragma unroll 1
         for (uint32_t index = blockIdx.x; index < dense.patches(); index += gridDim.x) fill(dense.patch(index, ROWS));
+        while (unannounced) announce<0>();
         return false;
     }
 
@@ -116,6 +117,20 @@ class Pipeline {
 
     DEVICE PhaseBarrier& empty(uint32_t stage) const { return full(STAGES + stage); }
 
+    /// Stages whose copies are on their way before the oldest is waited for. One more, and the multipliers could need
+    /// a stage whose announcement waits for them.
+    static constexpr int LAG = STAGES - 2;
+
+    /// Arrives at the oldest filled stage once its copies have landed. The copies could arrive by themselves, but
+    /// racecheck cannot follow that.
+    template <int PENDING>
+    DEVICE void announce() {
+        wait_for_copies<PENDING>();
+        full(oldest.stage).arrive();
+        oldest.advance();
+        --unannounced;
+    }
+
     /// A slot is laid out as a strip of one tile, so the scales that four tiles share follow it.
     DEVICE void fill(const Patch& patch) {
         constexpr uint32_t STRIP_THREADS = GROUP_THREADS / DENSE_WARPS;
@@ -139,13 +154,16 @@ class Pipeline {
             for (uint32_t at = 0; at < SLOT_BYTES; at += 16 * STRIP_THREADS)
                 if (first + at < tile_bytes) copy_async(to + at, from + at);
             if (first < shared_bytes) copy_async(to + tile_bytes, shared_scales + tile / 4 * shared_bytes);
-            full(cursor.stage).arrive_after_copies();
+            commit_copies();
+            if (++unannounced > LAG) announce<LAG>();
         }
     }
 
     const Dense& dense;
     uint8_t* stages;
     StageCursor<STAGES> cursor;
+    StageCursor<STAGES> oldest;
+    uint32_t unannounced = 0;
 };
 
 #endif

@@ -89,7 +89,7 @@ struct HiddenShape {
 /// A *crew* makes 64 hidden values of one entry at a time, which is one 8-bit block a row: a strip of gate or up for
 /// each warp. An entry takes about as long however many are in progress, so two crews to a block let Hopper start all
 /// of a tile's at once. The first blocks take the shared expert, and the last one publishes.
-template <uint32_t CREWS>
+template <FormatSet SET, uint32_t CREWS>
 DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& shape) {
     constexpr uint32_t RING_BYTES = RINGS_BYTES / (CREWS * WARPS);
     __shared__ __align__(16) float sums_of[CREWS][2][ROW_TILE][TILE_WIDTH];
@@ -138,7 +138,7 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
         const uint8_t* blob = is_shared ? shared.data : plan.blobs[entry];
         const uint32_t choosers = is_shared ? (1u << rows) - 1 : plan.rows[entry];
         if (strip * STRIP_ROWS < width)
-            stream_strip<RING_BYTES>(
+            stream_strip<SET, RING_BYTES>(
                 blob + offset, format, dynamic_shared() + shape.rings + (crew * WARPS + warp) * RING_BYTES, operand,
                 choosers,
                 // The memory would otherwise idle until the next launch has read its entry.
@@ -164,14 +164,15 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
     if (first_entry == shape.entries_at_once) publish(tile, plan, own_entry);
 }
 
-template <uint32_t CREWS>
+template <FormatSet SET, uint32_t CREWS>
 __global__ __launch_bounds__(CREWS* THREADS, 2) void expert_hidden(const __grid_constant__ Experts op,
                                                                    const __grid_constant__ Work work,
                                                                    const HiddenShape shape) {
-    if constexpr (CREWS == 1 || ARCHITECTURE == 90) make_hidden<CREWS>(op, work, shape);
+    if constexpr (CREWS == 1 || ARCHITECTURE == 90) make_hidden<SET, CREWS>(op, work, shape);
 }
 
 /// A warp makes one strip of one entry's output. Turn 0 is the shared expert.
+template <FormatSet SET>
 __global__ __launch_bounds__(THREADS, 4) void expert_output(const __grid_constant__ Experts op,
                                                             const __grid_constant__ Work work) {
     const RowTile tile{op, work, blockIdx.z};
@@ -189,7 +190,7 @@ __global__ __launch_bounds__(THREADS, 4) void expert_output(const __grid_constan
     }
     if (!inside || !entry.rows) return;
     // The real hidden width is ten tiles.
-    multiply_strip<10>(
+    multiply_strip<SET, 10>(
         weights, turn ? op.down.format : op.shared_down.format, operand, entry.rows,
         [&](uint32_t row, uint32_t pair, float2 sums) {
             const uint32_t column = strip * STRIP_ROWS + 2 * pair;
@@ -276,9 +277,15 @@ void experts_generated(const Experts& op, Launch& launch) {
     uint32_t shared_bytes = shape.rings + ring_bytes;
     if (grid.x * tiles <= launch.multiprocessors && !op.tiers.mailbox)
         shared_bytes = one_block_each(launch, shared_bytes, STATIC_BYTES / 2);
-    start(launch, two_crews ? expert_hidden<2> : expert_hidden<1>,
-          {with_collector(op, grid), two_crews ? 2 * THREADS : THREADS, shared_bytes}, op, work, shape);
-    start(launch, expert_output,
+    const auto hidden_kernel = smallest_kernel<set_of(FORMAT_Q8_0), COMMONEST, COMMON>(
+        set_of(op.gate.format, op.up.format, op.shared_gate.format, op.shared_up.format),
+        [&]<FormatSet SET>() { return two_crews ? expert_hidden<SET, 2> : expert_hidden<SET, 1>; });
+    constexpr FormatSet COMMON_DOWN = set_of(FORMAT_Q2_0, FORMAT_Q4_0, FORMAT_Q5_0, FORMAT_Q8_0, FORMAT_IQ4_NL);
+    const auto output_kernel = smallest_kernel<COMMON_DOWN>(set_of(op.down.format, op.shared_down.format),
+                                                            []<FormatSet SET>() { return expert_output<SET>; });
+    start(launch, hidden_kernel, {with_collector(op, grid), two_crews ? 2 * THREADS : THREADS, shared_bytes}, op, work,
+          shape);
+    start(launch, output_kernel,
           {dim3(divide_up(op.width, WARPS * STRIP_ROWS), work.entries_a_tile + 1, tiles), THREADS}, op, work);
     start(launch, combine_experts, {dim3(op.rows, divide_up(op.width, THREADS)), THREADS}, op, work);
 }

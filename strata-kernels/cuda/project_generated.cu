@@ -22,6 +22,7 @@ struct Plan {
     uint32_t operand_bytes;
 };
 
+template <FormatSet SET>
 __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Project op,
                                                       const __grid_constant__ Plan plan) {
     uint32_t index = 0, block = blockIdx.x;
@@ -47,7 +48,7 @@ __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Pr
     for (uint32_t done = 0; done < strips; done += plan.strips_a_round) {
         __syncthreads();
         panel.strips = min(plan.strips_a_round, strips - done);
-        panel.multiply<WARPS>(operand, partials);
+        panel.multiply<SET, WARPS>(operand, partials);
         panel.data += panel.strips * matrix.strip_bytes;
 
         const uint32_t first_output = (first_strip + done) * STRIP_ROWS;
@@ -127,5 +128,10 @@ void project_generated(const Project& op, Launch& launch) {
         return share.held.end();
     });
     const dim3 grid(plan.shares[op.part_count - 1].end_block, divide_up(op.rows, rows));
-    start(launch, project, {grid, THREADS, shared_bytes}, op, plan);
+    FormatSet formats = 0;
+    for (uint32_t i = 0; i < op.part_count; ++i) formats |= set_of(op.parts[i].weights.format);
+    constexpr FormatSet HALVES = set_of(FORMAT_F16);
+    const auto kernel = smallest_kernel < HALVES | set_of(FORMAT_Q8_0), HALVES | COMMONEST, HALVES | COMMON,
+               HALVES | COMMON | set_of(FORMAT_IQ3_S) > (formats, []<FormatSet SET>() { return project<SET>; });
+    start(launch, kernel, {grid, THREADS, shared_bytes}, op, plan);
 }

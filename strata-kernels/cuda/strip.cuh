@@ -9,6 +9,20 @@
 #include "operand.cuh"
 #include "product.cuh"
 
+/// What the dense matrices of published files are mostly in, and what nearly all of them are in.
+constexpr FormatSet COMMONEST = set_of(FORMAT_Q2_0, FORMAT_Q3_K, FORMAT_Q4_K, FORMAT_IQ4_XS);
+constexpr FormatSet COMMON = COMMONEST | set_of(FORMAT_Q5_K, FORMAT_Q6_K);
+
+/// Gives `kernel_for.operator()<SET>()` for the first of `SETS` that has all of `formats`, or else for all formats.
+/// Each step of a window starts with its code cold, and a kernel for all formats then takes up to 3 microseconds
+/// longer than a small one, even to run the same instructions.
+template <FormatSet... SETS, typename KernelFor>
+auto smallest_kernel(FormatSet formats, KernelFor kernel_for) {
+    decltype(kernel_for.template operator()<ALL_FORMATS>()) kernel = nullptr;
+    (void)(... || (formats& ~SETS ? nullptr : kernel = kernel_for.template operator()<SETS>()));
+    return kernel ? kernel : kernel_for.template operator()<ALL_FORMATS>();
+}
+
 /// One lane's sums for a strip of format `F`, and its places in the operand.
 template <Format F>
 struct StripProduct {
@@ -96,9 +110,9 @@ struct StripProduct {
 
 /// One warp's product of a whole strip, as a single segment, in runs of `PREFERRED` tiles, or fewer if the
 /// format needs more registers.
-template <int PREFERRED, typename Place>
+template <FormatSet SET, int PREFERRED, typename Place>
 DEVICE void multiply_strip(const uint8_t* strip, Format format, const Operand& operand, uint32_t rows, Place place) {
-    dispatch_format(format, [&]<Format F>() {
+    dispatch_format<SET>(format, [&]<Format F>() {
         constexpr int LENGTH = Tile<F>::is_float                     ? 2
                                : Tile<F>::has_block_scales           ? 4
                                : sizeof(typename Tile<F>::Raw) <= 12 ? PREFERRED
@@ -117,14 +131,14 @@ DEVICE void multiply_strip(const uint8_t* strip, Format format, const Operand& o
 /// As `multiply_strip`, for a long strip that nothing could fetch early. A few warps must keep the memory busy, so each
 /// has a ring of runs on their way. Turing cannot copy in the background, and reads longer runs instead.
 /// `on_all_sent` is called once the last run is on its way.
-template <uint32_t RING_BYTES, typename Sent, typename Place>
+template <FormatSet SET, uint32_t RING_BYTES, typename Sent, typename Place>
 DEVICE void stream_strip(const uint8_t* strip, Format format, uint8_t* ring, const Operand& operand, uint32_t rows,
                          Sent on_all_sent, Place place) {
     if constexpr (RING_BYTES == 0) {
-        multiply_strip<8>(strip, format, operand, rows, place);
+        multiply_strip<SET, 8>(strip, format, operand, rows, place);
         on_all_sent();
     } else {
-        dispatch_format(format, [&]<Format F>() {
+        dispatch_format<SET>(format, [&]<Format F>() {
             constexpr uint32_t TILE_BYTES = Tile<F>::bytes, SCALE_BYTES = STRIP_ROWS * layout_of(F).block_scale_bytes;
             constexpr uint32_t LENGTH = Tile<F>::has_block_scales       ? 4
                                         : TILE_BYTES * 24 <= RING_BYTES ? 8
@@ -197,10 +211,10 @@ struct Panel {
     }
 
     /// Writes every segment's sums, and waits for the whole block.
-    template <uint32_t WARPS>
+    template <FormatSet SET, uint32_t WARPS>
     DEVICE void multiply(const Operand& operand, float* partials) const {
         const uint32_t warp = warp_index(), span = divide_up(operand.tiles, SEGMENT) * SEGMENT;
-        dispatch_format(format, [&]<Format F>() {
+        dispatch_format<SET>(format, [&]<Format F>() {
             StripProduct<F> product(operand, (1u << operand.rows) - 1);
             float* sums = partials + warp * operand.rows * STRIP_ROWS;
             // Quantised segments are loaded a turn ahead. Floats have no registers for that, and little to decode.

@@ -68,14 +68,24 @@ __host__ __device__ constexpr TileLayout layout_of(Format format) {
     return {};
 }
 
-/// Calls `body.operator()<F>()` with `format` as the constant `F`, on the host or the device.
+/// A bit for each format.
+using FormatSet = uint64_t;
+constexpr FormatSet ALL_FORMATS = ~FormatSet(0);
+
+template <typename... Formats>
+__host__ __device__ constexpr FormatSet set_of(Formats... formats) {
+    return (FormatSet(0) | ... | (FormatSet(1) << formats));
+}
+
+/// Calls `body.operator()<F>()` with `format`, which is in `SET`, as the constant `F`, on the host or the device.
 #pragma nv_exec_check_disable
-template <typename Body>
+template <FormatSet SET = ALL_FORMATS, typename Body>
 __host__ __device__ __forceinline__ void dispatch_format(Format format, Body&& body) {
     switch (format) {
-#define DISPATCH_CASE(name, ...) \
-    case FORMAT_##name:          \
-        return body.template operator()<FORMAT_##name>();
+#define DISPATCH_CASE(name, ...)                                                              \
+    case FORMAT_##name:                                                                       \
+        if constexpr (SET & set_of(FORMAT_##name)) body.template operator()<FORMAT_##name>(); \
+        return;
         FOR_EACH_FORMAT(DISPATCH_CASE)
 #undef DISPATCH_CASE
     }

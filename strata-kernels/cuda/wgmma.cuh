@@ -25,11 +25,6 @@ struct PhaseBarrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
-    /// Arrives once this thread's `copy_async` calls so far have landed.
-    DEVICE void arrive_after_copies() {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
     /// Waits for the end of the latest phase with this parity. A new barrier counts as having ended an odd one.
     DEVICE void wait(uint32_t parity) {
         asm volatile(
