@@ -50,7 +50,7 @@ class Pipeline {
     DEVICE Pipeline(const Dense& dense, uint8_t* memory) : dense(dense), stages(align_shared(memory)) {
         if (threadIdx.x < STAGES) {
             full(threadIdx.x).initialise(GROUP_THREADS + 1);
-            empty(threadIdx.x).initialise(dense.warps);
+            empty(threadIdx.x).initialise(dense.warps * WARP);
         }
         __syncthreads();
     }
@@ -105,8 +105,7 @@ class Pipeline {
 #pragma unroll
             for (int j = 0; j < 4; ++j) wgmma_f16(sums, weights[j], describe_rows(stage) + 2 * j);
             wait_for_wgmma(sums);
-            __syncwarp();
-            if (lane == 0) empty(cursor.stage).arrive();
+            empty(cursor.stage).arrive();
             cursor.advance();
         } while (++tile < patch.end_tile);
     }

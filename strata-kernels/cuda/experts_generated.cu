@@ -175,8 +175,8 @@ __global__ __launch_bounds__(CREWS* THREADS, 2) void expert_hidden(const __grid_
 template <FormatSet SET>
 __global__ __launch_bounds__(THREADS, 4) void expert_output(const __grid_constant__ Experts op,
                                                             const __grid_constant__ Work work) {
-    const RowTile tile{op, work, blockIdx.z};
-    const uint32_t strip = blockIdx.x * WARPS + warp_index(), turn = blockIdx.y, first_row = tile.first_row();
+    const RowTile tile{op, work, blockIdx.y};
+    const uint32_t strip = blockIdx.x * WARPS + warp_index(), turn = blockIdx.z, first_row = tile.first_row();
     const Operand operand = turn ? tile.hidden(turn - 1) : tile.shared_hidden();
     const uint8_t* weights = op.shared_down.data + size_t(strip) * op.shared_down.strip_bytes;
     const bool inside = strip * STRIP_ROWS < op.width;
@@ -269,7 +269,9 @@ void experts_generated(const Experts& op, Launch& launch) {
     HiddenShape shape = shape_for(rows);
     shape.blocks = divide_up(op.hidden, TILE_WIDTH);
     shape.shared_blocks = divide_up(op.shared_gate.outputs, TILE_WIDTH);
-    const uint32_t others = shape.shared_blocks + 1, room = max(2 * launch.multiprocessors / tiles, others) - others;
+    // With several tiles the routed blocks run for so long that they need leave no room for the others.
+    const uint32_t others = shape.shared_blocks + 1, kept = tiles == 1 ? others : 0;
+    const uint32_t room = max(2 * launch.multiprocessors / tiles, kept) - kept;
     shape.entries_at_once = min(work.entries_a_tile, max(room / shape.blocks, 1u));
     shape.prefetches = op.rows <= 4;
     const bool two_crews = launch.architecture == 90 && shape.entries_at_once < work.entries_a_tile;
@@ -282,10 +284,10 @@ void experts_generated(const Experts& op, Launch& launch) {
         [&]<FormatSet SET>() { return two_crews ? expert_hidden<SET, 2> : expert_hidden<SET, 1>; });
     constexpr FormatSet COMMON_DOWN = set_of(FORMAT_Q2_0, FORMAT_Q4_0, FORMAT_Q5_0, FORMAT_Q8_0, FORMAT_IQ4_NL);
     const auto output_kernel = smallest_kernel<COMMON_DOWN>(set_of(op.down.format, op.shared_down.format),
-                                                            []<FormatSet SET>() { return expert_output<SET>; });
+                                                            [&]<FormatSet SET>() { return expert_output<SET>; });
     start(launch, hidden_kernel, {with_collector(op, grid), two_crews ? 2 * THREADS : THREADS, shared_bytes}, op, work,
           shape);
     start(launch, output_kernel,
-          {dim3(divide_up(op.width, WARPS * STRIP_ROWS), work.entries_a_tile + 1, tiles), THREADS}, op, work);
+          {dim3(divide_up(op.width, WARPS * STRIP_ROWS), tiles, work.entries_a_tile + 1), THREADS}, op, work);
     start(launch, combine_experts, {dim3(op.rows, divide_up(op.width, THREADS)), THREADS}, op, work);
 }

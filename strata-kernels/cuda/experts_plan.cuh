@@ -7,20 +7,22 @@
 struct TilePlan {
     static constexpr uint32_t MAX_ENTRIES = ROW_TILE * MAX_ACTIVE_EXPERTS, NO_ENTRY = MAX_ENTRIES;
 
-    /// Each expert that any row chose and the GPU computes has an *entry*, in the order of first choice.
+    /// Each expert that any row chose and the GPU computes has an *entry*, in order of index. Tiles of rows then
+    /// reach an expert at about the same time, and share it through L2.
     uint32_t count;
     const uint8_t* blobs[MAX_ENTRIES];
     /// A bit for each row that chose it.
     uint8_t rows[MAX_ENTRIES];
-    uint8_t entry_of[MAX_EXPERTS];
 
-    uint32_t new_entries[ROW_TILE];
+    /// A bit for each expert with an entry.
+    uint32_t has_entry[MAX_EXPERTS / WARP];
     /// A byte an expert, as `rows`.
     uint32_t rows_of[MAX_EXPERTS / 4];
 
     /// Comes before `make`, with a barrier between. The block has `ROW_TILE` warps or more.
     DEVICE void clear() {
-        static_assert(MAX_EXPERTS / 4 == ROW_TILE * WARP);
+        static_assert(MAX_EXPERTS / 4 == ROW_TILE * WARP && MAX_EXPERTS / WARP == WARP);
+        if (threadIdx.x < WARP) has_entry[threadIdx.x] = 0;
         if (threadIdx.x < MAX_EXPERTS / 4) rows_of[threadIdx.x] = 0;
     }
 
@@ -35,19 +37,22 @@ struct TilePlan {
         if (!chose) expert = 0;
         const uint8_t* blob = chose ? op.blobs[expert] : nullptr;
         if (chose) atomicOr(&rows_of[expert / 4], 1u << (expert % 4 * 8 + row));
+        if (blob) atomicOr(&has_entry[expert / WARP], 1u << expert % WARP);
         __syncthreads();
-        const uint32_t choosers = rows_of[expert / 4] >> expert % 4 * 8 & 255;
-        const bool is_new = blob && (choosers & ((1u << row) - 1)) == 0;
-        const uint32_t new_ranks = __ballot_sync(~0u, is_new);
-        if (rank == 0 && row < ROW_TILE) new_entries[row] = __popc(new_ranks);
-        __syncthreads();
-        uint32_t entry = __popc(new_ranks & ((1u << rank) - 1)), total = 0;
+        uint32_t entry = NO_ENTRY;
+        if (row < row_count) {
+            const uint32_t own = __popc(has_entry[rank]);
+            uint32_t through = own;
 #pragma unroll
-        for (uint32_t other = 0; other < ROW_TILE; ++other)
-            total += new_entries[other], entry += other < row ? new_entries[other] : 0;
-        if (is_new) blobs[entry] = blob, rows[entry] = choosers, entry_of[expert] = entry;
-        if (threadIdx.x == 0) count = total;
+            for (uint32_t distance = 1; distance < WARP; distance *= 2)
+                if (const uint32_t lower = __shfl_up_sync(~0u, through, distance); rank >= distance) through += lower;
+            const uint32_t before = __shfl_sync(~0u, through - own, expert / WARP);
+            if (blob) entry = before + __popc(has_entry[expert / WARP] & ((1u << expert % WARP) - 1));
+            const uint32_t choosers = rows_of[expert / 4] >> expert % 4 * 8 & 255;
+            if (blob && (choosers & ((1u << row) - 1)) == 0) blobs[entry] = blob, rows[entry] = choosers;
+            if (threadIdx.x == WARP - 1) count = through;
+        }
         __syncthreads();
-        return blob ? entry_of[expert] : NO_ENTRY;
+        return entry;
     }
 };

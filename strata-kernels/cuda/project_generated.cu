@@ -97,7 +97,8 @@ void share_out(Plan& plan, const Project& op, uint32_t blocks) {
 void project_generated(const Project& op, Launch& launch) {
     if (op.rows == 0) return;
     Plan plan{};
-    share_out(plan, op, max(launch.multiprocessors, op.part_count));
+    // Tiles of rows run side by side, so that a block quantises once and the tiles share weights through L2.
+    share_out(plan, op, max(launch.multiprocessors / divide_up(op.rows, ROW_TILE), op.part_count));
     const auto largest = [&](auto measure) {
         uint32_t most = 0;
         for (uint32_t i = 0; i < op.part_count; ++i) most = max(most, measure(op.parts[i].weights, plan.shares[i]));
@@ -130,8 +131,9 @@ void project_generated(const Project& op, Launch& launch) {
     const dim3 grid(plan.shares[op.part_count - 1].end_block, divide_up(op.rows, rows));
     FormatSet formats = 0;
     for (uint32_t i = 0; i < op.part_count; ++i) formats |= set_of(op.parts[i].weights.format);
-    constexpr FormatSet HALVES = set_of(FORMAT_F16);
-    const auto kernel = smallest_kernel < HALVES | set_of(FORMAT_Q8_0), HALVES | COMMONEST, HALVES | COMMON,
-               HALVES | COMMON | set_of(FORMAT_IQ3_S) > (formats, []<FormatSet SET>() { return project<SET>; });
+    constexpr FormatSet PLAIN = set_of(FORMAT_F16, FORMAT_Q8_0), SMALL = set_of(FORMAT_F16) | COMMONEST;
+    constexpr FormatSet MEDIUM = SMALL | COMMON, LARGE = MEDIUM | set_of(FORMAT_IQ3_S);
+    const auto kernel =
+        smallest_kernel<PLAIN, SMALL, MEDIUM, LARGE>(formats, [&]<FormatSet SET>() { return project<SET>; });
     start(launch, kernel, {grid, THREADS, shared_bytes}, op, plan);
 }
