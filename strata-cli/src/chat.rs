@@ -32,7 +32,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let engine = args.model.prepare()?.load()?;
-    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
+    signal_hook::flag::register(signal_hook::consts::SIGINT, &INTERRUPTED)?;
     let mut editor = DefaultEditor::with_config(Config::builder().auto_add_history(true).build())?;
     editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
     note!("{}", dim("Type a message, or /help. Ctrl-D leaves."));

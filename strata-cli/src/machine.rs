@@ -1,8 +1,5 @@
-//! What this machine has, and which published file that suits. The command's platform-specific code is all here.
+//! What this machine has, and which published file that suits.
 
-use std::fs::File;
-use std::io;
-pub use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -85,8 +82,7 @@ pub fn existing_folder(path: &Path) -> &Path {
 
 pub fn free_disk(path: &Path) -> Result<u64> {
     let folder = existing_folder(path);
-    let disk = rustix::fs::statvfs(folder).with_context(|| format!("cannot measure {}", folder.display()))?;
-    Ok(disk.f_bavail * disk.f_frsize)
+    fs4::available_space(folder).with_context(|| format!("cannot measure {}", folder.display()))
 }
 
 /// The free bytes at `path`, if they are at least `bytes`.
@@ -100,12 +96,6 @@ pub fn require_room(path: &Path, bytes: u64) -> Result<u64> {
         DecimalBytes(free)
     );
     Ok(free)
-}
-
-/// Drops a file from the page cache, so that reading it measures the disk.
-pub fn forget_cached(file: &File) -> io::Result<()> {
-    file.sync_all()?;
-    Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
 }
 
 #[cfg(test)]

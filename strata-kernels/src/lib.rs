@@ -1,7 +1,7 @@
 //! Quantised block formats and language-model operations, on the CPU and in hand-written CUDA.
 //!
 //! A [`Device`] owns memory and runs lists of [`Op`]s, at once or from a [`Recording`]. Weights are stored in one of
-//! ggml's [`Format`]s and packed into the layout that the kernels read. This crate knows no layers and no files.
+//! ggml's [`Format`]s and packed into the layout that the kernels read. This crate knows no layers and no file formats.
 
 mod cpu;
 mod device;
@@ -12,6 +12,7 @@ mod gpu;
 mod memory;
 pub mod ops;
 pub mod pack;
+pub mod platform;
 
 pub use cpu::matmul;
 pub use device::{Device, Fence, Recording};

@@ -81,9 +81,7 @@ impl Device {
     /// Allocates ordinary host memory, which takes room only once it is written.
     pub fn allocate_ram(&self, bytes: usize) -> Result<Buffer> {
         let mut map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { memory: "RAM", bytes })?;
-        // Streaming weights misses the TLB far less with huge pages. It is only advice.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
+        crate::platform::prefer_huge_pages(&map);
         Ok(Buffer { device: self.clone(), pointer: map.as_mut_ptr(), bytes, place: Place::Ram(map) })
     }
 

@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::{Advice, Mmap};
-use strata_kernels::Format;
+use memmap2::Mmap;
+use positioned_io::ReadAt;
+use strata_kernels::{Format, platform};
 
 use crate::error::{Error, Result, ensure, invalid};
 
@@ -153,8 +153,8 @@ impl Tensor {
 
     /// Asks the system to start reading a row, so that many rows cost one wait.
     pub fn prefetch_row(&self, index: usize) {
-        // Only a hint: without it the row is read when it is used.
-        let _ = self.file.bytes.advise_range(Advice::WillNeed, self.row_offset(index), self.row_bytes());
+        let start = self.row_offset(index);
+        platform::prefetch(&self.file.bytes, start..start + self.row_bytes());
     }
 
     /// Copies rows of the first matrix. Unlike [`Self::row`], this leaves no pages mapped into the process.
@@ -163,7 +163,7 @@ impl Tensor {
         let adjacent = self.row_stride == self.row_bytes() && self.interleaved_heads.is_none();
         let step = if adjacent { rows.len().max(1) } else { 1 };
         for (row, bytes) in rows.step_by(step).zip(bytes.chunks_mut(step * self.row_bytes())) {
-            self.file.file.read_exact_at(bytes, self.row_offset(row) as u64).map_err(Error::io(&self.file.path))?;
+            self.file.file.read_exact_at(self.row_offset(row) as u64, bytes).map_err(Error::io(&self.file.path))?;
         }
         Ok(())
     }
@@ -183,8 +183,7 @@ impl Tensor {
 
     /// Some bytes of a tensor that is as the file lists it, from the mapping, read ahead.
     pub(crate) fn stored(&self, start: usize, length: usize) -> &[u8] {
-        // Only a hint.
-        let _ = self.file.bytes.advise_range(Advice::WillNeed, self.offset + start, length);
+        platform::prefetch(&self.file.bytes, self.offset + start..self.offset + start + length);
         &self.file.bytes[self.offset..][..self.bytes()][start..][..length]
     }
 
@@ -236,7 +235,6 @@ impl Tensor {
 
     /// Turns read-ahead off, for a table whose rows are wanted in no order.
     pub(crate) fn expect_random_access(&self) {
-        // Only a hint.
-        let _ = self.file.bytes.advise_range(Advice::Random, self.offset, self.bytes());
+        platform::expect_random_access(&self.file.bytes, self.offset..self.offset + self.bytes());
     }
 }

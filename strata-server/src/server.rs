@@ -3,15 +3,16 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 use axum::serve::ListenerExt;
+use signal_hook::consts::{SIGINT, SIGTERM};
 use strata_model::{ChatError, ChatTemplate, Model, Tokenizer};
 use strata_runtime::Engine;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::guard::{self, Guard};
@@ -22,6 +23,8 @@ use crate::{api, web};
 
 /// How long the requests that a fault has failed get to deliver their errors.
 const FAULT_GRACE: Duration = Duration::from_secs(3);
+/// How often signals, faults and idleness are looked for.
+const WATCH_PERIOD: Duration = Duration::from_millis(100);
 
 /// Where and for whom a [`Server`] listens.
 #[derive(Clone)]
@@ -153,9 +156,16 @@ impl Server {
     /// Serves on threads of its own until SIGTERM or Ctrl-C, then lets running answers end. A second signal ends them.
     pub fn run(self) -> Result<(), ServerError> {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        let signalled = Arc::new(AtomicBool::new(false));
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, signalled.clone())?;
+        }
+        let next_signal = async || {
+            while !signalled.swap(false, Ordering::Relaxed) {
+                tokio::time::sleep(WATCH_PERIOD).await;
+            }
+        };
         let result = runtime.block_on(async {
-            let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-            let mut next_signal = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
             let (drain, draining) = oneshot::channel();
             let twice = async {
                 next_signal().await;
@@ -214,7 +224,7 @@ impl Server {
 /// Unloads the engine whenever it is idle, and returns once it has failed.
 async fn supervise(app: &Arc<App>, idle_unload: Option<Duration>) -> String {
     loop {
-        tokio::time::sleep(Duration::from_millis(200)).await;
+        tokio::time::sleep(WATCH_PERIOD).await;
         if let Some(fault) = app.slot.fault() {
             return fault;
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{cargo, codegen, setup};
+use crate::{cargo, codegen, setup, windows};
 
 /// Formatters change their minds between releases, so these are pinned.
 const FORMATTERS: [&str; 2] = ["clang-format==19.1.7", "ruff==0.17.8"];
@@ -25,6 +25,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     for library in ["strata-kernels", "strata-model", "strata-runtime", "strata-server"] {
         cmd!(sh, "cargo check --package {library}").env("STRATA_CUDA_ARCHS", "none").run()?;
     }
+    windows::check(sh)?;
 
     // From here on, one compilation of the kernels for every architecture serves all steps.
     sh.set_var("STRATA_CUDA_ARCHS", "all");

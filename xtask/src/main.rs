@@ -7,6 +7,7 @@ mod codegen;
 mod dist;
 mod gpu_tests;
 mod setup;
+mod windows;
 
 use std::path::PathBuf;
 
@@ -52,6 +53,8 @@ enum Chore {
         #[arg(last = true)]
         arguments: Vec<String>,
     },
+    /// Check that the workspace compiles for Windows
+    Windows,
     /// Run every check that needs no GPU
     Ci,
     /// Make a release archive in dist/, with code for every supported GPU
@@ -72,7 +75,13 @@ fn main() -> Result<()> {
         Chore::Twin { arguments } => bench::twin(&here, &arguments),
         Chore::Bench { model, arguments } => bench::run(&here, &root, model, &arguments),
         Chore::Clients { arguments } => ci::test_clients(&root, &cargo::strata(&root, "dev")?, &arguments),
+        Chore::Windows => windows::check(&root),
         Chore::Ci => ci::run(&root),
         Chore::Dist => dist::run(&root),
     }
+}
+
+/// Whether a command succeeds. It prints nothing.
+fn works(command: xshell::Cmd) -> bool {
+    command.quiet().ignore_stdout().ignore_stderr().run().is_ok()
 }

@@ -5,6 +5,8 @@ use std::env;
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Shell, cmd};
 
+use crate::works;
+
 /// NVIDIA's own wheels. The first three must be of one release.
 const WHEELS: [&str; 5] = [
     "nvidia-cuda-nvcc==13.0.88",
@@ -17,7 +19,6 @@ const CONDA_PACKAGES: [&str; 4] =
     ["cuda-nvcc-tools=13.0", "cuda-nvcc-impl=13.0", "cuda-cudart-dev=13.0", "cuda-cudart-static=13.0"];
 
 pub fn run(sh: &Shell) -> Result<()> {
-    let works = |command: xshell::Cmd| command.quiet().ignore_stdout().ignore_stderr().run().is_ok();
     ensure!(works(cmd!(sh, "c++ --version")), "nvcc needs a C++ compiler; on Debian or Ubuntu: sudo apt install g++");
 
     let tools = env::home_dir().context("there is no home folder to install into")?.join(".cache/strata/tools");

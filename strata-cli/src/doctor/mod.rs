@@ -132,7 +132,8 @@ fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {
 fn check_disk(hub: &Hub, report: &mut Report) -> Result<()> {
     fact("Disk", format_args!("{}, {} free", hub.root.display(), DecimalBytes(machine::free_disk(&hub.root)?)))?;
     match rates::disk(machine::existing_folder(&hub.root)) {
-        Ok((rate, wait)) => {
+        Ok(None) => {}
+        Ok(Some((rate, wait))) => {
             fact("", format_args!("measured at {:.2} GB/s, and {:.0} µs a random read", rate / 1e9, wait * 1e6))?;
             let cure = "The disk is slow, and each token reads 16 rows from it. Set HF_HOME to a folder on an SSD \
                         (in WSL2, not under /mnt).";

@@ -6,9 +6,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Instant;
 
-use strata_kernels::Device;
-
-use crate::machine;
+use strata_kernels::{Device, platform};
 
 /// More than the caches of a desktop CPU.
 const RAM_BYTES: usize = 512 << 20;
@@ -41,8 +39,9 @@ pub fn link(device: &Device) -> strata_kernels::Result<f64> {
     Ok(TRANSFER_BYTES as f64 / seconds(copy)?)
 }
 
-/// The rate of reading a file through, and the seconds that one small read at a random place takes.
-pub fn disk(folder: &Path) -> io::Result<(f64, f64)> {
+/// The rate of reading a file through, and the seconds that one small read at a random place takes. None
+/// on a system where they would be the page cache's.
+pub fn disk(folder: &Path) -> io::Result<Option<(f64, f64)>> {
     let mut file = tempfile::tempfile_in(folder)?;
     // Random bytes, which no file system can compress.
     let mut block = vec![0; 4 << 20];
@@ -50,15 +49,17 @@ pub fn disk(folder: &Path) -> io::Result<(f64, f64)> {
     let blocks = TRANSFER_BYTES / block.len();
     (0..blocks).try_for_each(|_| file.write_all(&block))?;
 
-    machine::forget_cached(&file)?;
+    if !platform::forget_cached(&file)? {
+        return Ok(None);
+    }
     file.rewind()?;
     let through = seconds(|| (0..blocks).try_for_each(|_| file.read_exact(&mut block)))?;
-    machine::forget_cached(&file)?;
+    platform::forget_cached(&file)?;
     let random = seconds(|| {
         (0..RANDOM_READS).try_for_each(|_| {
             file.seek(SeekFrom::Start(fastrand::u64(..TRANSFER_BYTES as u64)))?;
             file.read_exact(&mut block[..1])
         })
     })?;
-    Ok((TRANSFER_BYTES as f64 / through, random / f64::from(RANDOM_READS)))
+    Ok(Some((TRANSFER_BYTES as f64 / through, random / f64::from(RANDOM_READS))))
 }

@@ -11,7 +11,6 @@ use anyhow::{Context, Result};
 use walkdir::WalkDir;
 
 use super::names::Source;
-use crate::machine;
 
 const PARTIAL: &str = "incomplete";
 
@@ -80,7 +79,7 @@ impl Repo {
             fs::remove_file(&link)?;
         }
         let up = "../".repeat(2 + path.matches('/').count());
-        machine::symlink(Path::new(&up).join("blobs").join(checksum), &link)
+        symlink::symlink_file(Path::new(&up).join("blobs").join(checksum), &link)
     }
 
     /// Records the commit that a branch stands at.

@@ -1,9 +1,9 @@
 //! Writes a GGUF file, making its tensors' bytes in parallel and never holding them all.
 
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
+use positioned_io::WriteAt;
 use rayon::prelude::*;
 use strata_kernels::Format;
 
@@ -67,13 +67,13 @@ impl<'a> Writer<'a> {
         let data = header.len().next_multiple_of(alignment);
 
         let write = || {
-            let file = AtomicWriteFile::open(path)?;
+            let mut file = AtomicWriteFile::open(path)?;
             file.set_len((data + end) as u64)?;
-            file.write_all_at(&header, 0)?;
+            file.write_all_at(0, &header)?;
             pieces.par_iter().try_for_each(|&(tensor, row, offset, length)| {
                 let mut bytes = vec![0; length];
                 (tensor.fill)(row, &mut bytes);
-                file.write_all_at(&bytes, (data + offset) as u64)
+                file.try_clone()?.write_all_at((data + offset) as u64, &bytes)
             })?;
             file.commit()
         };

@@ -73,7 +73,7 @@ fn send(server: &Running, bad: &[(&str, String)], number: u64) {
 }
 
 fn resident_kib() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse().unwrap()
+    let (pid, mut system) = (sysinfo::get_current_pid().unwrap(), sysinfo::System::new().unwrap());
+    system.refresh_processes(sysinfo::ProcessesToUpdate::Some(&[pid]), false);
+    system.process(pid).unwrap().memory() >> 10
 }

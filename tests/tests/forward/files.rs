@@ -92,7 +92,7 @@ fn any_size_in_the_metadata_opens_or_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let (path, original) = (folder.path().join("model.gguf"), std::fs::read(fixture(QWEN4EXP)).unwrap());
     std::fs::write(&path, &original).unwrap();
-    let (file, metadata) =
+    let (mut file, metadata) =
         (std::fs::File::options().write(true).open(&path).unwrap(), Checkpoint::read(&path).metadata);
     let mut refused = 0;
     for (key, value) in metadata.iter().filter(|(key, _)| key.starts_with("qwen4exp.")) {
@@ -100,7 +100,7 @@ fn any_size_in_the_metadata_opens_or_is_refused() {
         let entry = [key.as_bytes(), &4_u32.to_le_bytes()].concat();
         let offset = original.windows(entry.len()).position(|bytes| bytes == entry).unwrap() + entry.len();
         for size in [0, size + 1, size + 8, 1 << 24, u32::MAX, size] {
-            std::os::unix::fs::FileExt::write_all_at(&file, &size.to_le_bytes(), offset as u64).unwrap();
+            positioned_io::WriteAt::write_all_at(&mut file, offset as u64, &size.to_le_bytes()).unwrap();
             refused += usize::from(Model::open(&path).is_err());
         }
     }
