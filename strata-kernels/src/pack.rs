@@ -8,8 +8,8 @@
 use std::ops::Range;
 
 use crate::Format;
-use crate::format::Codes;
 use crate::format::span::Span;
+use crate::format::{Codes, with_id};
 use crate::ops::{STRIP_ROWS, TILE_WIDTH};
 
 pub(crate) const ROWS: usize = STRIP_ROWS as usize;
@@ -104,7 +104,7 @@ fn pack_strip(format: Format, inputs: usize, rows: [Option<&[u8]>; ROWS], strip:
     match format {
         Format::Q2_0 => pack_q2_0(rows, strip),
         _ if format.is_float() => pack_floats(format, rows, strip),
-        _ => pack_spans(format, inputs.div_ceil(WIDTH), rows, strip),
+        _ => with_id!(format, F => pack_spans::<F>(inputs.div_ceil(WIDTH), rows, strip)),
     }
 }
 
@@ -163,7 +163,9 @@ fn pack_q2_0(rows: [&[u8]; ROWS], strip: &mut [u8]) {
     }
 }
 
-fn pack_spans(format: Format, tiles: usize, rows: [&[u8]; ROWS], strip: &mut [u8]) {
+/// Compiled for each format, since its shifts and sizes are most of the work unless they are constants.
+fn pack_spans<const F: u32>(tiles: usize, rows: [&[u8]; ROWS], strip: &mut [u8]) {
+    let format = const { Format::from_id(F).unwrap() };
     let layout = Layout::of(format);
     let mut span = Span::new(format);
     let (span_bytes, span_tiles) = (span.bytes(), span.weights() / WIDTH);
@@ -201,20 +203,23 @@ fn join(fields: &[u8], bits: usize) -> u64 {
 }
 
 /// One output's code words for the span's tile `quarter`.
+#[inline(always)]
 fn code_words(format: Format, span: &Span, quarter: usize) -> [u32; 16] {
     const ONES: u32 = 0x0101_0101;
     // Byte `b` of `quads[j][t]` is the code of input `16 j + 2 t + (b & 1) + 8 (b >> 1)`.
     let pairs = &span.codes.as_chunks::<2>().0[32 * quarter..][..32];
     let pair = |place: usize| u32::from(u16::from_le_bytes(pairs[place]));
-    let quads: [[u32; 4]; 4] =
-        std::array::from_fn(|j| std::array::from_fn(|t| pair(8 * j + t) | pair(8 * j + 4 + t) << 16));
+    let mut quads = [[0; 4]; 4];
+    for (j, quads) in quads.iter_mut().enumerate() {
+        quads.iter_mut().enumerate().for_each(|(t, quad)| *quad = pair(8 * j + t) | pair(8 * j + 4 + t) << 16);
+    }
     let mut words = [0; 16];
     match format.facts().codes {
         Codes::Float => unreachable!("floats have no codes"),
         Codes::Linear { bits, zero } => {
             // Centred codes become two's complement. Q3_K's are negated, so that times their multiplier they fit a byte.
             let flip = ONES * if format == Format::Q3_K { 7 } else { zero };
-            let quads = quads.map(|quads| quads.map(|quad| quad ^ flip));
+            quads.as_flattened_mut().iter_mut().for_each(|quad| *quad ^= flip);
             let field = |j: usize, t: usize, from: u32, bits: u32| quads[j][t] >> from & (ONES * ((1 << bits) - 1));
             let two_bits = |t, from| (0..4).map(|j| field(j, t, from, 2) << (2 * j)).sum();
             let fifth_bits = |t| [0, 1, 4, 5].iter().zip(0..).map(|(to, j)| field(j, t, 4, 1) << to).sum::<u32>();
@@ -236,8 +241,10 @@ fn code_words(format: Format, span: &Span, quarter: usize) -> [u32; 16] {
         }
         Codes::Levels(_) => {
             let nibbles = |quad: u32| (quad | quad >> 4) & 0xff | (quad >> 8 | quad >> 12) & 0xff00;
-            (0..8)
-                .for_each(|w| words[w] = nibbles(quads[w / 4 * 2][w % 4]) | nibbles(quads[w / 4 * 2 + 1][w % 4]) << 16);
+            for t in 0..4 {
+                words[t] = nibbles(quads[0][t]) | nibbles(quads[1][t]) << 16;
+                words[4 + t] = nibbles(quads[2][t]) | nibbles(quads[3][t]) << 16;
+            }
         }
         Codes::Vectors(book) => {
             let count = WIDTH / book.length;
@@ -252,6 +259,7 @@ fn code_words(format: Format, span: &Span, quarter: usize) -> [u32; 16] {
 
 /// For each 32 weights, a word whose bit `4 e + v` is the sign of weight `8 v + e`. A format that implies each eighth
 /// sign keeps something else in the top nibble.
+#[inline(always)]
 fn sign_words(format: Format, span: &Span, quarter: usize) -> [u32; 2] {
     fn to_nibbles(byte: u8) -> u32 {
         let steps = [(12, 0x000f_000f), (6, 0x0303_0303), (3, 0x1111_1111)];
@@ -262,17 +270,20 @@ fn sign_words(format: Format, span: &Span, quarter: usize) -> [u32; 2] {
         let nibbles: [u8; 8] = std::array::from_fn(|v| span.high[8 * quarter + v] | span.signs[8 * quarter + v] & 8);
         return [join(&nibbles, 4) as u32, 0];
     }
-    [2 * quarter, 2 * quarter + 1].map(|g| {
+    let mut words = [0; 2];
+    for (word, g) in words.iter_mut().zip(2 * quarter..) {
         let signs = (0..4).map(|v| to_nibbles(span.signs[4 * g + v]) << v).sum::<u32>();
-        match format {
+        *word = match format {
             Format::IQ2_XXS | Format::IQ3_XXS => signs & 0x0fff_ffff | u32::from(span.a[g]) << 28,
             Format::IQ2_XS => signs & 0x0fff_ffff | (join(&span.high[4 * g..][..4], 1) as u32) << 28,
             _ => signs,
-        }
-    })
+        };
+    }
+    words
 }
 
 /// One output's scale bytes for the span's tile `quarter`.
+#[inline(always)]
 fn scale_bits(format: Format, span: &Span, quarter: usize) -> u64 {
     use Format::*;
     let groups = WIDTH / format.facts().group;
@@ -294,6 +305,7 @@ fn scale_bits(format: Format, span: &Span, quarter: usize) -> u64 {
 }
 
 /// One output's block scale: `d`, negated if the codes are; then `-m`, or in IQ1_M the top bit of each multiplier.
+#[inline(always)]
 fn block_scale_bits(format: Format, span: &Span) -> u64 {
     let d = if format == Format::Q3_K { span.d[0] ^ NEGATIVE } else { span.d[0] };
     let second = if format == Format::IQ1_M { join(&span.a.map(|a| a >> 2), 1) } else { (span.m[0] ^ NEGATIVE).into() };

@@ -13,6 +13,24 @@ use half::{bf16, f16};
 use crate::Format;
 use span::Span;
 
+/// Evaluates `$body` with `$id` as a constant: the id of a quantised format.
+macro_rules! with_id {
+    ($format:expr, $id:ident => $body:expr) => {
+        with_id!($format, $id => $body; Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS
+            IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ1_S IQ1_M MXFP4 NVFP4)
+    };
+    ($format:expr, $id:ident => $body:expr; $($name:ident)*) => {
+        match $format {
+            $(Format::$name => {
+                const $id: u32 = Format::$name as u32;
+                $body
+            })*
+            Format::F32 | Format::F16 | Format::BF16 => unreachable!("floats are not quantised"),
+        }
+    };
+}
+pub(crate) use with_id;
+
 /// What a format's stored codes stand for, before scaling.
 #[derive(Clone, Copy)]
 pub(crate) enum Codes {

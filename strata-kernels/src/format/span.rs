@@ -33,11 +33,13 @@ fn pieces<const BITS: usize, const RUN: usize>(bytes: &[u8], out: &mut [u8], put
     }
 }
 
+#[inline(always)]
 fn low<const BITS: usize, const RUN: usize>(bytes: &[u8], out: &mut [u8]) {
     pieces::<BITS, RUN>(bytes, out, |out, piece| *out = piece);
 }
 
 /// Puts pieces above the `shift` bits that `out` already holds.
+#[inline(always)]
 fn above<const BITS: usize, const RUN: usize>(shift: u32, bytes: &[u8], out: &mut [u8]) {
     pieces::<BITS, RUN>(bytes, out, |out, piece| *out |= piece << shift);
 }
@@ -66,17 +68,22 @@ impl Span {
     }
 
     /// Reads a span's blocks. Those that are missing read as zero weights.
+    #[inline(always)]
     pub(crate) fn read(&mut self, bytes: &[u8]) {
         let size = self.format.block_bytes();
         let block = |place: usize| bytes.get(place * size..(place + 1) * size).unwrap_or(&[0; 256][..size]);
         match self.format.facts().codes {
             Codes::Vectors(_) => self.read_indices(block(0)),
-            _ if self.format.block_weights() == 32 => (0..2).for_each(|place| self.read_short(place, block(place))),
+            _ if self.format.block_weights() == 32 => {
+                self.read_short(0, block(0));
+                self.read_short(1, block(1));
+            }
             _ => self.read_long(block(0)),
         }
     }
 
     /// A block of 32 weights.
+    #[inline(always)]
     fn read_short(&mut self, place: usize, block: &[u8]) {
         let codes = &mut self.codes[32 * place..][..32];
         (self.d[place], self.m[place], self.a[place]) = (u16_at(block, 0), u16_at(block, 2), block[0]);
@@ -91,6 +98,7 @@ impl Span {
     }
 
     /// A block of 64 or 256 weights with a code for each.
+    #[inline(always)]
     fn read_long(&mut self, block: &[u8]) {
         let Span { format, d: [d, _], m: [m, _], a, b, codes, .. } = self;
         match format {
@@ -145,6 +153,7 @@ impl Span {
     }
 
     /// A block of 256 weights in a codebook format.
+    #[inline(always)]
     fn read_indices(&mut self, block: &[u8]) {
         let Span { format, d: [d, _], a, codes, high, signs, .. } = self;
         *d = u16_at(block, 0);

@@ -7,24 +7,8 @@ use super::input::Block;
 use super::lanes::{InstructionSet, Kernel, Lanes, Portable, four};
 use super::tile::{Tile, float_tile};
 use crate::Format;
+use crate::format::with_id;
 use crate::pack::{Layout, WIDTH};
-
-/// Evaluates `$body` with `$id` as a constant: the id of a quantised format.
-macro_rules! with_id {
-    ($format:expr, $id:ident => $body:expr) => {
-        with_id!($format, $id => $body; Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS
-            IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ1_S IQ1_M MXFP4 NVFP4)
-    };
-    ($format:expr, $id:ident => $body:expr; $($name:ident)*) => {
-        match $format {
-            $(Format::$name => {
-                const $id: u32 = Format::$name as u32;
-                $body
-            })*
-            Format::F32 | Format::F16 | Format::BF16 => unreachable!("float weights take float inputs"),
-        }
-    };
-}
 
 /// Adds to `sums` the products of a quantised strip. `panel` holds, tile by tile, a block for each row of `sums`.
 pub(super) fn multiply_blocks(set: InstructionSet, format: Format, strip: &[u8], panel: &[Block], sums: &mut [Vector]) {
