@@ -36,6 +36,15 @@ const EXAMPLES: &str = "Examples:
 #[derive(Parser)]
 #[command(name = "strata", version, after_help = EXAMPLES)]
 #[command(about = "Run Qwen3.8-Flash-Next on one NVIDIA GPU plus RAM, or on the CPU")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Also log the phases of loading and each chunk of a prompt
+    #[arg(long, global = true)]
+    verbose: bool,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     /// Answer one prompt
     Run(run::Args),
@@ -72,8 +81,8 @@ fn main() -> ExitCode {
     if let Some(first) = arguments.get_mut(1).filter(|first| *first == "--serve") {
         *first = "serve".into();
     }
-    let command = Command::parse_from(arguments);
-    terminal::start_logging();
+    let Arguments { command, verbose } = Arguments::parse_from(arguments);
+    terminal::start_logging(verbose);
     match dispatch(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if is_broken_pipe(&error) => ExitCode::from(BROKEN_PIPE),
@@ -100,7 +109,7 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Completions { shell } => {
             // The generator panics on a closed pipe, so it writes to memory.
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "strata", &mut script);
+            clap_complete::generate(shell, &mut Arguments::command(), "strata", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
     }

@@ -74,8 +74,9 @@ pub fn tokens_bar(message: &str, tokens: usize) -> ProgressBar {
 }
 
 /// Shows what the libraries log.
-pub fn start_logging() {
-    let logger = tracing_subscriber::fmt().with_max_level(Level::INFO).log_internal_errors(false);
+pub fn start_logging(verbose: bool) {
+    let level = if verbose { Level::DEBUG } else { Level::INFO };
+    let logger = tracing_subscriber::fmt().with_max_level(level).log_internal_errors(false);
     logger.with_writer(io::stderr).event_format(Plain).init();
 }
 

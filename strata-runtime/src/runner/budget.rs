@@ -4,7 +4,7 @@ use strata_kernels::Device;
 use strata_kernels::ops::PAGE_TOKENS;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::chunk::{Chunk, ChunkShape};
+use super::chunk::{Chunk, ChunkShape, shorter};
 use super::error::{Result, RunnerError};
 use super::layout::{Layout, pages_for};
 use super::options::RunnerOptions;
@@ -155,7 +155,8 @@ impl Planner<'_> {
         let useful = shape.most_ranks * shape.rank_bytes + loan(self.largest_chunk) + self.ample_pool();
         let arena_bytes = spare.saturating_sub(shape.state_bytes).min(useful) / 256 * 256;
         let first_chunk = |rows: usize| loan(rows) + self.program.layout.sequence_bytes(rows);
-        let kept = (shape.least_ranks * shape.rank_bytes + loan(self.largest_chunk(|_| false))).next_multiple_of(256);
+        let kept =
+            (shape.least_ranks * shape.rank_bytes + loan(self.largest_chunk.min(MAX_ROWS))).next_multiple_of(256);
         Division {
             chunk: self.largest_chunk(|rows| first_chunk(rows) <= arena_bytes),
             chunk_bytes: 0,
@@ -165,11 +166,11 @@ impl Planner<'_> {
         }
     }
 
-    /// Halves the chunk until it fits or is as small as it gets.
+    /// Shortens the chunk until it fits or is as small as it gets.
     fn largest_chunk(&self, fits: impl Fn(usize) -> bool) -> usize {
         let mut rows = self.largest_chunk;
         while rows > MAX_ROWS && !fits(rows) {
-            rows = rows.next_power_of_two() / 2;
+            rows = shorter(rows).max(MAX_ROWS);
         }
         rows
     }

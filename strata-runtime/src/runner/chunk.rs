@@ -33,6 +33,12 @@ pub(super) struct ChunkShape {
     pub wants_logits: bool,
 }
 
+/// The next length to try for a chunk that does not fit. Kernels waste least on round numbers of rows.
+pub(super) fn shorter(rows: usize) -> usize {
+    let step = (rows.next_power_of_two() / 32).max(1);
+    (rows - 1) / step * step
+}
+
 impl Chunk {
     pub fn record(
         program: &Program,

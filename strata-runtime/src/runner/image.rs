@@ -3,21 +3,23 @@
 //! Weights go from the file through a small buffer for each thread, so the host keeps no copy of what a GPU holds.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::ThreadPool;
+use rayon::prelude::*;
 use strata_kernels::ops::STRIP_ROWS;
 use strata_kernels::{Buffer, Device, Format, pack};
 use strata_model::layers::Vector;
 use strata_model::{Blobs, Tensor};
 
 use super::error::Result;
-use super::staging::Staging;
+use super::staging::Relay;
 
 /// Roughly how much is read at a time, which is little enough to be packed from the core's own cache.
 const PIECE_BYTES: usize = 256 << 10;
 /// Roughly how much is copied to a GPU at a time.
-const BATCH_BYTES: usize = 2 << 20;
+const GPU_BATCH_BYTES: usize = 2 << 20;
+/// Many huge pages, since two threads that first touch one together both have it cleared.
+const RAM_BATCH_BYTES: usize = 16 << 20;
 const ALIGNMENT: usize = 256;
 
 /// The contents that a buffer will have.
@@ -116,44 +118,48 @@ impl Image {
     }
 
     /// Builds the buffer in the device's memory. `progress` is told of each further stretch of bytes.
-    pub fn load(&self, device: &Device, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<Buffer> {
+    pub fn load(&self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<Buffer> {
         let buffer = device.allocate(self.bytes())?;
-        let filled = pool.install(|| self.fill(&buffer, device.gpu().map(|_| device), progress));
+        if device.gpu().is_none() {
+            return threads.install(|| self.fill_ram(&buffer, progress)).map(|()| buffer);
+        }
+        let batches = self.batches(GPU_BATCH_BYTES);
+        let relay = Relay::new(device, threads, batches.iter().map(|batch| span(batch).len()).max().unwrap_or(0))?;
+        let send = |batch: &[Piece], rows: &mut Vec<u8>| {
+            let Range { start, end } = span(batch);
+            // SAFETY: the range is this batch's own, and dropping a buffer waits for the copies.
+            unsafe { relay.send(buffer.range(start, end - start), end - start, |bytes| fill(batch, bytes, rows)) }?;
+            progress(end - start);
+            Ok(())
+        };
+        threads.install(|| share_out(&batches, send))?;
         device.synchronize()?;
-        filled.map(|()| buffer)
+        Ok(buffer)
     }
 
-    /// Fills a new buffer on the current thread pool. It is in host memory, unless its `gpu` is given to queue copies.
-    pub fn fill(&self, buffer: &Buffer, gpu: Option<&Device>, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
-        let batches: Vec<_> =
-            self.pieces.chunk_by(|a, b| a.place.start / BATCH_BYTES == b.place.start / BATCH_BYTES).collect();
-        let largest = batches.iter().map(|batch| span(batch).len()).max().unwrap_or(0);
-        let next = AtomicUsize::new(0);
-        let work = || {
-            // While one is being copied, the other is filled.
-            let mut stagings = Vec::new();
-            let mut rows = Vec::new();
-            while let Some(batch) = batches.get(next.fetch_add(1, Ordering::Relaxed)) {
-                let span = span(batch);
-                let target = buffer.range::<u8>(span.start, span.len());
-                if let Some(device) = gpu {
-                    if stagings.len() < 2 {
-                        stagings.push(Staging::new(device, largest)?);
-                    }
-                    stagings.rotate_right(1);
-                    fill(batch, stagings[0].open()?, &mut rows)?;
-                    // SAFETY: the range is this batch's own, and dropping a buffer waits for the copies.
-                    unsafe { stagings[0].send(target, span.len()) }?;
-                } else {
-                    // SAFETY: the buffer is in host memory, and each batch has its own range and one thread.
-                    fill(batch, unsafe { std::slice::from_raw_parts_mut(target, span.len()) }, &mut rows)?;
-                }
-                progress(span.len());
-            }
-            Result::<()>::Ok(())
-        };
-        rayon::broadcast(|_| work().inspect_err(|_| next.store(batches.len(), Ordering::Relaxed))).into_iter().collect()
+    /// Fills a new buffer in host memory, from front to back, on the current thread pool.
+    pub fn fill_ram(&self, buffer: &Buffer, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        share_out(&self.batches(RAM_BATCH_BYTES), |batch, rows| {
+            let Range { start, end } = span(batch);
+            // SAFETY: the buffer is in host memory, and each batch has its own range and one thread.
+            fill(
+                batch,
+                unsafe { std::slice::from_raw_parts_mut(buffer.range(start, end - start), end - start) },
+                rows,
+            )?;
+            progress(end - start);
+            Ok(())
+        })
     }
+
+    fn batches(&self, bytes: usize) -> Vec<&[Piece]> {
+        self.pieces.chunk_by(|a, b| a.place.start / bytes == b.place.start / bytes).collect()
+    }
+}
+
+/// Hands batches to the threads in order, so that a disk is read from front to back. Each thread has room to read into.
+fn share_out(batches: &[&[Piece]], work: impl Fn(&[Piece], &mut Vec<u8>) -> Result<()> + Sync) -> Result<()> {
+    batches.iter().par_bridge().try_for_each_init(Vec::new, |rows, batch| work(batch, rows))
 }
 
 fn span(batch: &[Piece]) -> Range<usize> {

@@ -28,6 +28,7 @@ mod workspace;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use strata_kernels::ops::CacheFormat;
@@ -63,7 +64,7 @@ const MAX_STRETCH: usize = 4;
 pub struct Runner {
     info: RunnerInfo,
     device: Device,
-    threads: ThreadPool,
+    threads: Arc<ThreadPool>,
     recordings: HashMap<Stage, Recording>,
     program: Program,
     workspace: Workspace,
@@ -88,16 +89,29 @@ struct Stagings {
     page_table: Staging,
 }
 
+/// Logs where the time of loading goes.
+struct Stopwatch(Instant);
+
+impl Stopwatch {
+    fn lap(&mut self, phase: &str) {
+        tracing::debug!("{phase} took {:.2?}", std::mem::replace(&mut self.0, Instant::now()).elapsed());
+    }
+}
+
 impl Runner {
     /// Packs a model's weights onto a device. `progress` is told the bytes done and the bytes in all.
     pub fn load(model: &Model, options: &RunnerOptions, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
         let (model, wanted) = with_context(model, options.max_context)?;
-        let device = options.device.open(options.threads)?;
+        let mut stopwatch = Stopwatch(Instant::now());
         let threads = ThreadPoolBuilder::new()
             .num_threads(options.threads)
             .thread_name(|index| format!("strata-io-{index}"))
             .build()
+            .map(Arc::new)
             .map_err(|error| strata_kernels::Error::Threads(error.to_string()))?;
+        let (device, soundness) = threads.join(|| options.device.open(options.threads), || model.check_pack());
+        let (device, ()) = (device?, soundness?);
+        stopwatch.lap("opening the device");
         let mut program = Program {
             layout: Layout::new(&model, wanted, options.cache)?,
             weights: Weights::plan(&model, &device),
@@ -139,8 +153,9 @@ impl Runner {
 
         let (done, total) = (AtomicUsize::new(0), info.dense_bytes + info.expert_bytes + info.mapped_bytes);
         let advance = |bytes| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
-        threads.install(|| program.model.check_pack())?;
+        stopwatch.lap("planning memory");
         program.weights.load(&device, &threads, &advance)?;
+        stopwatch.lap("loading the dense weights");
         program.experts.check_mapped(&threads, &advance)?;
         let pool = Pool::new(&device, page_bytes, pool_bytes / page_bytes, program.layout.head_pages(context))?;
         if let Some(arena_bytes) = arena_bytes {
@@ -153,6 +168,7 @@ impl Runner {
             program.experts.load(&device, &threads, &advance)?;
         }
         progress(total as u64, total as u64);
+        stopwatch.lap("loading the experts");
         workspace.context = context;
         workspace.allocate(&device)?;
 
@@ -181,6 +197,7 @@ impl Runner {
         for rows in 1..=ROW_TILE as usize {
             runner.stages(rows, 1, 1).into_iter().try_for_each(|stage| runner.recording(stage).map(drop))?;
         }
+        stopwatch.lap("recording windows");
         Ok(runner)
     }
 

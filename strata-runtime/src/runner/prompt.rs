@@ -5,9 +5,10 @@ use std::sync::Arc;
 use strata_kernels::ops::Row;
 use strata_kernels::{Buffer, Op};
 
-use super::chunk::{Chunk, ChunkShape};
+use super::chunk::{Chunk, ChunkShape, shorter};
 use super::error::{Result, RunnerError, require};
 use super::ngrams::Trigram;
+use super::options::Size;
 use super::pages::PageStage;
 use super::recorder::Listing;
 use super::staging::put;
@@ -47,7 +48,23 @@ impl Runner {
     /// This samples nothing: to go on from a prompt, give its last token to [`Self::generate`] instead. It returns
     /// while the last chunk is still running, so a caller can read chunk by chunk without idling the device.
     pub fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()> {
-        self.read_chunks(sequence, tokens, end, pictures, None)
+        self.check_read(sequence, tokens, end, pictures)?;
+        while sequence.len() < end {
+            self.read_chunk(sequence, tokens, end, pictures, None)?;
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::read`], but stops after one chunk, which is as long as there is memory for.
+    pub(crate) fn read_some(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+    ) -> Result<()> {
+        self.check_read(sequence, tokens, end, pictures)?;
+        if sequence.len() < end { self.read_chunk(sequence, tokens, end, pictures, None) } else { Ok(()) }
     }
 
     /// Like [`Self::read`], and gives `each` the logits that follow each token read.
@@ -59,17 +76,14 @@ impl Runner {
         pictures: &[Picture],
         mut each: impl FnMut(&[f32]),
     ) -> Result<()> {
-        self.read_chunks(sequence, tokens, end, pictures, Some(&mut each))
+        self.check_read(sequence, tokens, end, pictures)?;
+        while sequence.len() < end {
+            self.read_chunk(sequence, tokens, end, pictures, Some(&mut each))?;
+        }
+        Ok(())
     }
 
-    fn read_chunks(
-        &mut self,
-        sequence: &mut Sequence,
-        tokens: &[u32],
-        end: usize,
-        pictures: &[Picture],
-        mut on_logits: OnLogits,
-    ) -> Result<()> {
+    fn check_read(&self, sequence: &Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()> {
         require(sequence.cursor.answer_start.is_none(), "a prompt cannot follow generated tokens in a sequence")?;
         require((sequence.len()..=tokens.len()).contains(&end), "a read must end within the unread tokens")?;
         let width = self.program.model.width;
@@ -82,10 +96,6 @@ impl Runner {
         if end > self.info.context {
             return Err(RunnerError::ContextOverflow { tokens: end, context: self.info.context });
         }
-        while sequence.len() < end {
-            let stop = end.min(sequence.len() + self.info.chunk_tokens);
-            self.read_chunk(sequence, tokens, stop, pictures, &mut on_logits)?;
-        }
         Ok(())
     }
 
@@ -96,8 +106,9 @@ impl Runner {
         tokens: &[u32],
         end: usize,
         pictures: &[Picture],
-        on_logits: &mut OnLogits,
+        mut on_logits: OnLogits,
     ) -> Result<()> {
+        let end = end.min(sequence.len() + self.info.chunk_tokens);
         let (start, common) = (sequence.len(), self.prepare(sequence, end)?);
         let mut shape = ChunkShape { rows: end - start, end, wants_logits: on_logits.is_some() };
         let Loan { memory, supply, stream } = self.chunk_memory(&mut shape)?;
@@ -105,6 +116,7 @@ impl Runner {
         // SAFETY: the scratch is dropped before the loan, and nothing else uses that part of it.
         let scratch = unsafe { memory.part(chunk.scratch.start, chunk.scratch.len()) };
 
+        tracing::debug!("reading tokens {start} to {} in {}", shape.end, Size(memory.bytes()));
         let (end, run_length) = (shape.end, shape.rows as u32);
         let row = |index: usize| Row {
             token: tokens[index],
@@ -153,7 +165,7 @@ impl Runner {
         Ok(())
     }
 
-    /// Finds memory for a chunk, halving it if the expert cache has too little to lend.
+    /// Finds memory for a chunk, shortening it if the expert cache has too little to lend.
     fn chunk_memory(&mut self, shape: &mut ChunkShape) -> Result<Loan> {
         let sequence_bytes = self.fit_cache()?;
         loop {
@@ -173,7 +185,7 @@ impl Runner {
             if shape.rows == 1 {
                 return Err(RunnerError::NoSequenceMemory);
             }
-            let dropped = shape.rows / 2;
+            let dropped = shape.rows - shorter(shape.rows);
             (shape.rows, shape.end) = (shape.rows - dropped, shape.end - dropped);
         }
     }

@@ -1,5 +1,8 @@
 //! Host memory that is filled, copied to the device without waiting, and filled again.
 
+use std::sync::{Mutex, PoisonError};
+
+use rayon::ThreadPool;
 use strata_kernels::{Buffer, Device, Fence};
 
 use super::error::Result;
@@ -34,6 +37,30 @@ impl Staging {
         unsafe { self.device.copy(target, self.buffer.range(0, bytes), bytes) }?;
         self.sent = Some(self.device.fence()?);
         Ok(())
+    }
+}
+
+/// Lets all threads of a pool feed a GPU at once. Each has two stagings, and fills one while the other is copied.
+pub(super) struct Relay(Vec<Mutex<[Staging; 2]>>);
+
+impl Relay {
+    /// For pieces of up to `bytes`.
+    pub fn new(device: &Device, threads: &ThreadPool, bytes: usize) -> Result<Self> {
+        let pair = |_| Ok(Mutex::new([Staging::new(device, bytes)?, Staging::new(device, bytes)?]));
+        (0..threads.current_num_threads()).map(pair).collect::<Result<_>>().map(Self)
+    }
+
+    /// Has `fill` make a piece, and queues its copy to `target`.
+    ///
+    /// # Safety
+    /// As for [`Staging::send`].
+    pub unsafe fn send(&self, target: *mut u8, bytes: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        let thread = rayon::current_thread_index().unwrap_or(0);
+        let mut stagings = self.0[thread].lock().unwrap_or_else(PoisonError::into_inner);
+        stagings.swap(0, 1);
+        fill(&mut stagings[0].open()?[..bytes])?;
+        // SAFETY: passed on from the caller.
+        unsafe { stagings[0].send(target, bytes) }
     }
 }
 

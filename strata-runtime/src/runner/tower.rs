@@ -69,7 +69,7 @@ impl Tower {
         add_stage(vision.blocks.len(), &[&vision.merger_norm], &[&vision.merger_up, &vision.merger_down]);
 
         let weights = device.allocate_host(image.bytes())?;
-        image.fill(&weights, None, &|_| {})?;
+        image.fill_ram(&weights, &|_| {})?;
         Ok(Self { vision: vision.clone(), device: device.clone(), copier: device.second_queue()?, weights, stages })
     }
 

@@ -19,7 +19,14 @@ pub(crate) trait Backend {
     fn park(&mut self, sequence: &Self::Sequence) -> Result<Self::Parked>;
     fn restore(&mut self, parked: &Self::Parked) -> Result<Option<Self::Sequence>>;
     fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>>;
-    fn read(&mut self, sequence: &mut Self::Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()>;
+    /// Reads toward `end`, and says how far it came.
+    fn read(
+        &mut self,
+        sequence: &mut Self::Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+    ) -> Result<usize>;
     fn generate(&mut self, runs: &mut [Run<'_, Self::Sequence>], draft_steps: usize) -> Result<Vec<Outcome>>;
     fn parked_bytes(&self) -> usize;
     fn expert_counts(&self) -> Option<TierCounts>;
@@ -55,8 +62,8 @@ impl Backend for Runner {
         Runner::encode(self, pixels)
     }
 
-    fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()> {
-        Runner::read(self, sequence, tokens, end, pictures)
+    fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<usize> {
+        self.read_some(sequence, tokens, end, pictures).map(|()| sequence.len())
     }
 
     fn generate(&mut self, runs: &mut [Run<'_>], draft_steps: usize) -> Result<Vec<Outcome>> {

@@ -226,7 +226,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             stream.fail(error.into());
             return Ok(());
         }
-        self.backend.read(&mut sequence, &stream.job.prompt.tokens, end, &stream.pictures)?;
+        let end = self.backend.read(&mut sequence, &stream.job.prompt.tokens, end, &stream.pictures)?;
         stream.pictures.retain(|picture| end < picture.end());
         stream.length = end;
         if end == mark.length {
@@ -326,7 +326,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             // A picture still to be read means that the request's own checkpoint has gone, and is not worth the tower.
             let is_text = history.pictures.last().is_none_or(|picture| picture.end() <= cached);
             if length > cached && is_text && self.cache.reserve(self.backend, &mut sequence, length)? {
-                self.backend.read(&mut sequence, &history.tokens, length, &[])?;
+                let length = self.backend.read(&mut sequence, &history.tokens, length, &[])?;
                 self.cache.save(self.backend, &sequence, &history, Mark { length, shared: false })?;
                 self.just_read = true;
                 if (length..last).contains(&self.cache.cached_length(&history)) {

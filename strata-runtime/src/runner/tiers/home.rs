@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::ThreadPool;
+use strata_kernels::matmul::HostLayer;
 use strata_kernels::{Buffer, Device};
 
 use crate::runner::error::Result;
@@ -47,13 +48,18 @@ impl Home {
             progress(bytes);
             pin_up_to(done.fetch_add(bytes, Ordering::Relaxed));
         };
-        pool.install(|| image.fill(&home.memory, None, &advance))?;
+        pool.install(|| image.fill_ram(&home.memory, &advance))?;
         pin_up_to(usize::MAX);
         Ok(home)
     }
 
     pub fn blobs(&self, layer: usize) -> *const u8 {
         self.layers[layer].blobs(&self.memory)
+    }
+
+    pub fn layer(&self, index: usize) -> HostLayer {
+        let LayerExperts { shape, count, active, blob_bytes, .. } = self.layers[index];
+        HostLayer { shape, count, active, home: self.blobs(index), blob_bytes }
     }
 
     pub fn is_pinned(&self, layer: usize) -> bool {

@@ -18,13 +18,15 @@ mod stream;
 use std::mem::offset_of;
 use std::path::PathBuf;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use rayon::ThreadPool;
-use strata_kernels::matmul::{Awake, Crew, HostLayer};
+use strata_kernels::matmul::{Awake, Crew};
 use strata_kernels::ops::{self, ExpertUse, MAX_HOST_ROWS, Place, TierCounts, TierPlan, Tiers};
 use strata_kernels::{Buffer, Device};
 
 use self::home::Home;
+use self::stream::Link;
 pub(super) use self::stream::Stream;
 use super::error::{Result, RunnerError};
 use super::experts::{Experts, LayerExperts};
@@ -81,9 +83,14 @@ impl Shape {
         }
     }
 
-    /// What a chunk of this many rows borrows besides its own memory.
+    /// The least that a chunk of this many rows borrows besides its own memory.
     pub fn stream_bytes(&self, rows: usize) -> usize {
-        if rows >= self.streaming_rows { 2 * self.stage_bytes } else { 0 }
+        if rows >= self.streaming_rows { self.stage_room().0 } else { 0 }
+    }
+
+    /// The least and the most room for a [`Stream`]. A quarter of a layer keeps the link busy while experts run.
+    fn stage_room(&self) -> (usize, usize) {
+        ((self.stage_bytes + self.stage_bytes / 4).next_multiple_of(256), 2 * self.stage_bytes)
     }
 }
 
@@ -92,7 +99,7 @@ pub(super) struct Cache {
     crew: Crew,
     home: Home,
     device: Device,
-    copy_queue: Device,
+    link: Arc<Link>,
     shape: Shape,
     layers: Vec<Layer>,
     main_layers: usize,
@@ -138,19 +145,13 @@ impl Cache {
         experts: &mut Experts,
         main_layers: usize,
         arena_bytes: usize,
-        (device, pool): (&Device, &ThreadPool),
+        (device, pool): (&Device, &Arc<ThreadPool>),
         options: &RunnerOptions,
         progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Self> {
         let shape = Shape::new(&experts.layers, main_layers, options);
         let home = Home::load(experts, device, pool, options, progress)?;
-        let host_layers = experts.layers.iter().enumerate().map(|(index, layer)| HostLayer {
-            shape: layer.shape,
-            count: layer.count,
-            active: layer.active,
-            home: home.blobs(index),
-            blob_bytes: layer.blob_bytes,
-        });
+        let host_layers = (0..experts.layers.len()).map(|index| home.layer(index));
         // One core is left to the thread that waits for the GPU.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // SAFETY: the cache drops its crew before its home.
@@ -162,10 +163,10 @@ impl Cache {
         let (layer_count, count) =
             (experts.layers.len(), experts.layers.iter().map(|layer| layer.count).sum::<usize>());
         let mut cache = Self {
+            link: Arc::new(Link::new(device, pool, home.unpinned_bytes() == 0)?),
             crew,
             home,
             device: device.clone(),
-            copy_queue: device.second_queue()?,
             layers: layers.collect(),
             main_layers,
             arena: device.allocate(arena_bytes)?,
@@ -270,31 +271,32 @@ impl Cache {
 
     /// Lends `bytes` to a chunk of `rows`, below the `sequence_bytes` at the top, unless it must be shorter.
     pub fn lend(&mut self, rows: usize, bytes: usize, sequence_bytes: usize) -> Result<Option<Loan>> {
-        let streams = rows >= self.shape.streaming_rows;
-        if !streams && rows > MAX_HOST_ROWS as usize && self.layers.iter().any(|layer| layer.fetch_time == 0) {
-            // Only the host can serve such a layer on demand.
+        let Some(end) = (self.arena.bytes() - sequence_bytes).checked_sub(bytes) else { return Ok(None) };
+        // On demand, only the host can serve a layer that is not pinned.
+        let is_beyond_host = rows > MAX_HOST_ROWS as usize && self.layers.iter().any(|layer| layer.fetch_time == 0);
+        let streams = rows >= self.shape.streaming_rows || is_beyond_host;
+        let (least, most) = if streams { self.shape.stage_room() } else { (0, self.overflow_bytes(rows).min(end / 2)) };
+        if end < least {
             return Ok(None);
         }
-        let Some(room) = (self.arena.bytes() - sequence_bytes).checked_sub(bytes) else { return Ok(None) };
-        let wanted =
-            |layer: &Layer| layer.experts.count.min(rows * layer.experts.active).saturating_sub(self.ranks / 2);
-        let overflow = self.layers[..self.main_layers].iter().map(|layer| wanted(layer) * layer.experts.blob_bytes);
-        let extra =
-            if streams { 2 * self.shape.stage_bytes } else { overflow.max().unwrap_or(0).min(room / 512 * 256) };
-        let Some(start) = room.checked_sub(extra) else { return Ok(None) };
+        let start = end.saturating_sub(most) / 256 * 256;
         self.leave_free(self.arena.bytes() - start)?;
 
-        let extra_memory = self.arena.range(start, extra);
         // SAFETY: the runner uses a loan only for the chunk that it is for, through the device's own queue.
-        let memory = unsafe { self.arena.part(room, bytes) };
-        Ok(Some(match streams {
-            true => Loan { memory, supply: Supply::Streamed, stream: Some(self.stream(extra_memory)?) },
-            false => Loan {
-                memory,
-                supply: Supply::OnDemand { overflow: extra_memory, overflow_bytes: extra },
-                stream: None,
-            },
-        }))
+        let memory = unsafe { self.arena.part(end, bytes) };
+        if streams {
+            return Ok(Some(Loan { memory, supply: Supply::Streamed, stream: Some(self.stream(start..end)?) }));
+        }
+        let supply = Supply::OnDemand { overflow: self.arena.range(start, end - start), overflow_bytes: end - start };
+        Ok(Some(Loan { memory, supply, stream: None }))
+    }
+
+    /// Room for the experts that a layer of a chunk may fetch beyond half of its slots.
+    fn overflow_bytes(&self, rows: usize) -> usize {
+        let bytes = |Layer { experts, .. }: &Layer| {
+            experts.count.min(rows * experts.active).saturating_sub(self.ranks / 2) * experts.blob_bytes
+        };
+        self.layers[..self.main_layers].iter().map(bytes).max().unwrap_or(0)
     }
 
     /// Call it before queueing a window that is supplied on demand, and keep the result until that has ended.

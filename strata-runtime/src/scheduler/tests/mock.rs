@@ -129,13 +129,13 @@ impl Backend for Mock {
         if self.broken { Err(RunnerError::NoSequenceMemory) } else { Ok(Arc::default()) }
     }
 
-    fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, _: &[Picture]) -> Result<()> {
+    fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, _: &[Picture]) -> Result<usize> {
         assert!(sequence.length < end && end < tokens.len() && end <= (sequence.units.len() - 1) * PAGE);
         self.steps.push(Step::Read(end - sequence.length));
         let tokens = &tokens[sequence.length..end];
         sequence.state = tokens.iter().fold(sequence.state, |state, &token| mix(state, token, false));
         sequence.length = end;
-        Ok(())
+        Ok(end)
     }
 
     fn generate(&mut self, runs: &mut [Run<'_, Sequence>], draft_steps: usize) -> Result<Vec<Outcome>> {
