@@ -7,20 +7,14 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::MmapMut;
 
-/// Starts reading these bytes of a mapped file, so that many ranges cost one wait.
-pub fn prefetch(map: &Mmap, bytes: Range<usize>) {
-    #[cfg(unix)]
-    let _ = map.advise_range(memmap2::Advice::WillNeed, bytes.start, bytes.len());
-}
-
-/// Turns read-ahead off for these bytes of a mapped file.
-pub fn expect_random_access(map: &Mmap, bytes: Range<usize>) {
-    #[cfg(unix)]
-    let _ = map.advise_range(memmap2::Advice::Random, bytes.start, bytes.len());
+/// Starts reading these bytes of a file, so that many ranges cost one wait. Advising its mapping would do the same,
+/// but takes a lock that all threads share.
+pub fn prefetch(file: &File, offset: usize, bytes: usize) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(file, offset as u64, (bytes as u64).try_into().ok(), rustix::fs::Advice::WillNeed);
 }
 
 /// Streaming weights misses the TLB far less with huge pages.

@@ -5,6 +5,7 @@
 mod chat;
 mod describe;
 mod error;
+mod files;
 pub mod gguf;
 pub mod layers;
 mod model;
@@ -19,6 +20,7 @@ pub mod vision;
 
 pub use chat::{Chat, ChatError, ChatTemplate, Message, Part, Prompt, Role, Tool, ToolCall};
 pub use error::{Error, Result};
+pub use files::{FileKind, FileName};
 pub use model::{Architecture, Draft, Model, RecommendedSampling};
 pub use ngram::NgramHash;
 pub use pack::Blobs;

@@ -7,11 +7,13 @@ use std::sync::Arc;
 use strata_kernels::ops::STREAMS;
 
 use crate::describe::{Describer, by_name, draft, hugging_face, vision};
-use crate::error::{Error, Result, ensure, invalid};
-use crate::gguf::{Gguf, Metadata, model_stem, shard_name};
+use crate::error::{Result, ensure, invalid};
+use crate::files::{self, Weights};
+use crate::gguf::{Gguf, Metadata};
 use crate::layers::{DraftLayer, Layer, Ple, Read};
 use crate::rope::Rope;
 use crate::tensor::Tensor;
+use crate::tokenizer::Kind;
 use crate::vision::Vision;
 
 /// A family of models. It displays as its GGUF name.
@@ -152,7 +154,7 @@ impl Model {
         describer.interleaved_heads &= folder.is_none();
         let (embedding, head) = describer.vocabulary_matrices()?;
         Ok(Self {
-            name: metadata.get("general.name")?.map_or_else(|| name_from_path(&source.paths[0]), <&str>::into),
+            name: metadata.get("general.name")?.map_or_else(|| files::model_name(&source.paths[0]), <&str>::into),
             architecture: describer.architecture,
             width: describer.width,
             vocabulary: embedding.outputs(),
@@ -211,54 +213,17 @@ impl Model {
 
 /// How many tokens come before the padding at the end of a GGUF's vocabulary.
 fn used_tokens(metadata: &Metadata) -> Result<Option<usize>> {
-    const UNUSED: i32 = 5;
-    let kinds: Vec<i32> = metadata.get("tokenizer.ggml.token_type")?.unwrap_or_default();
-    Ok(kinds.iter().rposition(|&kind| kind != UNUSED).map(|last| last + 1))
+    let kinds: Vec<u32> = metadata.get("tokenizer.ggml.token_type")?.unwrap_or_default();
+    Ok(kinds.into_iter().rposition(|kind| Kind::from_gguf(kind) != Kind::Unused).map(|last| last + 1))
 }
 
 /// The model's keys and tensors, and its folder if they come from safetensors.
 fn open_source(path: &Path) -> Result<(Gguf, Option<PathBuf>)> {
-    if !path.is_dir() {
-        if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
-            return open_source(&path.with_file_name("."));
-        }
-        return Ok((Gguf::open(path)?, None));
-    }
-    let mut files: Vec<_> = path.read_dir().map_err(Error::io(path))?.flatten().map(|entry| entry.path()).collect();
-    files.sort();
-    let with_extension =
-        |wanted: &'static str| files.iter().filter(move |file| file.extension() == Some(wanted.as_ref()));
-
-    let mut models: Vec<_> = with_extension("gguf").filter(|file| !is_companion(file)).collect();
-    models.dedup_by(|a, b| shard_name(a).is_some() && shard_name(a) == shard_name(b));
-    let paths: Vec<_> = with_extension("safetensors").cloned().collect();
-    match models[..] {
-        [model] => Ok((Gguf::open(model)?, None)),
-        [first, second, ..] => {
-            Err(invalid!("both {} and {} are models; give the path of one", first.display(), second.display()))
-        }
-        [] if paths.is_empty() => Err(invalid!("{} holds no model; give a .gguf file or its folder", path.display())),
-        [] => {
-            let (metadata, tensors) = (hugging_face::read_config(path)?, hugging_face::read_tensors(&paths)?);
-            Ok((Gguf { metadata, tensors, paths }, Some(path.to_owned())))
+    match files::find_weights(path)? {
+        Weights::Gguf(file) => Ok((Gguf::open(file)?, None)),
+        Weights::Safetensors { folder, files } => {
+            let (metadata, tensors) = (hugging_face::read_config(&folder)?, hugging_face::read_tensors(&files)?);
+            Ok((Gguf { metadata, tensors, paths: files }, Some(folder)))
         }
     }
-}
-
-/// Whether a file is named as a draft layer or a vision tower.
-fn is_companion(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
-    name.starts_with("mtp-") || name.contains("mmproj")
-}
-
-/// A GGUF file's stem, or the name of a safetensors file's folder or repository.
-fn name_from_path(file: &Path) -> String {
-    let file = std::path::absolute(file).unwrap_or_else(|_| file.to_owned());
-    if file.extension().is_none_or(|extension| extension != "safetensors") {
-        return model_stem(&file).unwrap_or("model").to_owned();
-    }
-    // Hugging Face's cache keeps a model in `models--OWNER--NAME/snapshots/REVISION`.
-    let mut folders = file.iter().rev().skip(1).map(|folder| folder.to_string_lossy());
-    let (own, cached) = (folders.next().unwrap_or_default(), folders.nth(1).unwrap_or_default());
-    cached.strip_prefix("models--").and_then(|name| name.rsplit("--").next()).unwrap_or(&own).to_owned()
 }

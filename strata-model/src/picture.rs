@@ -144,21 +144,25 @@ fn resample(bytes: Vec<u8>, from: usize, to: usize, inner: usize) -> Vec<u8> {
     };
     let taps: Vec<_> = (0..to).map(taps).collect();
     let mut resized = vec![0; bytes.len() / from * to];
+    // Pixels of a line are too small to be worth a task each.
+    let least_items = 1 + (1 << 16) / inner;
     resized.par_chunks_mut(to * inner).zip(bytes.par_chunks(from * inner)).for_each(|(resized, bytes)| {
-        // Pixels of a line are too small to be worth a task each.
-        resized.par_chunks_mut(inner).zip(&taps).with_min_len(1 + (1 << 16) / inner).for_each(
-            |(item, (first, weights))| {
-                for (at, byte) in item.iter_mut().enumerate() {
-                    let mut sum = 0.5;
-                    for (tap, weight) in weights.iter().enumerate() {
-                        sum += weight * f32::from(bytes[(first + tap) * inner + at]);
-                    }
-                    *byte = sum as u8;
-                }
-            },
-        );
+        let items = resized.par_chunks_mut(inner).zip(&taps).with_min_len(least_items);
+        items.for_each(|(item, (first, weights))| blend(&bytes[first * inner..], weights, item));
     });
     resized
+}
+
+/// Writes the weighted sum of the first items of `sources`, rounded and clipped.
+fn blend(sources: &[u8], weights: &[f32], item: &mut [u8]) {
+    let length = item.len();
+    for (at, byte) in item.iter_mut().enumerate() {
+        let mut sum = 0.5;
+        for (tap, weight) in weights.iter().enumerate() {
+            sum += weight * f32::from(sources[tap * length + at]);
+        }
+        *byte = sum as u8;
+    }
 }
 
 #[cfg(test)]

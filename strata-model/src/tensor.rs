@@ -153,8 +153,7 @@ impl Tensor {
 
     /// Asks the system to start reading a row, so that many rows cost one wait.
     pub fn prefetch_row(&self, index: usize) {
-        let start = self.row_offset(index);
-        platform::prefetch(&self.file.bytes, start..start + self.row_bytes());
+        platform::prefetch(&self.file.file, self.row_offset(index), self.row_bytes());
     }
 
     /// Copies rows of the first matrix. Unlike [`Self::row`], this leaves no pages mapped into the process.
@@ -183,7 +182,7 @@ impl Tensor {
 
     /// Some bytes of a tensor that is as the file lists it, from the mapping, read ahead.
     pub(crate) fn stored(&self, start: usize, length: usize) -> &[u8] {
-        platform::prefetch(&self.file.bytes, self.offset + start..self.offset + start + length);
+        platform::prefetch(&self.file.file, self.offset + start, length);
         &self.file.bytes[self.offset..][..self.bytes()][start..][..length]
     }
 
@@ -231,10 +230,5 @@ impl Tensor {
     /// Presents stored rows `2j` and `2j + 1` of each head as rows `j` and `j + width / 2`.
     pub(crate) fn with_interleaved_heads(self, width: usize) -> Self {
         Self { interleaved_heads: Some(width), ..self }
-    }
-
-    /// Turns read-ahead off, for a table whose rows are wanted in no order.
-    pub(crate) fn expect_random_access(&self) {
-        platform::expect_random_access(&self.file.bytes, self.offset..self.offset + self.bytes());
     }
 }

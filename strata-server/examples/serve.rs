@@ -5,8 +5,7 @@ use strata_runtime::{Engine, EngineOptions};
 use strata_server::{Server, ServerOptions};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let path = std::env::args().nth(1).unwrap_or("tests/fixtures/mini-next/mini-next-q8_0.gguf".into());
-    let model = Model::open(path)?;
+    let model = Model::open(std::env::args().nth(1).ok_or("give the path of a model")?)?;
     let load = {
         let model = model.clone();
         move || Ok(Engine::load(&model, &EngineOptions::default(), &|_, _| ())?)

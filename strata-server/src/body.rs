@@ -9,8 +9,8 @@ use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::app::App;
 use crate::error::{ApiError, Result};
-use crate::server::App;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 const UPLOAD_TIME_LIMIT: Duration = Duration::from_secs(120);

@@ -18,6 +18,7 @@
 //! ```
 
 mod api;
+mod app;
 mod body;
 mod error;
 mod guard;

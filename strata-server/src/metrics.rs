@@ -19,13 +19,15 @@ const LATENCIES: [(&str, &str, Measure); 6] = [
     ("time_to_first_token", "Time from submission to the first token", |finish| {
         (finish.timings.queued + finish.timings.prompt).as_secs_f64()
     }),
-    ("request_time_per_output_token", "A request's mean time between tokens", |finish| {
-        finish.timings.generation.as_secs_f64() / (finish.usage.output_tokens.max(2) - 1) as f64
-    }),
+    ("request_time_per_output_token", "A request's mean time between tokens", seconds_per_output_token),
     ("e2e_request_latency", "Time from submission to the last token", |finish| {
         (finish.timings.queued + finish.timings.prompt + finish.timings.generation).as_secs_f64()
     }),
 ];
+
+pub(crate) fn seconds_per_output_token(finish: &Finish) -> f64 {
+    finish.timings.generation.as_secs_f64() / (finish.usage.output_tokens.max(2) - 1) as f64
+}
 
 /// What is counted of finished requests. The rest is read from the engine at each scrape.
 pub(crate) struct Metrics {

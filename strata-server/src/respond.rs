@@ -2,6 +2,7 @@
 //!
 //! The response owns the generation. When a client hangs up the response is dropped, and that cancels its work.
 
+use std::convert::Infallible;
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -13,11 +14,10 @@ use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::Value;
 use strata_runtime::{Event, Finish, Generation};
 
-use crate::api;
+use crate::app::{App, unix_time};
 use crate::body::{Field, with_body};
 use crate::error::{ApiError, Dialect, Result};
 use crate::reply::{Reply, Step, unique_id};
-use crate::server::App;
 use crate::slot::Lease;
 
 /// A wire format. A value of it is the state of one response.
@@ -45,15 +45,15 @@ pub(crate) async fn generate<P: Protocol>(State(app): State<Arc<App>>, request: 
     let shared = app.clone();
     let submitted = with_body(&app, request, |app, body| {
         let (protocol, request) = P::read(&body)?;
-        api::check_size(app, &request.input)?;
+        app.check_size(&request.input)?;
         let streamed = body.at("stream").or_default()?;
         let model = body.at("model").optional()?.unwrap_or_else(|| app.name.clone());
-        let lease = api::lease(app)?;
+        let lease = app.lease()?;
         let generation = lease.engine().submit(request)?;
         let reply = Reply {
             id: unique_id(),
             model,
-            created: api::unix_time(),
+            created: unix_time(),
             prompt_tokens: generation.prompt_tokens(),
             blocks: Vec::new(),
             logprobs: Vec::new(),
@@ -94,11 +94,8 @@ impl<P: Protocol> Exchange<P> {
             let (text, ended) = exchange.next_frames().await;
             Some((text, (!ended).then_some(exchange)))
         });
-        let body = Body::from_stream(
-            stream::iter(Some(opening).filter(|text| !text.is_empty()))
-                .chain(rest)
-                .map(Ok::<_, std::convert::Infallible>),
-        );
+        let opening = stream::iter((!opening.is_empty()).then_some(opening));
+        let body = Body::from_stream(opening.chain(rest).map(Ok::<_, Infallible>));
         // The last header keeps nginx from collecting the stream.
         let headers =
             [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];

@@ -1,4 +1,4 @@
-//! The server's life: binding, routing, supervising the engine and shutting down.
+//! The server's life: binding, supervising the engine and shutting down.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
@@ -6,20 +6,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use axum::Router;
-use axum::middleware::from_fn_with_state;
-use axum::routing::get;
 use axum::serve::ListenerExt;
 use signal_hook::consts::{SIGINT, SIGTERM};
-use strata_model::{ChatError, ChatTemplate, Model, Tokenizer};
+use strata_model::{ChatError, Model};
 use strata_runtime::Engine;
 use tokio::sync::oneshot;
 
-use crate::guard::{self, Guard};
+use crate::api;
+use crate::app::{App, unix_time};
+use crate::guard::Guard;
 use crate::metrics::Metrics;
 use crate::slot::{LoadError, Slot};
 use crate::workers::Workers;
-use crate::{api, web};
 
 /// How long the requests that a fault has failed get to deliver their errors.
 const FAULT_GRACE: Duration = Duration::from_secs(3);
@@ -95,20 +93,6 @@ pub enum ServerError {
     Io(#[from] io::Error),
 }
 
-/// What all handlers share. All but `slot` outlives an unloaded engine.
-pub(crate) struct App {
-    pub name: String,
-    pub started: u64,
-    pub context: usize,
-    pub has_vision: bool,
-    pub tokenizer: Arc<Tokenizer>,
-    pub template: Option<ChatTemplate>,
-    pub slot: Slot,
-    pub metrics: Metrics,
-    pub heartbeat: Duration,
-    pub workers: Workers,
-}
-
 /// A bound port and a loaded model.
 pub struct Server {
     listener: TcpListener,
@@ -135,7 +119,7 @@ impl Server {
         let engine = load().map_err(ServerError::Load)?;
         let app = Arc::new(App {
             name: model.name.clone(),
-            started: api::unix_time(),
+            started: unix_time(),
             context: engine.info().context,
             has_vision: model.vision.is_some(),
             tokenizer: engine.tokenizer().clone(),
@@ -169,7 +153,7 @@ impl Server {
             let (drain, draining) = oneshot::channel();
             let twice = async {
                 next_signal().await;
-                tracing::info!("finishing the running answers; signal again to stop at once");
+                tracing::info!("Stopping once the running answers end. A second Ctrl-C stops at once.");
                 drain.send(()).ok();
                 next_signal().await;
             };
@@ -184,7 +168,7 @@ impl Server {
 
     /// Serves on the caller's tokio runtime until `shutdown` completes and the running answers have ended.
     pub async fn serve(self, shutdown: impl Future<Output = ()> + Send + 'static) -> Result<(), ServerError> {
-        let router = self.router();
+        let router = api::router(self.app.clone(), self.guard);
         // Without this, a token would wait in the kernel for the one before it to be acknowledged.
         let listener = tokio::net::TcpListener::from_std(self.listener)?.tap_io(|socket| {
             socket.set_nodelay(true).ok();
@@ -207,17 +191,6 @@ impl Server {
         report_fault.send(()).ok();
         tokio::time::timeout(FAULT_GRACE, serving).await.ok();
         Err(ServerError::Fault(fault))
-    }
-
-    fn router(&self) -> Router {
-        api::routes()
-            .route_layer(from_fn_with_state(self.guard.clone(), guard::require_key))
-            .route("/health", get(api::health))
-            .merge(web::routes())
-            .fallback(api::not_found)
-            .with_state(self.app.clone())
-            .layer(self.guard.cors())
-            .layer(from_fn_with_state(self.guard.clone(), guard::require_own_site))
     }
 }
 

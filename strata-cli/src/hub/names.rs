@@ -1,6 +1,7 @@
 //! What a model's name stands for: repositories, and the files to take from each.
 
 use anyhow::{Result, bail, ensure};
+use strata_model::{FileKind, FileName};
 
 /// The published quantisations of Flash-Next, fastest first, with the bytes of weights in each.
 pub const FLASH_NEXT: [(&str, u64); 4] =
@@ -83,7 +84,9 @@ impl Source {
             Pick::File(file) => path == file,
             Pick::Model(Some(quant)) => gguf_model(path).is_some_and(|model| has_quant(model, quant)),
             Pick::Model(None) if has_gguf => gguf_model(path).is_some(),
-            Pick::Model(None) => is_weights(path) || FOLDER_NEEDS.contains(path) || FOLDER_MAY_HAVE.contains(path),
+            Pick::Model(None) => {
+                is_model_safetensors(path) || FOLDER_NEEDS.contains(path) || FOLDER_MAY_HAVE.contains(path)
+            }
         };
         let mut files: Vec<_> = paths.iter().copied().filter(wanted).collect();
         files.sort_unstable();
@@ -94,7 +97,7 @@ impl Source {
     pub fn select<'a>(&self, paths: &[&'a str]) -> Result<Vec<&'a str>> {
         let (repo, files) = (&self.repo, self.matching(paths));
         let choices = || quants(paths).iter().map(|quant| format!("{repo}:{quant}")).collect::<Vec<_>>().join(", ");
-        let weights: Vec<_> = files.iter().filter(|path| path.ends_with(".gguf") || is_weights(path)).collect();
+        let weights: Vec<_> = files.iter().filter_map(|path| FileName::parse(path)).collect();
         let Some(first) = weights.first() else {
             match &self.pick {
                 Pick::File(file) => bail!("{repo} has no {file}"),
@@ -102,10 +105,12 @@ impl Source {
                 _ => bail!("{repo} has no such quantisation; choose from {}", choices()),
             }
         };
-        let (model, shards) = split_shard(first);
-        ensure!(weights.iter().all(|path| split_shard(path).0 == model), "choose one of {}", choices());
+        let (model, shards) = (first.stem, first.shards.unwrap_or(1));
+        ensure!(weights.iter().all(|name| name.stem == model), "choose one of {}", choices());
         ensure!(weights.len() == shards, "{repo} has {} of the {shards} shards of {model}", weights.len());
-        if let Some(missing) = FOLDER_NEEDS.iter().find(|file| is_weights(first) && !files.contains(file)) {
+        if let Some(missing) =
+            FOLDER_NEEDS.iter().find(|file| first.kind == FileKind::Safetensors && !files.contains(file))
+        {
             bail!("{repo} has no {missing}");
         }
         Ok(files)
@@ -132,25 +137,14 @@ fn has_quant(model: &str, quant: &str) -> bool {
     model.strip_suffix(&quant.to_ascii_lowercase()).is_some_and(|rest| rest.is_empty() || rest.ends_with(SEPARATORS))
 }
 
-/// The model that a GGUF belongs to; none for draft layers, towers, importance matrices and other files.
+/// The model that a file belongs to, if it is a model's GGUF.
 fn gguf_model(path: &str) -> Option<&str> {
-    let file = path.rsplit('/').next()?;
-    let companion = file.starts_with("mtp-") || file.starts_with("imatrix") || file.contains("mmproj");
-    (file.ends_with(".gguf") && !companion).then(|| split_shard(path).0)
+    FileName::parse(path).filter(|name| name.kind == FileKind::Gguf).map(|name| name.stem)
 }
 
-fn is_weights(path: &str) -> bool {
-    path.starts_with("model") && path.ends_with(".safetensors") && !path.contains('/')
-}
-
-/// `a-00001-of-00003.gguf` gives `("a", 3)`, and `a.gguf` gives `("a", 1)`.
-fn split_shard(path: &str) -> (&str, usize) {
-    let stem = path.rsplit_once('.').map_or(path, |(stem, _)| stem);
-    let sharded = || {
-        let (rest, count) = stem.rsplit_once("-of-")?;
-        Some((rest.rsplit_once('-')?.0, count.parse().ok()?))
-    };
-    sharded().unwrap_or((stem, 1))
+/// Repositories also hold adapters and other conversions, under other names or in folders.
+fn is_model_safetensors(path: &str) -> bool {
+    FileName::parse(path).is_some_and(|name| name.kind == FileKind::Safetensors && name.stem == "model")
 }
 
 fn is_repo(text: &str) -> bool {

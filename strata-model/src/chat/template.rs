@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::jinja::Jinja;
 use super::mask::{Mask, SYSTEM_MARK, unmask};
+use crate::files::read_optional_json;
 use crate::gguf::Metadata;
 use crate::tokenizer::Piece;
 use crate::{Chat, ChatError, Message, Model, Part, Prompt, Role, Tokenizer, Tool};
@@ -46,7 +47,7 @@ impl ChatTemplate {
 
     /// The template in a GGUF's metadata. Base models have none.
     pub fn from_gguf(metadata: &Metadata) -> Result<Option<Self>, ChatError> {
-        let source = metadata.get("tokenizer.chat_template").map_err(|error| ChatError::Template(error.to_string()))?;
+        let source = metadata.get("tokenizer.chat_template").map_err(failed)?;
         source.map(Self::new).transpose()
     }
 
@@ -55,7 +56,7 @@ impl ChatTemplate {
         if let Ok(source) = std::fs::read_to_string(folder.join("chat_template.jinja")) {
             return Self::new(&source).map(Some);
         }
-        let config = crate::tokenizer::read_optional_json(&folder.join("tokenizer_config.json"))?;
+        let config = read_optional_json(&folder.join("tokenizer_config.json")).map_err(failed)?;
         let source = match &config["chat_template"] {
             Value::Array(named) => {
                 named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
@@ -165,8 +166,12 @@ impl ChatTemplate {
                 Piece::Text(text) => tokenizer.append_plain(&unmask(text), &mut prompt.tokens),
                 Piece::Added(id) => {
                     let index = prompt.tokens.len();
-                    prompt.boundaries.extend((Some(id) == turn_start && index > 0).then_some(index));
-                    places.extend((Some(id) == placeholder).then_some(index));
+                    if Some(id) == turn_start && index > 0 {
+                        prompt.boundaries.push(index);
+                    }
+                    if Some(id) == placeholder {
+                        places.push(index);
+                    }
                     prompt.tokens.push(id);
                 }
             }
@@ -180,6 +185,10 @@ impl ChatTemplate {
         prompt.pictures = places.into_iter().zip(pictures).collect();
         Ok(prompt)
     }
+}
+
+fn failed(error: crate::Error) -> ChatError {
+    ChatError::Template(error.to_string())
 }
 
 /// Renders a one-line chat with `overrides`, to learn what the template accepts.

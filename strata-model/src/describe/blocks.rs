@@ -220,7 +220,6 @@ impl Describer<'_> {
         let row_width = self.width_key("embedding_length_per_layer_input")?;
         let table_rows = self.find("per_layer_token_embd.weight")?.outputs();
         let table = self.matrix("per_layer_token_embd", row_width, table_rows)?;
-        table.expect_random_access();
         let hash = self.ngram_hash(table_rows as u64)?;
         let (joined, all) = (hash.heads() * row_width, self.architecture.streams() * self.width);
         Ok(Ple {

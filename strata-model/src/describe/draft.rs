@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::{Describer, by_name, hugging_face};
 use crate::error::{Result, ensure, invalid};
-use crate::gguf::{Gguf, model_stem};
+use crate::files::{FileKind, companions};
+use crate::gguf::{Gguf, Metadata};
 use crate::layers::DraftLayer;
 use crate::model::{Architecture, Model};
 
@@ -58,7 +59,7 @@ fn describe(model: &Model, file: &Gguf) -> Result<DraftLayer> {
         model.architecture,
         model.width
     );
-    let tokens = |metadata: &crate::gguf::Metadata| {
+    let tokens = |metadata: &Metadata| {
         metadata.get::<Vec<&str>>("tokenizer.ggml.tokens").map(|tokens| tokens.map(|tokens| tokens.len()))
     };
     if let (Some(theirs), Some(ours)) = (tokens(&file.metadata)?, tokens(model.metadata())?) {
@@ -69,18 +70,8 @@ fn describe(model: &Model, file: &Gguf) -> Result<DraftLayer> {
 
 /// The first fitting `mtp-*.gguf` beside the model, or in a folder `MTP` there or one level up.
 pub(crate) fn find(model: &Model) -> Option<(PathBuf, DraftLayer)> {
-    let path = std::path::absolute(&model.files()[0]).ok()?;
-    let stem = model_stem(&path)?;
-    let folder = path.parent()?;
-    let mut candidates: Vec<_> = [folder.to_owned(), folder.join("MTP"), folder.with_file_name("MTP")]
-        .iter()
-        .flat_map(|folder| folder.read_dir().into_iter().flatten().flatten())
-        .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
-        .filter(|(name, _)| name.starts_with("mtp-") && name.ends_with(".gguf"))
-        .collect();
-    candidates.sort_by_key(|(name, _)| (!name.contains(stem), name.clone()));
     let mut refusal = None;
-    for (_, candidate) in candidates {
+    for candidate in companions(&model.files()[0], FileKind::Draft) {
         match open(model, &candidate) {
             Ok(layer) => return Some((candidate, layer)),
             Err(error) => refusal = refusal.or(Some(error)),

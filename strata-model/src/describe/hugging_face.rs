@@ -8,6 +8,7 @@ use strata_kernels::Format;
 
 use super::Tensors;
 use crate::error::{Error, Result, ensure, invalid};
+use crate::files::read_optional_json;
 use crate::gguf::Metadata;
 use crate::tensor::{MappedFile, Tensor};
 
@@ -96,15 +97,15 @@ pub(super) fn draft(tensors: &[Tensor], index: usize) -> Tensors {
 
 /// A folder's configuration as GGUF metadata.
 pub(crate) fn read_config(folder: &Path) -> Result<Metadata> {
-    let config = read_json(&folder.join("config.json"))?;
+    let config = read_optional_json(&folder.join("config.json"))?;
+    ensure!(config.is_object(), "{} holds no config.json; download the whole model", folder.display());
     let kind = config["model_type"].as_str().unwrap_or("unknown");
     ensure!(kind == "llama", "only llama is read from safetensors, and this model is {kind}; use a GGUF of it");
     let rope = if config["rope_scaling"].is_object() { &config["rope_scaling"] } else { &config["rope_parameters"] };
     let scaling = rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default");
     ensure!(scaling == "default", "RoPE scaling `{scaling}` is not read from safetensors; use a GGUF of the model");
 
-    let generation = folder.join("generation_config.json");
-    let generation = if generation.exists() { read_json(&generation)? } else { Json::Null };
+    let generation = read_optional_json(&folder.join("generation_config.json"))?;
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", "llama");
     for json in [config, generation] {
@@ -118,11 +119,6 @@ pub(crate) fn read_config(folder: &Path) -> Result<Metadata> {
         }
     }
     Ok(metadata)
-}
-
-fn read_json(path: &Path) -> Result<Json> {
-    serde_json::from_slice(&MappedFile::open(path)?.bytes)
-        .map_err(|cause| invalid!("{} is not valid JSON ({cause}); download it again", path.display()))
 }
 
 /// The tensors of some safetensors files, under their own names.

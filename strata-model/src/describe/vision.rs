@@ -6,7 +6,8 @@ use strata_kernels::ops::MAX_PATCH_HEAD_WIDTH;
 
 use super::{Describer, by_name};
 use crate::error::{Result, ensure, invalid};
-use crate::gguf::{Gguf, model_stem};
+use crate::files::{FileKind, companions};
+use crate::gguf::Gguf;
 use crate::model::{Architecture, Model};
 use crate::vision::{Block, LayerNorm, Linear, Vision};
 
@@ -30,14 +31,7 @@ pub(crate) fn open_for(model: &Model, path: &Path) -> Result<Vision> {
 
 /// The first fitting `*mmproj*.gguf` beside the model or one level up.
 pub(crate) fn find(model: &Model) -> Option<Vision> {
-    let path = std::path::absolute(&model.files()[0]).ok()?;
-    let stem = model_stem(&path)?;
-    path.ancestors().skip(1).take(2).find_map(|folder| {
-        let names = folder.read_dir().ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-        let mut names: Vec<_> = names.filter(|name| name.contains("mmproj") && name.ends_with(".gguf")).collect();
-        names.sort_by_key(|name| (!name.contains(stem), name.clone()));
-        names.iter().find_map(|name| open_for(model, &folder.join(name)).ok())
-    })
+    companions(&model.files()[0], FileKind::Tower).iter().find_map(|file| open_for(model, file).ok())
 }
 
 fn describe(file: &Gguf, path: &Path) -> Result<Vision> {

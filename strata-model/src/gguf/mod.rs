@@ -14,6 +14,7 @@ pub use metadata::{FromValue, Metadata, Value};
 pub use writer::Writer;
 
 use crate::error::{Result, ensure};
+use crate::files::FileName;
 use crate::tensor::{MappedFile, Tensor};
 
 const MAGIC: &[u8; 4] = b"GGUF";
@@ -34,7 +35,7 @@ impl Gguf {
     /// Opens a file. If it is a shard, the others are found beside it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let Some((stem, count)) = shard_name(path) else {
+        let Some(FileName { stem, shards: Some(count), .. }) = FileName::of(path) else {
             let gguf = Self::open_one(path)?;
             let count = gguf.metadata.get::<usize>("split.count")?.unwrap_or(1);
             ensure!(
@@ -80,20 +81,6 @@ impl Gguf {
         let (metadata, tensors) = parser::parse(&MappedFile::open(path)?).map_err(|error| error.in_file(path))?;
         Ok(Self { metadata, tensors, paths: vec![path.to_owned()] })
     }
-}
-
-/// The stem and the shard count of a file named like `STEM-00002-of-00003.gguf`.
-pub(crate) fn shard_name(path: &Path) -> Option<(&str, usize)> {
-    let (rest, count) = path.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    let (stem, number) = rest.rsplit_once('-')?;
-    let parse = |digits: &str| digits.parse::<usize>().ok().filter(|_| digits.len() == 5);
-    let (number, count) = (parse(number)?, parse(count)?);
-    (1..=count).contains(&number).then_some((stem, count))
-}
-
-/// A file's name without its ending and any shard number.
-pub(crate) fn model_stem(path: &Path) -> Option<&str> {
-    shard_name(path).map(|(stem, _)| stem).or(path.file_stem()?.to_str())
 }
 
 /// The multiple that tensors' offsets are rounded to.

@@ -10,6 +10,7 @@ use tokenizers::pre_tokenizers::{Digits, Sequence, Split, SplitPattern};
 use tokenizers::{EncodeOptions, RegexPattern, RegexSyntax, SplitDelimiterBehavior};
 
 use super::{Ends, Kind, Tokenizer};
+use crate::files::read_optional_json;
 use crate::gguf::Metadata;
 use crate::{ChatError, Model};
 
@@ -99,12 +100,7 @@ impl Tokenizer {
         if types.len() != texts.len() {
             return Err(unusable(format!("it has {} tokens but {} token types", texts.len(), types.len())));
         }
-        let kinds = types.iter().map(|number| match number {
-            2 | 3 => Kind::Control,
-            4 => Kind::Visible,
-            5 => Kind::Unused,
-            _ => Kind::Ordinary,
-        });
+        let kinds = types.into_iter().map(Kind::from_gguf);
         let spellings: Vec<(&str, Kind)> = texts.into_iter().zip(kinds).collect();
 
         let mut config = BpeConfig::default();
@@ -129,7 +125,8 @@ impl Tokenizer {
 
     /// The tokenizer in a folder's `tokenizer.json`, with the special tokens that its other JSON files name.
     pub fn from_folder(folder: &Path) -> Result<Self, ChatError> {
-        let mut file = read_optional_json(&folder.join("tokenizer.json"))?;
+        let read = |name| read_optional_json(&folder.join(name)).map_err(unusable);
+        let mut file = read("tokenizer.json")?;
         if !file.is_object() {
             return Err(unusable(format!("{} holds no tokenizer.json", folder.display())));
         }
@@ -148,11 +145,8 @@ impl Tokenizer {
         let ordinary = file["model"]["vocab"].as_object().into_iter().flatten();
         let ordinary = ordinary.map(|(text, id)| (id, Some(text.as_str()), Kind::Ordinary));
         let added = added.as_array().into_iter().flatten().map(|token| {
-            (
-                &token["id"],
-                token["content"].as_str(),
-                if token["special"] == true { Kind::Control } else { Kind::Visible },
-            )
+            let kind = if token["special"] == true { Kind::Control } else { Kind::Visible };
+            (&token["id"], token["content"].as_str(), kind)
         });
         let mut spellings = Vec::new();
         for (id, text, kind) in ordinary.chain(added) {
@@ -163,12 +157,12 @@ impl Tokenizer {
             spellings[id as usize] = (text, kind);
         }
 
-        let config = read_optional_json(&folder.join("tokenizer_config.json"))?;
+        let config = read("tokenizer_config.json")?;
         let named = |key: &str| {
             let text = config[key].as_str().or(config[key]["content"].as_str())?;
             spellings.iter().position(|&(own, _)| own == text).map(|id| id as u32)
         };
-        let generation = read_optional_json(&folder.join("generation_config.json"))?;
+        let generation = read("generation_config.json")?;
         let listed = &generation["eos_token_id"];
         let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
         let listed = listed.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
@@ -178,15 +172,6 @@ impl Tokenizer {
             eos: named("eos_token").into_iter().chain(listed).collect(),
         };
         Self::new(bpe, &spellings, ends)
-    }
-}
-
-/// A JSON file, or null if there is no such file.
-pub(crate) fn read_optional_json(path: &Path) -> Result<Value, ChatError> {
-    match std::fs::read(path) {
-        Ok(bytes) => serde_json::from_slice(&bytes).map_err(|error| unusable(format!("{}: {error}", path.display()))),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Value::Null),
-        Err(error) => Err(unusable(format!("{}: {error}", path.display()))),
     }
 }
 

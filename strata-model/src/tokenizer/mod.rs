@@ -14,14 +14,13 @@ use tokenizers::EncodeOptions;
 
 use crate::ChatError;
 pub use detokenizer::Detokenizer;
-pub(crate) use load::read_optional_json;
 use recent::RecentTexts;
 
 /// Tokens that end a turn or a text in the common chat formats, whatever the file names as its one end token.
 const END_TOKENS: [&str; 6] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+pub(crate) enum Kind {
     Ordinary,
     /// Markup that a reader never sees, such as `<|im_start|>`.
     Control,
@@ -29,6 +28,18 @@ enum Kind {
     Visible,
     /// Padding of the vocabulary, which the model was never trained to emit.
     Unused,
+}
+
+impl Kind {
+    /// An entry of `tokenizer.ggml.token_type`.
+    pub fn from_gguf(number: u32) -> Self {
+        match number {
+            2 | 3 => Self::Control,
+            4 => Self::Visible,
+            5 => Self::Unused,
+            _ => Self::Ordinary,
+        }
+    }
 }
 
 /// A stretch of text without added tokens, or one added token.
@@ -100,7 +111,7 @@ impl Tokenizer {
         })
     }
 
-    /// Encodes `text`, reading added tokens in it as those tokens. For raw prompts; no BOS is added.
+    /// Encodes `text`, reading added tokens in it as those tokens. No BOS is added.
     pub fn encode(&self, text: &str) -> Vec<u32> {
         let mut ids = Vec::new();
         for piece in self.pieces(text) {
@@ -110,6 +121,11 @@ impl Tokenizer {
             }
         }
         ids
+    }
+
+    /// A raw prompt's tokens: the BOS, if the model wants one, and then [`Self::encode`]'s.
+    pub fn encode_prompt(&self, text: &str) -> Vec<u32> {
+        self.bos().into_iter().chain(self.encode(text)).collect()
     }
 
     /// Encodes `text` with ordinary tokens only: a typed `<|im_end|>` stays ten characters.

@@ -51,7 +51,7 @@ impl Frontend {
                 ));
             }
             Input::Chat(chat) => return Ok(self.template()?.prompt(&self.tokenizer, chat)?),
-            Input::Text(text) => self.tokenizer.bos().into_iter().chain(self.tokenizer.encode(text)).collect(),
+            Input::Text(text) => self.tokenizer.encode_prompt(text),
             Input::Tokens(tokens) => tokens.clone(),
         };
         Ok(Prompt { tokens, ..Prompt::default() })

@@ -56,7 +56,7 @@ impl Protocol for ChatCompletions {
         let alternatives = body.at("top_logprobs").or_default()?;
         let request = Request {
             tool_choice,
-            json_schema: openai::schema(&body.at("response_format"))?,
+            json_schema: settings::schema(&body.at("response_format"))?,
             logprobs: body.at("logprobs").or_default::<bool>()?.then_some(alternatives),
             ..settings::request(body, chat.into())?
         };

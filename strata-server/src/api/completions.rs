@@ -15,8 +15,10 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 pub(super) struct Completions {
     include_usage: bool,
     wants_logprobs: bool,
-    /// How many tokens' log probabilities have been streamed, and how many characters those tokens have.
-    sent: (usize, usize),
+    /// How many tokens' log probabilities have been streamed.
+    logprobs_sent: usize,
+    /// How many characters those tokens have.
+    characters_sent: usize,
 }
 
 impl Protocol for Completions {
@@ -28,7 +30,7 @@ impl Protocol for Completions {
         body.at("suffix").refuse("", "write the model's fill-in-the-middle tokens into the prompt instead")?;
         body.at("best_of").refuse(1, "one reply is made for each request")?;
         let mut request = Request {
-            json_schema: openai::schema(&body.at("response_format"))?,
+            json_schema: settings::schema(&body.at("response_format"))?,
             logprobs: body.at("logprobs").optional()?,
             ..settings::request(body, input(&body.at("prompt"))?)?
         };
@@ -36,7 +38,10 @@ impl Protocol for Completions {
             request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
         }
         let include_usage = body.at("stream_options").at("include_usage").or_default()?;
-        Ok((Self { include_usage, wants_logprobs: request.logprobs.is_some(), sent: (0, 0) }, request))
+        Ok((
+            Self { include_usage, wants_logprobs: request.logprobs.is_some(), logprobs_sent: 0, characters_sent: 0 },
+            request,
+        ))
     }
 
     fn events(&mut self, reply: &Reply, step: Step) -> Vec<Value> {
@@ -46,7 +51,7 @@ impl Protocol for Completions {
             _ => return Vec::new(),
         };
         let (chunk, characters) = self.completion(reply, text, finish);
-        self.sent = (reply.logprobs.len(), characters);
+        (self.logprobs_sent, self.characters_sent) = (reply.logprobs.len(), characters);
         match finish {
             Some(finish) => openai::final_chunks(chunk, finish, self.include_usage),
             None => vec![chunk],
@@ -61,7 +66,7 @@ impl Protocol for Completions {
 impl Completions {
     /// `text` with the log probabilities not yet sent, and the offset at which their tokens end.
     fn completion(&self, reply: &Reply, text: &str, finish: Option<&Finish>) -> (Value, usize) {
-        let (unsent, mut offset) = (&reply.logprobs[self.sent.0..], self.sent.1);
+        let (unsent, mut offset) = (&reply.logprobs[self.logprobs_sent..], self.characters_sent);
         let (mut tokens, mut chosen, mut top, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for entry in unsent {
             let spell = |token| reply.tokenizer.decode(&[token]);

@@ -5,8 +5,8 @@ use strata_model::{Part, Role};
 use strata_runtime::{Finish, FinishReason, Request, Usage};
 
 use super::history::{History, arguments, part, parts};
+use super::settings;
 use super::toolbox::Toolbox;
-use super::{openai, settings};
 use crate::body::Field;
 use crate::error::{Dialect, Result};
 use crate::reply::{Block, Kind, Reply, Step};
@@ -37,7 +37,7 @@ impl Protocol for Messages {
         let request = Request {
             tool_choice,
             parallel_tool_calls: !choice.at("disable_parallel_tool_use").or_default::<bool>()?,
-            json_schema: openai::schema(&body.at("output_config").at("format").or(body.at("output_format")))?,
+            json_schema: settings::schema(&body.at("output_config").at("format").or(body.at("output_format")))?,
             ..settings::request(body, chat.into())?
         };
         Ok((Self, request))

@@ -4,24 +4,11 @@ use serde_json::{Value, json};
 use strata_model::Tokenizer;
 use strata_runtime::{Finish, FinishReason, TokenLogprobs};
 
-use crate::body::Field;
-use crate::error::Result;
+use crate::metrics::seconds_per_output_token;
 use crate::reply::Reply;
 
 /// What OpenAI reports for an impossible token, as JSON has no infinity.
 const LEAST_LOGPROB: f32 = -9999.0;
-
-/// The schema that a `response_format` asks for.
-pub(super) fn schema(format: &Field) -> Result<Option<Value>> {
-    let schema = format.at("json_schema").at("schema").or(format.at("schema"));
-    match format.kind() {
-        _ if format.value.is_null() => Ok(None),
-        "text" => Ok(None),
-        "json_object" => Ok(Some(schema.optional()?.unwrap_or_else(|| json!({"type": "object"})))),
-        "json_schema" => schema.required().map(Some),
-        _ => Err(format.at("type").error("expected text, json_object or json_schema")),
-    }
-}
 
 /// The envelope of a completion or of one of its chunks.
 pub(super) fn envelope(reply: &Reply, id_prefix: &str, object: &str, choices: Value) -> Value {
@@ -62,7 +49,7 @@ pub(super) fn with_timings(mut completion: Value, finish: &Finish) -> Value {
         "prompt_per_second": finish.prompt_rate(),
         "predicted_n": usage.output_tokens,
         "predicted_ms": predicted_ms,
-        "predicted_per_token_ms": predicted_ms / (usage.output_tokens.max(2) - 1) as f64,
+        "predicted_per_token_ms": seconds_per_output_token(finish) * 1e3,
         "predicted_per_second": finish.generation_rate(),
         "draft_n": usage.drafts_offered,
         "draft_n_accepted": usage.drafts_accepted,

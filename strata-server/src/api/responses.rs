@@ -44,21 +44,15 @@ impl Protocol for Responses {
         let alternatives = body.at("top_logprobs").or_default()?;
         let request = Request {
             tool_choice,
-            json_schema: openai::schema(&body.at("text").at("format"))?,
+            json_schema: settings::schema(&body.at("text").at("format"))?,
             logprobs: included.contains(&"message.output_text.logprobs").then_some(alternatives),
             ..settings::request(body, chat.into())?
         };
-        let mut echo = json!({
-            "tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "text": {"format": {"type": "text"}},
-            "metadata": {}, "instructions": null, "max_output_tokens": null, "reasoning": null, "temperature": null,
-            "top_p": null,
-        });
-        for (name, value) in echo.as_object_mut().into_iter().flatten().filter(|(name, _)| !body.value[name].is_null())
-        {
-            value.clone_from(&body.value[name]);
-        }
         let seals_reasoning = included.contains(&"reasoning.encrypted_content");
-        Ok((Self { toolbox, echo, seals_reasoning, events_sent: 0, logprobs_sent: 0, input_sent: 0 }, request))
+        Ok((
+            Self { toolbox, echo: echo(body), seals_reasoning, events_sent: 0, logprobs_sent: 0, input_sent: 0 },
+            request,
+        ))
     }
 
     fn events(&mut self, reply: &Reply, step: Step) -> Vec<Value> {
@@ -100,6 +94,21 @@ impl Protocol for Responses {
     }
 }
 
+/// The settings that a response repeats: the request's, or else the API's defaults.
+fn echo(body: &Field) -> Value {
+    let mut echo = json!({
+        "tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "text": {"format": {"type": "text"}},
+        "metadata": {}, "instructions": null, "max_output_tokens": null, "reasoning": null, "temperature": null,
+        "top_p": null,
+    });
+    for (name, value) in echo.as_object_mut().into_iter().flatten() {
+        if !body.value[name].is_null() {
+            value.clone_from(&body.value[name]);
+        }
+    }
+    echo
+}
+
 fn read_input(body: &Field, toolbox: &Toolbox) -> Result<Vec<Message>> {
     let mut history = History::default();
     history.instruct(&body.at("instructions"))?;
@@ -134,7 +143,8 @@ fn read_reasoning(item: &Field) -> Result<String> {
         return Ok(text);
     }
     let text = |name| parts(&item.at(name)).map(|parts| Message::with_parts(Role::Assistant, parts).text());
-    Some(text("content")?).filter(|text| !text.is_empty()).map_or_else(|| text("summary"), Ok)
+    let content = text("content")?;
+    if content.is_empty() { text("summary") } else { Ok(content) }
 }
 
 impl Responses {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::{Value, json};
 use strata_model::{Chat, Message, Tool};
 use strata_runtime::{Input, Request, SamplingOptions};
 
@@ -36,6 +37,18 @@ pub(super) fn chat(body: &Field, messages: Vec<Message>, tools: Vec<Tool>, think
     let mut variables: serde_json::Map<_, _> = variables.or_default()?;
     variables.retain(|name, _| name != "reasoning_effort" && name != "enable_thinking");
     Ok(Chat { messages, tools, thinking, effort, variables })
+}
+
+/// The schema that a `response_format` asks for.
+pub(super) fn schema(format: &Field) -> Result<Option<Value>> {
+    let schema = format.at("json_schema").at("schema").or(format.at("schema"));
+    match format.kind() {
+        _ if format.value.is_null() => Ok(None),
+        "text" => Ok(None),
+        "json_object" => Ok(Some(schema.optional()?.unwrap_or_else(|| json!({"type": "object"})))),
+        "json_schema" => schema.required().map(Some),
+        _ => Err(format.at("type").error("expected text, json_object or json_schema")),
+    }
 }
 
 /// A count for which -1 means no limit.
