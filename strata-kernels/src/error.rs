@@ -32,7 +32,7 @@ pub enum Error {
     OutOfMemory { memory: &'static str, bytes: usize },
     #[error("could not start the CPU threads: {0}. Ask for fewer with `--threads`")]
     Threads(String),
-    #[error("the CPU threads that compute experts {0}. Load the model again; on a busy machine, lower `--threads`")]
+    #[error("the CPU threads that compute experts {0}")]
     HostExperts(&'static str),
     #[error("CUDA could not launch `{op}` (runtime error {code})")]
     Launch { op: &'static str, code: i32 },

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use strata_kernels::Format;
 
-use crate::ngram::NgramHash;
+use crate::ngram::{NgramHash, NgramTable};
 use crate::pack::Blobs;
 use crate::tensor::Tensor;
 
@@ -189,7 +189,7 @@ pub struct Ple {
     /// Which rows of the table a token takes.
     pub hash: NgramHash,
     /// The embedding table.
-    pub table: Tensor,
+    pub table: NgramTable,
     /// From a token's joined rows to a key for each stream.
     pub key: Tensor,
     /// From a token's joined rows to the value.

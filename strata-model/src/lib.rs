@@ -22,7 +22,7 @@ pub use chat::{Chat, ChatError, ChatTemplate, Message, Part, Prompt, Role, Tool,
 pub use error::{Error, Result};
 pub use files::{FileKind, FileName};
 pub use model::{Architecture, Draft, Model, RecommendedSampling};
-pub use ngram::NgramHash;
+pub use ngram::{NgramHash, NgramTable};
 pub use pack::Blobs;
 pub use picture::Pixels;
 pub use reply::{Delta, ReplyOptions, ReplyParser};

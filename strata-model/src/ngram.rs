@@ -1,4 +1,50 @@
-//! Which rows of the n-gram table a token takes.
+//! The n-gram table, and which of its rows a token takes.
+
+use strata_kernels::Format;
+
+use crate::error::Result;
+use crate::pack;
+use crate::tensor::Tensor;
+
+pub(crate) const TABLE: &str = "per_layer_token_embd";
+
+/// An embedding table that is too large to load, and is read from its file a row at a time.
+#[derive(Clone, Debug)]
+pub struct NgramTable {
+    /// The rows as the file has them. In a pack, each ends with a checksum.
+    pub(crate) stored: Tensor,
+    pub(crate) has_checksums: bool,
+    pub(crate) format: Format,
+    pub(crate) width: usize,
+}
+
+impl NgramTable {
+    /// The values in a row.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Its size in the file.
+    pub fn bytes(&self) -> usize {
+        self.stored.bytes()
+    }
+
+    /// Asks the system to start reading a row, so that many rows cost one wait.
+    pub fn prefetch_row(&self, row: usize) {
+        self.stored.prefetch_row(row);
+    }
+
+    /// Reads and decodes a row. Damage in a pack is an error.
+    pub fn read_row(&self, row: usize, values: &mut [f32]) -> Result<()> {
+        let mut bytes = vec![0; self.stored.row_bytes()];
+        self.stored.read_rows(row..row + 1, &mut bytes)?;
+        if self.has_checksums {
+            pack::check_row::<{ pack::TABLE_CHECKSUM_BYTES }>(&self.stored, "row", row, &bytes)?;
+        }
+        self.format.decode(&bytes[..self.format.row_bytes(self.width)], values);
+        Ok(())
+    }
+}
 
 /// Hashes each token with the one and the two before it, into one table row a head.
 #[derive(Clone, Debug)]

@@ -1,8 +1,8 @@
 //! Pack files: a model whose routed experts are stored as the kernels read them, so that they can be mapped.
 //!
 //! A pack file is one GGUF. Each layer's three stacks of experts give way to one tensor with a *blob* in each row,
-//! and everything else is copied. A blob ends with its own checksum, and one more covers the metadata and the other
-//! tensors, but for the n-gram table, which is never read whole.
+//! and everything else is copied. Each blob and each row of the n-gram table ends with its own checksum, which is
+//! checked when it is read. One more covers the metadata and the other tensors.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -16,12 +16,18 @@ use crate::error::{Result, ensure};
 use crate::gguf::{Metadata, Writer};
 use crate::layers::{Ffn, Moe, Routed, Swiglu};
 use crate::model::Model;
+use crate::ngram;
 use crate::tensor::Tensor;
 
 /// Changes whenever the layout of a strip or of a blob does.
 const VERSION: u32 = 1;
 const VERSION_KEY: &str = "strata.pack.version";
 const CHECKSUM_KEY: &str = "strata.pack.checksum";
+pub(crate) const TABLE_FORMAT_KEY: &str = "strata.pack.table_format";
+const BLOBS: &str = "ffn_packed_exps.weight";
+const BLOB_CHECKSUM_BYTES: usize = 4;
+/// A row of the table has only 90 bytes, so four would make it over 4% larger.
+pub(crate) const TABLE_CHECKSUM_BYTES: usize = 2;
 const ALIGNMENT: usize = 256;
 const DAMAGED: &str = "the pack is damaged; make it again with `strata pack`";
 
@@ -35,7 +41,7 @@ impl Moe {
             end = offset + pack::packed_bytes(format, inputs, outputs);
             ExpertMatrix { offset: offset as u32, format, strip_bytes: pack::strip_bytes(format, inputs) as u32 }
         });
-        (ExpertShape { width, hidden, gate, up, down }, (end + size_of::<u32>()).next_multiple_of(ALIGNMENT))
+        (ExpertShape { width, hidden, gate, up, down }, (end + BLOB_CHECKSUM_BYTES).next_multiple_of(ALIGNMENT))
     }
 }
 
@@ -57,27 +63,40 @@ impl Blobs {
 
     /// Checks an expert's blob against its checksum.
     pub fn check(&self, expert: usize, blob: &[u8]) -> Result<()> {
-        let (contents, stored) = blob.split_at(blob.len() - size_of::<u32>());
-        let is_sound = blob_checksum(self.0.name(), expert, contents) == stored;
-        ensure!(
-            is_sound,
-            "{}: expert {expert} of {} fails its checksum, so {DAMAGED}",
-            self.0.path().display(),
-            self.0.name()
-        );
-        Ok(())
+        check_row::<BLOB_CHECKSUM_BYTES>(&self.0, "expert", expert, blob)
     }
 }
 
-fn blob_checksum(tensor: &str, expert: usize, contents: &[u8]) -> [u8; 4] {
+/// The checksum of a row but for its last `N` bytes, which hold it. It covers where the row belongs, too.
+fn row_checksum<const N: usize>(tensor: &str, index: usize, row: &[u8]) -> [u8; N] {
     let mut hasher = crc32fast::Hasher::new();
-    [tensor.as_bytes(), &(expert as u32).to_le_bytes(), contents].iter().for_each(|bytes| hasher.update(bytes));
-    hasher.finalize().to_le_bytes()
+    [tensor.as_bytes(), &(index as u32).to_le_bytes(), &row[..row.len() - N]]
+        .iter()
+        .for_each(|bytes| hasher.update(bytes));
+    let checksum = hasher.finalize().to_le_bytes();
+    std::array::from_fn(|byte| checksum[byte])
+}
+
+fn seal_row<const N: usize>(tensor: &str, index: usize, row: &mut [u8]) {
+    let (checksum, start) = (row_checksum::<N>(tensor, index, row), row.len() - N);
+    row[start..].copy_from_slice(&checksum);
+}
+
+pub(crate) fn check_row<const N: usize>(tensor: &Tensor, noun: &str, index: usize, row: &[u8]) -> Result<()> {
+    let (name, path) = (tensor.name(), tensor.path().display());
+    let is_sound = row.ends_with(&row_checksum::<N>(name, index, row));
+    ensure!(is_sound, "{path}: {noun} {index} of {name} fails its checksum, so {DAMAGED}");
+    Ok(())
+}
+
+/// The length of a row of the n-gram table with its checksum. GGUF has no type for plain bytes, so it is listed as F16.
+pub(crate) fn table_row_halves(format: Format, width: usize) -> usize {
+    (format.row_bytes(width) + TABLE_CHECKSUM_BYTES).div_ceil(size_of::<u16>())
 }
 
 /// The name of a layer's blobs, and of the key that lists their three formats.
 pub(crate) fn blob_names(prefix: &str) -> (String, String) {
-    (format!("{prefix}ffn_packed_exps.weight"), format!("strata.pack.{prefix}formats"))
+    (format!("{prefix}{BLOBS}"), format!("strata.pack.{prefix}formats"))
 }
 
 pub(crate) fn check_version(metadata: &Metadata) -> Result<()> {
@@ -94,9 +113,8 @@ fn checksum<'a>(metadata: &Metadata, tensors: impl Iterator<Item = &'a Tensor>) 
     const PIECE_BYTES: usize = 1 << 20;
     let mut hasher = crc32fast::Hasher::new();
     metadata.iter().filter(|(key, _)| *key != CHECKSUM_KEY).for_each(|(key, value)| hasher.update(&value.encode(key)));
-    for tensor in
-        tensors.filter(|tensor| !tensor.name().contains("_exps") && !tensor.name().starts_with("per_layer_token"))
-    {
+    let has_row_checksums = |tensor: &Tensor| tensor.name().ends_with(BLOBS) || tensor.name().starts_with(ngram::TABLE);
+    for tensor in tensors.filter(|tensor| !has_row_checksums(tensor)) {
         let (rows, step) = (tensor.outputs(), PIECE_BYTES.div_ceil(tensor.row_bytes()));
         let pieces = (0..rows).into_par_iter().step_by(step).map_init(Vec::new, |bytes, first| {
             bytes.resize(step.min(rows - first) * tensor.row_bytes(), 0);
@@ -114,7 +132,7 @@ impl Model {
         matches!(self.metadata().get::<u32>(VERSION_KEY), Ok(Some(_)))
     }
 
-    /// If this is a pack, checks all of it but the blobs, which are checked as they are read.
+    /// If this is a pack, checks all of it but the blobs and the n-gram table, which are checked as they are read.
     pub fn check_pack(&self) -> Result<()> {
         let stored = self.metadata().get::<u32>(CHECKSUM_KEY)?;
         let is_sound = !self.is_pack() || stored == Some(checksum(self.metadata(), self.tensors().iter())?);
@@ -139,7 +157,9 @@ impl Model {
                 [&stacks.gate, &stacks.up, &stacks.down].iter().any(|own| own.name() == tensor.name())
             })
         };
-        let copied: Vec<_> = self.tensors().iter().filter(|tensor| !is_packed(tensor)).collect();
+        let table = self.ple().map(|ple| &ple.table.stored);
+        let copied: Vec<_> =
+            self.tensors().iter().filter(|&tensor| !is_packed(tensor) && Some(tensor) != table).collect();
 
         let mut metadata = Metadata::default();
         (self.metadata().iter().filter(|(key, _)| !key.starts_with("split.")))
@@ -150,17 +170,27 @@ impl Model {
         layers
             .iter()
             .for_each(|((_, key), moe, _)| metadata.set(key, moe.formats.map(|format| format as u32).to_vec()));
+        table.iter().for_each(|table| metadata.set(TABLE_FORMAT_KEY, table.format() as u32));
         metadata.set(CHECKSUM_KEY, checksum(&metadata, copied.iter().copied())?);
 
         let packed_bytes: usize = layers.iter().map(|(_, moe, _)| moe.count * moe.blob_layout().1).sum();
-        let (done, total) =
-            (AtomicUsize::new(0), packed_bytes + copied.iter().map(|tensor| tensor.bytes()).sum::<usize>());
+        let (done, total) = (
+            AtomicUsize::new(0),
+            packed_bytes + copied.iter().chain(&table).map(|tensor| tensor.bytes()).sum::<usize>(),
+        );
         let advance = |bytes: usize| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
         let mut writer = Writer::new(metadata);
         for tensor in copied {
             writer.tensor(tensor.name(), tensor.format(), tensor.shape(), move |row, bytes| {
                 bytes.copy_from_slice(tensor.stored(row * tensor.row_bytes(), bytes.len()));
                 advance(bytes.len());
+            });
+        }
+        if let Some(table) = table {
+            let halves = table_row_halves(table.format(), table.inputs());
+            writer.tensor(table.name(), Format::F16, &[halves, table.outputs()], move |first, rows| {
+                fill_table(table, first, rows);
+                advance(rows.len() / (halves * size_of::<u16>()) * table.row_bytes());
             });
         }
         for ((name, _), moe, stacks) in &layers {
@@ -188,6 +218,16 @@ fn fill_blob(name: &str, stacks: &Swiglu, shape: ExpertShape, expert: usize, blo
         let target = &mut blob[place.offset as usize..][..bytes];
         pack::pack(place.format, matrix.inputs(), 0..matrix.outputs(), |row| matrix.row(row), target);
     }
-    let (contents, checksum) = blob.split_at_mut(blob.len() - size_of::<u32>());
-    checksum.copy_from_slice(&blob_checksum(name, expert, contents));
+    seal_row::<BLOB_CHECKSUM_BYTES>(name, expert, blob);
+}
+
+/// Fills rows of the pack's n-gram table, from `first` on.
+fn fill_table(table: &Tensor, first: usize, rows: &mut [u8]) {
+    let row_bytes = table.row_bytes();
+    let rows = rows.chunks_mut(table_row_halves(table.format(), table.inputs()) * size_of::<u16>());
+    let sources = table.stored(first * row_bytes, rows.len() * row_bytes).chunks(row_bytes);
+    for (index, (row, source)) in (first..).zip(rows.zip(sources)) {
+        row[..row_bytes].copy_from_slice(source);
+        seal_row::<TABLE_CHECKSUM_BYTES>(table.name(), index, row);
+    }
 }

@@ -7,7 +7,7 @@ use super::Describer;
 use crate::error::{Result, ensure, invalid};
 use crate::layers::{Attention, Ffn, Gdn, HyperConnection, Indexer, Layer, Mixer, Moe, Ple, Read, Routed, Swiglu};
 use crate::model::Architecture;
-use crate::ngram::NgramHash;
+use crate::ngram::{self, NgramHash, NgramTable};
 use crate::pack::{self, Blobs};
 
 const GDN_HEAD_WIDTH: usize = 128;
@@ -217,11 +217,9 @@ impl Describer<'_> {
         ensure!(self.architecture.streams() > 1, "n-gram embeddings need hyper-connections; convert the model again");
         let dilation = self.fixed("ple.ngram_size", NGRAM_TOKENS)?;
         let taps = self.fixed("ple.conv_kernel", CONV_TAPS)?;
-        let row_width = self.width_key("embedding_length_per_layer_input")?;
-        let table_rows = self.find("per_layer_token_embd.weight")?.outputs();
-        let table = self.matrix("per_layer_token_embd", row_width, table_rows)?;
-        let hash = self.ngram_hash(table_rows as u64)?;
-        let (joined, all) = (hash.heads() * row_width, self.architecture.streams() * self.width);
+        let table = self.ngram_table()?;
+        let hash = self.ngram_hash(table.stored.outputs() as u64)?;
+        let (joined, all) = (hash.heads() * table.width, self.architecture.streams() * self.width);
         Ok(Ple {
             hash,
             table,
@@ -233,6 +231,22 @@ impl Describer<'_> {
             conv: self.vector(&format!("{prefix}ple_conv1d.weight"), &[taps, all])?,
             dilation,
         })
+    }
+
+    fn ngram_table(&self) -> Result<NgramTable> {
+        let width = self.width_key("embedding_length_per_layer_input")?;
+        let rows = self.find(&format!("{}.weight", ngram::TABLE))?.outputs();
+        let Some(id) = self.metadata.get(pack::TABLE_FORMAT_KEY)? else {
+            let stored = self.matrix(ngram::TABLE, width, rows)?;
+            return Ok(NgramTable { format: stored.format(), stored, has_checksums: false, width });
+        };
+        let misfit = || invalid!("the n-gram table does not fit the model's sizes; make the pack again");
+        let format =
+            Format::from_id(id).filter(|format| width.is_multiple_of(format.block_weights())).ok_or_else(misfit)?;
+        let stored = self.matrix(ngram::TABLE, pack::table_row_halves(format, width), rows)?;
+        (stored.format() == Format::F16)
+            .then_some(NgramTable { stored, has_checksums: true, format, width })
+            .ok_or_else(misfit)
     }
 
     fn ngram_hash(&self, table_rows: u64) -> Result<NgramHash> {

@@ -33,6 +33,9 @@ pub enum RunnerError {
     TokenOutOfRange { token: u32, vocabulary: usize },
     #[error("no memory is left for sequences: drop or park another one first")]
     NoSequenceMemory,
+    /// It spoils the window's sequences, but the runner can go on.
+    #[error("{0}. Try again; if it recurs, free some RAM or lower --threads")]
+    Interrupted(String),
     /// The caller broke a rule of the method that it called.
     #[error("{0}")]
     Misuse(&'static str),

@@ -9,12 +9,15 @@ use strata_kernels::{Buffer, Device, ops};
 use strata_model::layers::{Ffn, Moe, Routed};
 use strata_model::{Blobs, Model};
 
-use super::error::Result;
+use super::error::{Result, RunnerError};
 use super::image::Image;
 use super::tiers::{Cache, Supply};
 
 /// Layers start on pages of their own, so that each can be pinned alone.
 const LAYER_ALIGNMENT: usize = 64 << 10;
+
+/// A prompt's kernel keeps a scale for each 64 inputs of 64 rows in half of Turing's 64 KiB of shared memory.
+const TURING_WIDTH: usize = 8192;
 
 /// The routed experts of every layer.
 #[derive(Default)]
@@ -43,6 +46,10 @@ pub(super) struct LayerExperts {
 impl LayerExperts {
     pub fn bytes(&self) -> usize {
         self.count * self.blob_bytes
+    }
+
+    pub fn is_quantised(&self) -> bool {
+        [self.shape.gate, self.shape.up, self.shape.down].iter().all(|matrix| !matrix.format.is_float())
     }
 
     /// The first blob, given the buffer that the image was loaded into.
@@ -97,6 +104,21 @@ impl Experts {
         });
     }
 
+    /// Refuses experts that a GPU of this compute capability could not run.
+    pub fn check_width(&self, architecture: u32) -> Result<()> {
+        let widths = self
+            .layers
+            .iter()
+            .filter(|layer| layer.is_quantised())
+            .map(|layer| layer.shape.width.max(layer.shape.hidden));
+        match widths.max() {
+            Some(width) if width > TURING_WIDTH && architecture < 80 => Err(RunnerError::Unsupported(format!(
+                "its experts are {width} wide, and a Turing GPU takes {TURING_WIDTH} at most; pass `--device cpu`"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// The memory that they take, which leaves out any that are mapped.
     pub fn bytes(&self) -> usize {
         self.layers.last().map_or(0, |layer| layer.copied.end)
@@ -132,5 +154,20 @@ impl Experts {
         (op.gate, op.up, op.down) = (shape.gate, shape.up, shape.down);
         op.blobs = super::base_of(&self.table).cast::<*const u8>().wrapping_add(first);
         self.cache.as_ref()?.supply(index, op, supply)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_turing_refuses_very_wide_experts() {
+        let model = Model::open(strata_tests::fixture("mini-next/mini-next-q8_0.gguf")).unwrap();
+        let mut experts = Experts::plan(&model, false);
+        for (width, architecture, fits) in [(8192, 75, true), (8256, 75, false), (8256, 86, true)] {
+            experts.layers[1].shape.width = width;
+            assert_eq!(experts.check_width(architecture).is_ok(), fits, "{width} on sm_{architecture}");
+        }
     }
 }

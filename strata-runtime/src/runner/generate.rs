@@ -129,11 +129,12 @@ impl Runner {
         self.send_table(&mut table)?;
         let sequence_bytes = self.fit_cache()?;
         let _awake = match &mut self.program.experts.cache {
-            Some(cache) => cache.leave_free(sequence_bytes).map(|()| cache.begin_window())?,
+            Some(cache) => cache.leave_free(sequence_bytes).and_then(|()| cache.begin_window())?,
             None => None,
         };
 
         let [opening, body, draft_cache, draft] = self.stages(count, runs.len(), depth);
+        runs.iter_mut().for_each(|run| run.sequence.is_spoiled = true);
         self.launch(opening)?;
         self.send_ngrams(&table.trigrams, self.workspace.frame(&self.program))?;
         self.launch(body)?;
@@ -267,6 +268,7 @@ fn settle(run: &mut Run, results: &Results, first: usize, drafts: &[u32; MAX_RUN
     let right = run.tokens[1..].iter().zip(samples).take_while(|(guess, sample)| run.keep_all || guess == sample);
     let kept = 1 + right.count();
 
+    run.sequence.is_spoiled = false;
     let cursor = &mut run.sequence.cursor;
     cursor.answer_start.get_or_insert(cursor.length + 1);
     cursor.push(&run.tokens[..kept]);

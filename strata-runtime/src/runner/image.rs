@@ -142,11 +142,8 @@ impl Image {
         share_out(&self.batches(RAM_BATCH_BYTES), |batch, rows| {
             let Range { start, end } = span(batch);
             // SAFETY: the buffer is in host memory, and each batch has its own range and one thread.
-            fill(
-                batch,
-                unsafe { std::slice::from_raw_parts_mut(buffer.range(start, end - start), end - start) },
-                rows,
-            )?;
+            let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.range(start, end - start), end - start) };
+            fill(batch, bytes, rows)?;
             progress(end - start);
             Ok(())
         })

@@ -119,6 +119,7 @@ impl Runner {
             activation_bytes: device.activation_bytes(),
             model,
         };
+        device.gpu().map_or(Ok(()), |gpu| program.experts.check_width(gpu.architecture))?;
         if let Some(tokens) = options.gpu_context {
             program.layout.keep_near(pages_for(tokens));
         }
@@ -225,8 +226,7 @@ impl Runner {
 
     /// Waits for the work that [`Self::read`] has left running.
     pub fn synchronize(&self) -> Result<()> {
-        self.device.synchronize()?;
-        self.program.experts.cache.as_ref().map_or(Ok(()), Cache::check)
+        Ok(self.device.synchronize()?)
     }
 
     fn check_tokens(&self, tokens: &[u32]) -> Result<()> {

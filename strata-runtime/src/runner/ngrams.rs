@@ -66,21 +66,18 @@ impl Gatherer {
         let table = &ple.table;
         let rows: Vec<_> =
             trigrams.iter().flat_map(|trigram| ple.hash.rows(&trigram.tokens[3 - trigram.count..])).collect();
-        let mut bytes = vec![0; rows.len() * table.row_bytes()];
+        let mut values = vec![0.0; rows.len() * table.width()];
         let (was_cold, mut stalled, mut prefetched) = (self.cold.load(Ordering::Relaxed), false, false);
-        for (index, bytes) in bytes.chunks_mut(table.row_bytes()).enumerate() {
+        for (index, values) in values.chunks_mut(table.width()).enumerate() {
             if (was_cold || stalled) && !prefetched {
                 rows[index..].iter().for_each(|&row| table.prefetch_row(row));
                 prefetched = true;
             }
             let start = Instant::now();
-            table.read_rows(rows[index]..rows[index] + 1, bytes)?;
+            table.read_row(rows[index], values)?;
             stalled |= start.elapsed() > STALL;
         }
         self.cold.store(stalled, Ordering::Relaxed);
-
-        let mut values = vec![0.0; rows.len() * table.inputs()];
-        table.format().decode(&bytes, &mut values);
         device.encode_activations(&values, output);
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::options::Size;
 use super::pages::PageStage;
 use super::recorder::Listing;
 use super::staging::put;
-use super::tiers::{Loan, Stream, Supply};
+use super::tiers::{Cache, Loan, Stream, Supply};
 use super::{Runner, Sequence, measure};
 
 /// A picture's rows, which replace the embeddings of as many placeholder tokens in a prompt.
@@ -145,7 +145,8 @@ impl Runner {
             feeds.pages = Some(pages);
         }
         let cache = self.program.experts.cache.as_mut().filter(|_| feeds.experts.is_none());
-        let awake = cache.and_then(|cache| cache.begin_window());
+        let awake = cache.map_or(Ok(None), Cache::begin_window)?;
+        sequence.is_spoiled = true;
         self.run(&chunk.opening, &scratch, &mut feeds)?;
         let trigrams: Vec<_> = Trigram::each(&sequence.cursor.recent, &tokens[start..end]).collect();
         self.send_ngrams(&trigrams, chunk.frame)?;
@@ -157,9 +158,10 @@ impl Runner {
             on_logits.iter_mut().for_each(|each| logits.chunks(self.info.vocabulary).for_each(each));
         }
         self.run(&chunk.draft_cache, &scratch, &mut feeds)?;
-        if awake.is_some() {
-            self.synchronize()?;
+        if let (Some(_), Some(cache)) = (awake, &mut self.program.experts.cache) {
+            cache.end_window()?;
         }
+        sequence.is_spoiled = false;
         sequence.cursor.push(&tokens[start..end]);
         sequence.cursor.position = next_position;
         Ok(())

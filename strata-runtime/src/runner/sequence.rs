@@ -21,6 +21,8 @@ pub struct Sequence {
     pages: Vec<Arc<Paired<PageMemory, HostBytes>>>,
     /// How many of the pages the device's table lists.
     listed: usize,
+    /// Set while a window changes its state, and so for good if that window fails.
+    pub(super) is_spoiled: bool,
 }
 
 /// A copy of a sequence in RAM. Copies of one conversation share their full pages.
@@ -131,7 +133,7 @@ impl Runner {
 
     /// Makes room for `tokens` in all, or for the whole context if that is less. False if memory is short for now.
     pub fn reserve(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<bool> {
-        self.check_owner(sequence)?;
+        self.check_sequence(sequence)?;
         let tokens = tokens.min(self.info.context);
         let pages = (sequence.pages.len()..pages_for(tokens)).map(|index| self.lease_page(index, tokens).transpose());
         let Some(pages) = pages.collect::<Option<Result<Vec<_>>>>().transpose()? else { return Ok(false) };
@@ -148,7 +150,7 @@ impl Runner {
 
     /// Copies a sequence on the device, unless memory is short for now.
     pub fn fork(&mut self, sequence: &Sequence) -> Result<Option<Sequence>> {
-        self.check_owner(sequence)?;
+        self.check_sequence(sequence)?;
         let Some(mut fork) = self.empty_sequence(sequence.cursor.clone())? else { return Ok(None) };
         fork.pages.extend_from_slice(&sequence.pages[..sequence.cursor.full_pages()]);
         if fork.capacity() < sequence.len() {
@@ -164,7 +166,7 @@ impl Runner {
 
     /// Copies a sequence to RAM.
     pub fn park(&mut self, sequence: &Sequence) -> Result<Parked> {
-        self.check_owner(sequence)?;
+        self.check_sequence(sequence)?;
         let layout = &self.program.layout;
         let mut pages = Vec::new();
         for (index, page) in sequence.pages[..pages_for(sequence.len())].iter().enumerate() {
@@ -271,8 +273,9 @@ impl Runner {
         Ok(())
     }
 
-    fn check_owner(&self, sequence: &Sequence) -> Result<()> {
-        require(self.pool.owns(&sequence.head), "the sequence belongs to another runner")
+    fn check_sequence(&self, sequence: &Sequence) -> Result<()> {
+        require(self.pool.owns(&sequence.head), "the sequence belongs to another runner")?;
+        require(!sequence.is_spoiled, "the sequence was in a window that failed: drop it")
     }
 
     /// The blocks that a sequence of `tokens` is entitled to: its own, and those of two forks.
@@ -308,7 +311,7 @@ impl Runner {
         let used = if cursor.length == 0 { 0 } else { layout.used_head_bytes(cursor.length) };
         // SAFETY: the range lies in the head, which is this sequence's alone.
         unsafe { self.device.clear(head.at(used), layout.page_table_offset(context) - used) }?;
-        Ok(Some(Sequence { cursor, head, pages: Vec::new(), listed: 0 }))
+        Ok(Some(Sequence { cursor, head, pages: Vec::new(), listed: 0, is_spoiled: false }))
     }
 
     /// Joins parts of a sequence's memory, given by address and size.

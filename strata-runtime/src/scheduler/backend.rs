@@ -8,7 +8,8 @@ use crate::runner::{Outcome, Parked, Picture, Run, Runner, RunnerError, Sequence
 
 pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
 
-/// The methods are those of [`Runner`]. `None` and `false` mean that memory is short; an error is a fault.
+/// The methods are those of [`Runner`]. `None` and `false` mean that memory is short; an error other than
+/// [`RunnerError::Interrupted`] is a fault.
 pub(crate) trait Backend {
     type Sequence;
     type Parked;

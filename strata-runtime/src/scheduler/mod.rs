@@ -25,7 +25,7 @@ use stream::{State, Stream};
 
 use crate::drafting::{Policy, Shape};
 use crate::prompt::Prompt;
-use crate::runner::Run;
+use crate::runner::{Run, RunnerError};
 use crate::{Error, Stats};
 
 /// The windows that follow a slice of a prompt with more to come. After a prompt's last slice there is one.
@@ -226,7 +226,10 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             stream.fail(error.into());
             return Ok(());
         }
-        let end = self.backend.read(&mut sequence, &stream.job.prompt.tokens, end, &stream.pictures)?;
+        let end = match self.backend.read(&mut sequence, &stream.job.prompt.tokens, end, &stream.pictures) {
+            Ok(end) => end,
+            Err(error) => return interrupt([stream], error),
+        };
         stream.pictures.retain(|picture| end < picture.end());
         stream.length = end;
         if end == mark.length {
@@ -299,7 +302,10 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         if runs.is_empty() {
             return Ok(());
         }
-        let outcomes = self.backend.generate(&mut runs, plan.steps)?;
+        let outcomes = match self.backend.generate(&mut runs, plan.steps) {
+            Ok(outcomes) => outcomes,
+            Err(error) => return interrupt(streams, error),
+        };
 
         if !std::mem::take(&mut self.just_read) {
             let drafts = inputs.iter().map(|(tokens, _)| tokens.len() - 1).sum();
@@ -326,7 +332,10 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             // A picture still to be read means that the request's own checkpoint has gone, and is not worth the tower.
             let is_text = history.pictures.last().is_none_or(|picture| picture.end() <= cached);
             if length > cached && is_text && self.cache.reserve(self.backend, &mut sequence, length)? {
-                let length = self.backend.read(&mut sequence, &history.tokens, length, &[])?;
+                let length = match self.backend.read(&mut sequence, &history.tokens, length, &[]) {
+                    Err(RunnerError::Interrupted(_)) => return Ok(true),
+                    reached => reached?,
+                };
                 self.cache.save(self.backend, &sequence, &history, Mark { length, shared: false })?;
                 self.just_read = true;
                 if (length..last).contains(&self.cache.cached_length(&history)) {
@@ -336,4 +345,15 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         }
         Ok(true)
     }
+}
+
+/// Fails the requests of a window that was interrupted, and passes any other error on. No checkpoint is spoiled, since
+/// one is saved only after its chunk has gone well.
+fn interrupt<'a, B: Backend + 'a>(
+    streams: impl IntoIterator<Item = &'a mut Stream<B>>,
+    error: RunnerError,
+) -> Result<()> {
+    let RunnerError::Interrupted(reason) = error else { return Err(error) };
+    streams.into_iter().for_each(|stream| stream.fail(RunnerError::Interrupted(reason.clone()).into()));
+    Ok(())
 }

@@ -82,6 +82,24 @@ fn damage_and_other_versions_are_refused() {
 }
 
 #[test]
+fn damage_to_the_ngram_table_is_found_when_a_row_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, model) = (write_pack(&fixture(QWEN4EXP), folder.path()), Model::open(fixture(QWEN4EXP)).unwrap());
+    let row = model.ple().unwrap().hash.rows(&[5, 6, 7]).last().unwrap();
+    let table = model.tensors().iter().find(|tensor| tensor.name() == "per_layer_token_embd.weight").unwrap();
+    let mut bytes = std::fs::read(&path).unwrap();
+    let offset = bytes.windows(table.row_bytes()).position(|bytes| bytes == table.row(row)).unwrap();
+    bytes[offset] ^= 2;
+    std::fs::write(&path, bytes).unwrap();
+
+    let mut runner = load_path(&path, DeviceChoice::Cpu);
+    let mut sequence = open(&mut runner);
+    let message = runner.read(&mut sequence, &[5, 6, 7], 3, &[]).unwrap_err().to_string();
+    assert!(message.contains(&format!("row {row} of {} fails its checksum", table.name())), "{message}");
+    assert!(runner.fork(&sequence).is_err_and(|error| error.to_string().contains("a window that failed")));
+}
+
+#[test]
 fn a_pack_appears_only_when_it_is_whole() {
     let (folder, model) = (tempfile::tempdir().unwrap(), Model::open(fixture(QWEN4EXP)).unwrap());
     let (path, files) = (folder.path().join("packed.gguf"), || folder.path().read_dir().unwrap().count());

@@ -97,17 +97,47 @@ impl Crew {
             is_dismissed: false.into(),
         });
         let mut crew = Self { shared, threads: Vec::new() };
-        for index in 0..crew.shared.thread_count {
-            let shared = crew.shared.clone();
+        crew.spawn()?;
+        Ok(crew)
+    }
+
+    fn spawn(&mut self) -> Result<()> {
+        for index in 0..self.shared.thread_count {
+            let shared = self.shared.clone();
             let serve = move || {
                 if catch_unwind(AssertUnwindSafe(|| shared.serve(index == 0))).is_err() {
                     shared.has_panicked.store(true, Ordering::Release);
                 }
             };
             let thread = thread::Builder::new().name(format!("strata-expert-{index}")).spawn(serve);
-            crew.threads.push(thread.map_err(|error| Error::Threads(error.to_string()))?);
+            self.threads.push(thread.map_err(|error| Error::Threads(error.to_string()))?);
         }
-        Ok(crew)
+        Ok(())
+    }
+
+    /// Ends the threads, and waits for them. Requests then go unanswered.
+    pub fn dismiss(&mut self) {
+        self.shared.is_dismissed.store(true, Ordering::Release);
+        for thread in self.threads.drain(..) {
+            thread.thread().unpark();
+            // A panic has been caught and reported already.
+            let _ = thread.join();
+        }
+    }
+
+    /// Forgets a failure and any request that was left, and starts new threads on the same [`Self::tiers`].
+    ///
+    /// # Safety
+    /// No work that may ask for experts can be running.
+    pub unsafe fn restart(&mut self) -> Result<()> {
+        self.dismiss();
+        let shared = &self.shared;
+        for word in [shared.request(), shared.answer(), shared.timed_out(), &shared.jobs_begun] {
+            word.store(0, Ordering::Release);
+        }
+        shared.has_panicked.store(false, Ordering::Release);
+        shared.is_dismissed.store(false, Ordering::Release);
+        self.spawn()
     }
 
     /// The fields of [`Tiers`] that are in host memory.
@@ -128,12 +158,12 @@ impl Crew {
         Awake(self.shared.clone())
     }
 
-    /// Whether every request so far was answered. If not, the results of its window and all later ones are wrong.
+    /// Whether every request so far was answered. If not, results are wrong from then until a [`Self::restart`].
     pub fn check(&self) -> Result<()> {
         if self.shared.has_panicked.load(Ordering::Acquire) {
             return Err(Error::HostExperts("have panicked"));
         }
-        match self.shared.word(std::mem::offset_of!(Mailbox, timed_out)).load(Ordering::Acquire) {
+        match self.shared.timed_out().load(Ordering::Acquire) {
             0 => Ok(()),
             _ => Err(Error::HostExperts("did not answer within a second")),
         }
@@ -165,12 +195,7 @@ impl Crew {
 
 impl Drop for Crew {
     fn drop(&mut self) {
-        self.shared.is_dismissed.store(true, Ordering::Release);
-        for thread in self.threads.drain(..) {
-            thread.thread().unpark();
-            // A panic has been caught and reported already.
-            let _ = thread.join();
-        }
+        self.dismiss();
     }
 }
 
@@ -186,6 +211,10 @@ impl Shared {
 
     fn answer(&self) -> &AtomicU32 {
         self.word(std::mem::offset_of!(Mailbox, answer))
+    }
+
+    fn timed_out(&self) -> &AtomicU32 {
+        self.word(std::mem::offset_of!(Mailbox, timed_out))
     }
 
     fn is_running(&self) -> bool {

@@ -195,11 +195,14 @@ fn cuda_gives_up_on_a_host_that_does_not_answer() {
 }
 
 #[test]
-fn a_panicking_worker_is_reported() {
+fn a_panicking_worker_is_reported_and_replaced() {
     let mut tiered = Tiered::new(&Rig::cpu());
     // SAFETY: nothing else asks this crew for anything.
     let mut ask = |experts: &[u16]| unsafe { tiered.crew.time(0, experts) };
     ask(&[1, 2]).unwrap();
     assert!(ask(&[1, 999]).unwrap_err().to_string().contains("have panicked"));
     assert!(tiered.crew.check().is_err());
+    // SAFETY: as above.
+    unsafe { tiered.crew.restart().and_then(|()| tiered.crew.time(0, &[1, 2])) }.unwrap();
+    tiered.crew.check().unwrap();
 }

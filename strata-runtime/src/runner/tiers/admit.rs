@@ -21,26 +21,18 @@ impl Cache {
         let mut owners: Vec<u32> = self.owners.read(0, self.ranks * self.layers.len())?;
         let uses: Vec<[u32; 2]> = self.uses.read(0, self.uses.bytes() / size_of::<ExpertUse>())?;
         let mut uses: Vec<_> = uses.into_iter().map(|[last, host_runs]| ExpertUse { last, host_runs }).collect();
+        let mut transfers = Vec::new();
         for (index, layer) in self.layers.iter().enumerate().filter(|&(index, _)| !self.home.is_pinned(index)) {
             let count = layer.experts.count;
             let slots: Vec<_> = owners.iter().skip(index).step_by(self.layers.len()).take(count).copied().collect();
             let uses = &mut uses[layer.experts.first + index..][..=count];
             for (expert, rank) in admissions(uses, &slots) {
-                self.copy_to_slot(index, expert, rank)?;
+                transfers.push(self.transfer(index, self.slot(index, rank), expert..expert + 1));
                 (owners[rank * self.layers.len() + index], uses[expert].host_runs) = (expert as u32 + 1, 0);
             }
         }
         self.uses.write(0, &uses)?;
-        Ok(self.owners.write(0, &owners)?)
-    }
-
-    /// Queues the copy of an expert to its layer's slot in one of the cache's ranks.
-    pub(super) fn copy_to_slot(&self, index: usize, expert: usize, rank: usize) -> Result<()> {
-        let (layer, bytes) = (&self.layers[index], self.layers[index].experts.blob_bytes);
-        assert!(expert < layer.experts.count && rank < self.ranks);
-        let slot = self.arena.range(rank * self.shape.rank_bytes + layer.slot_offset, bytes);
-        // SAFETY: both are within memory that lives as long as the cache, and only this queue uses the slot.
-        Ok(unsafe { self.device.copy(slot, self.home.blobs(index).wrapping_add(expert * bytes), bytes) }?)
+        self.fill_slots(&transfers, &owners)
     }
 }
 

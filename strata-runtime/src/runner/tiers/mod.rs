@@ -11,11 +11,13 @@
 
 mod admit;
 mod home;
+mod link;
 mod profile;
 mod rates;
 mod stream;
 
 use std::mem::offset_of;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -26,7 +28,7 @@ use strata_kernels::ops::{self, ExpertUse, MAX_HOST_ROWS, Place, TierCounts, Tie
 use strata_kernels::{Buffer, Device};
 
 use self::home::Home;
-use self::stream::Link;
+use self::link::{Link, Transfer};
 pub(super) use self::stream::Stream;
 use super::error::{Result, RunnerError};
 use super::experts::{Experts, LayerExperts};
@@ -117,7 +119,7 @@ pub(super) struct Cache {
     windows: usize,
     /// Where to save the owners in the end.
     profile: Option<PathBuf>,
-    /// As of the last generated window.
+    /// As of the last window.
     pub counts: TierCounts,
     /// The host's copy of `owners`, until a window changes them.
     known_owners: Option<Vec<u32>>,
@@ -250,6 +252,30 @@ impl Cache {
         }
     }
 
+    /// Where in the arena a layer has its slot of one of the cache's ranks.
+    fn slot(&self, index: usize, rank: usize) -> usize {
+        assert!(rank < self.ranks);
+        rank * self.shape.rank_bytes + self.layers[index].slot_offset
+    }
+
+    /// The copy of some of a layer's experts to a place in the arena.
+    fn transfer(&self, index: usize, place: usize, experts: Range<usize>) -> Transfer {
+        let LayerExperts { count, blob_bytes, .. } = self.layers[index].experts;
+        assert!(experts.end <= count);
+        let (source, bytes) =
+            (self.home.blobs(index).wrapping_add(experts.start * blob_bytes), experts.len() * blob_bytes);
+        Transfer { target: self.arena.range(place, bytes), source, bytes, is_pinned: self.home.is_pinned(index) }
+    }
+
+    /// Copies experts to slots between windows, and records who owns each slot then.
+    fn fill_slots(&mut self, transfers: &[Transfer], owners: &[u32]) -> Result<()> {
+        self.device.synchronize()?;
+        // SAFETY: no window is running, and none is queued before the copies have ended.
+        unsafe { self.link.send(transfers) }?;
+        self.link.queue.synchronize()?;
+        Ok(self.owners.write(0, owners)?)
+    }
+
     /// Gives the cache all of the arena but `bytes` at its top, and forgets what it had there.
     pub fn leave_free(&mut self, bytes: usize) -> Result<()> {
         let ranks = ((self.arena.bytes() - bytes) / self.shape.rank_bytes).min(self.shape.most_ranks);
@@ -300,20 +326,25 @@ impl Cache {
     }
 
     /// Call it before queueing a window that is supplied on demand, and keep the result until that has ended.
-    pub fn begin_window(&mut self) -> Option<Awake> {
+    pub fn begin_window(&mut self) -> Result<Option<Awake>> {
+        if self.crew.check().is_err() {
+            // Waits for the device, too.
+            self.plan.write(offset_of!(TierPlan, gave_up), &[0_u32])?;
+            // SAFETY: no work is running.
+            unsafe { self.crew.restart() }?;
+        }
         self.known_owners = None;
-        self.layers.iter().any(|layer| layer.host_time > 0).then(|| self.crew.wake())
+        Ok(self.layers.iter().any(|layer| layer.host_time > 0).then(|| self.crew.wake()))
     }
 
-    /// Call it once a generated window has ended.
+    /// Waits for a window that was supplied on demand. An error means that its results are wrong.
     pub fn end_window(&mut self) -> Result<()> {
         let counts: Vec<u64> = self.plan.read(offset_of!(TierPlan, counts), 3)?;
         self.counts = TierCounts { cached: counts[0], fetched: counts[1], on_host: counts[2] };
+        self.crew.check().map_err(|failure| RunnerError::Interrupted(failure.to_string()))?;
         self.admit_unpinned()
     }
-
-    /// Whether the host has answered every request so far.
-    pub fn check(&self) -> Result<()> {
-        Ok(self.crew.check()?)
-    }
 }
+
+#[cfg(test)]
+mod tests;

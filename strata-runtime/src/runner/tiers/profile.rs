@@ -47,14 +47,14 @@ impl Cache {
             }
         };
         self.leave_free(0)?;
-        let mut owners = vec![0; self.ranks * counts.len()];
+        let (mut owners, mut transfers) = (vec![0; self.ranks * counts.len()], Vec::new());
         for (index, experts) in layers.into_iter().enumerate() {
             for (rank, expert) in experts.into_iter().take(self.ranks).enumerate() {
-                self.copy_to_slot(index, expert, rank)?;
+                transfers.push(self.transfer(index, self.slot(index, rank), expert..expert + 1));
                 owners[rank * counts.len() + index] = expert as u32 + 1;
             }
         }
-        Ok(self.owners.write(0, &owners)?)
+        self.fill_slots(&transfers, &owners)
     }
 
     fn save_profile(&self, path: &Path) -> Result<(), Box<dyn std::error::Error>> {

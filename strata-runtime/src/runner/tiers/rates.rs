@@ -18,8 +18,7 @@ impl Cache {
             if self.home.is_pinned(index) {
                 self.layers[index].fetch_time = nanoseconds(link_seconds_a_byte * experts.blob_bytes as f64);
             }
-            if [experts.shape.gate, experts.shape.up, experts.shape.down].iter().all(|matrix| !matrix.format.is_float())
-            {
+            if experts.is_quantised() {
                 let (batch, mut best) = (experts.active.min(4), f64::MAX);
                 for attempt in 0..TRIES {
                     let chosen: Vec<_> =

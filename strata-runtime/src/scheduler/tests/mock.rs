@@ -75,6 +75,10 @@ pub(super) struct Mock {
     pub capacity: usize,
     pub steps: Vec<Step>,
     pub broken: bool,
+    /// Interrupts the next chunk or window.
+    pub stalls: bool,
+    /// The most tokens in a chunk, if memory is short.
+    pub longest_chunk: Option<usize>,
     on_device: Rc<Cell<usize>>,
     on_host: Rc<Cell<usize>>,
 }
@@ -89,6 +93,14 @@ impl Mock {
         let fits = self.on_device.get() + more <= self.capacity;
         units.extend((0..if fits { more } else { 0 }).map(|_| Unit::new(&self.on_device)));
         fits
+    }
+
+    fn check_stall<'a>(&mut self, sequences: impl IntoIterator<Item = &'a mut Sequence>) -> Result<()> {
+        if std::mem::take(&mut self.stalls) {
+            sequences.into_iter().for_each(|sequence| sequence.state ^= 1);
+            return Err(RunnerError::Interrupted("a stall".into()));
+        }
+        Ok(())
     }
 
     fn copy(&self, from: &Sequence, shared_pages: usize) -> Option<Sequence> {
@@ -131,6 +143,8 @@ impl Backend for Mock {
 
     fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, _: &[Picture]) -> Result<usize> {
         assert!(sequence.length < end && end < tokens.len() && end <= (sequence.units.len() - 1) * PAGE);
+        self.check_stall([&mut *sequence])?;
+        let end = self.longest_chunk.map_or(end, |tokens| end.min(sequence.length + tokens));
         self.steps.push(Step::Read(end - sequence.length));
         let tokens = &tokens[sequence.length..end];
         sequence.state = tokens.iter().fold(sequence.state, |state, &token| mix(state, token, false));
@@ -142,6 +156,7 @@ impl Backend for Mock {
         if self.broken {
             return Err(RunnerError::Misuse("the device is gone"));
         }
+        self.check_stall(runs.iter_mut().map(|run| &mut *run.sequence))?;
         assert!(runs.iter().map(|run| run.tokens.len()).sum::<usize>() <= 128);
         self.steps.push(Step::Window { runs: runs.len() });
         let outcomes = runs.iter_mut().map(|Run { sequence, tokens: rows, .. }| {

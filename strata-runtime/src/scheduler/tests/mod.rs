@@ -213,6 +213,37 @@ fn a_cancelled_request_stops_at_once_and_its_retry_resumes() {
 }
 
 #[test]
+fn a_stall_fails_only_the_requests_in_its_window() {
+    let tokens = text(1, 1201);
+    // Three chunks, each ending in a checkpoint, and then windows.
+    for (steps, cached) in [0, 512, 1024, 1200, 1200].into_iter().enumerate() {
+        let mut mock = Mock::new(AMPLE);
+        let mut scheduler = Scheduler::on(&mut mock, Limits { parallel: 1, ..LIMITS });
+        let [stalled, waiting] = [(); 2].map(|()| scheduler.ask(prompt(&tokens, &[]), 50));
+        scheduler.take_steps(steps);
+        scheduler.backend.stalls = true;
+        scheduler.drain();
+        let last = stalled.updates.try_iter().last();
+        assert!(matches!(last, Some(Update::Failed(Error::Runner(RunnerError::Interrupted(_))))));
+        assert_eq!(waiting.check(), cached);
+
+        scheduler.remember(prompt(&text(2, 50), &[]));
+        scheduler.backend.stalls = true;
+        scheduler.drain();
+        assert_eq!(scheduler.serve(&text(2, 50), &[]), 0);
+    }
+}
+
+#[test]
+fn chunks_that_the_device_cuts_short_leave_no_remnants() {
+    let mut mock = Mock::new(AMPLE);
+    mock.longest_chunk = Some(500);
+    let mut scheduler = Scheduler::on(&mut mock, Limits { cache_bytes: 0, ..LIMITS });
+    scheduler.serve(&text(1, 1201), &[]);
+    assert_eq!(scheduler.reads(), [500, 500, 200]);
+}
+
+#[test]
 fn a_device_fault_ends_the_scheduler() {
     let mut mock = Mock::new(AMPLE);
     mock.broken = true;
