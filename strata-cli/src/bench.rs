@@ -22,7 +22,7 @@ pub struct Args {
     /// Time decode windows at these depths
     #[arg(long, value_name = "N,..", value_delimiter = ',')]
     depths: Vec<usize>,
-    /// The rows in those windows
+    /// The rows in those windows: up to 8 of one sequence, or one of each of more
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1,4,8")]
     rows: Vec<usize>,
     /// Reach a depth by copying a short prompt's cache, not by reading a long one
@@ -54,7 +54,8 @@ pub fn run(args: Args) -> Result<()> {
     }
 
     let (mut measurements, mut printed) = (Vec::new(), Ok(()));
-    bench::run(&mut runner, &plan, |measurement| {
+    let peaks = runner.peaks()?;
+    bench::run(&mut runner, &plan, &peaks, |measurement| {
         if args.json {
             note!("{measurement}");
             measurements.push(measurement.clone());

@@ -12,6 +12,7 @@ mod gpu;
 mod memory;
 pub mod ops;
 pub mod pack;
+mod peaks;
 pub mod platform;
 
 pub use cpu::matmul;
@@ -21,6 +22,7 @@ pub use error::{Error, Result};
 pub use format::UnknownFormat;
 pub use memory::Buffer;
 pub use ops::{Format, Op};
+pub use peaks::Peaks;
 
 /// Whether this build holds CUDA code, which it does if nvcc was found.
 pub const HAS_CUDA: bool = cfg!(has_cuda);

@@ -10,14 +10,16 @@ pub fn twin(sh: &Shell, arguments: &[impl AsRef<OsStr>]) -> Result<()> {
     Ok(cmd!(sh, "cargo run --package strata-twin -- {arguments...}").quiet().run()?)
 }
 
-pub fn run(here: &Shell, root: &Shell, model: Option<PathBuf>, arguments: &[String]) -> Result<()> {
-    let default = root.current_dir().join("target/twin");
-    if model.is_none() && !default.exists() {
-        let partial = default.with_extension("partial");
-        twin(root, &[&partial])?;
-        std::fs::rename(partial, &default)?;
-    }
-    let model = model.unwrap_or(default);
-    cmd!(root, "cargo bench --workspace --bench *").run()?;
-    Ok(cmd!(here, "cargo run --release --package strata-cli -- bench --model {model} {arguments...}").run()?)
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to write the models; best a RAM disk
+    scratch: PathBuf,
+    /// Passed on to the table
+    #[arg(last = true)]
+    arguments: Vec<String>,
+}
+
+pub fn run(here: &Shell, root: &Shell, Args { scratch, arguments }: &Args) -> Result<()> {
+    let strata = crate::cargo::strata(root, "dev")?;
+    Ok(cmd!(here, "cargo run --package strata-table -- {strata} {scratch} {arguments...}").run()?)
 }

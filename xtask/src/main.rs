@@ -38,15 +38,8 @@ enum Chore {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Run the kernel benchmarks, then `strata bench`
-    Bench {
-        /// The model to time [default: the twin, written to target/twin the first time (43 GB)]
-        #[arg(short, long)]
-        model: Option<PathBuf>,
-        /// Passed on to `strata bench`
-        #[arg(last = true)]
-        arguments: Vec<String>,
-    },
+    /// Measure the published figures
+    Bench(bench::Args),
     /// Test the server with the official SDKs and a browser (needs Python and Chromium)
     Clients {
         /// Passed on to pytest
@@ -73,7 +66,7 @@ fn main() -> Result<()> {
         Chore::GpuTests { pack: false } => gpu_tests::run(&root),
         Chore::GpuTests { pack: true } => gpu_tests::pack(&root),
         Chore::Twin { arguments } => bench::twin(&here, &arguments),
-        Chore::Bench { model, arguments } => bench::run(&here, &root, model, &arguments),
+        Chore::Bench(args) => bench::run(&here, &root, &args),
         Chore::Clients { arguments } => ci::test_clients(&root, &cargo::strata(&root, "dev")?, &arguments),
         Chore::Windows => windows::check(&root),
         Chore::Ci => ci::run(&root),

@@ -118,7 +118,8 @@ fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {
     let cure = "Without AVX2 the CPU is slow. In a virtual machine, pass the host's CPU type through.";
     report.problem_if(best == InstructionSet::PORTABLE, cure);
 
-    let (total, available, rate) = (gibibytes(machine.ram), gibibytes(machine.available_ram), rates::ram(threads));
+    let (total, available, rate) =
+        (gibibytes(machine.ram), gibibytes(machine.available_ram), Device::cpu(threads)?.peaks()?.bytes);
     fact("RAM", format_args!("{total}, {available} available; measured at {:.1} GB/s", rate / 1e9))?;
     // A few threads cannot use all of the RAM's rate.
     let cure = "The RAM is slow. Fill both memory channels, and turn XMP or EXPO on in the firmware.";

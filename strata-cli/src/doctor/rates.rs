@@ -1,33 +1,17 @@
-//! Quick measurements of the RAM, the link to the GPU and the disk. Rates are in bytes a second.
+//! Quick measurements of the link to the GPU and the disk. Rates are in bytes a second.
 
-use std::hint::black_box;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
-use std::thread;
 use std::time::Instant;
 
 use strata_kernels::{Device, platform};
 
-/// More than the caches of a desktop CPU.
-const RAM_BYTES: usize = 512 << 20;
 const TRANSFER_BYTES: usize = 128 << 20;
 const RANDOM_READS: u32 = 64;
 
 fn seconds<E>(work: impl FnOnce() -> Result<(), E>) -> Result<f64, E> {
     let started = Instant::now();
     work().map(|()| started.elapsed().as_secs_f64())
-}
-
-pub fn ram(threads: usize) -> f64 {
-    let words = vec![1u64; RAM_BYTES / 8];
-    let passes = 4;
-    let started = Instant::now();
-    thread::scope(|scope| {
-        for part in words.chunks(words.len().div_ceil(threads)) {
-            scope.spawn(move || (0..passes).map(|_| black_box(black_box(part).iter().fold(0, |a, b| a ^ b))).max());
-        }
-    });
-    (passes * RAM_BYTES) as f64 / started.elapsed().as_secs_f64()
 }
 
 pub fn link(device: &Device) -> strata_kernels::Result<f64> {

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::runner::TierCounts;
 
-/// One result. A `share` is of the GPU's peak, from 0 to 1, and is absent on the CPU.
+/// One result. A `share`, from 0 to 1, is the time of the least [`Work`](crate::runner::Work) over the time taken.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Measurement {
@@ -18,10 +18,10 @@ pub enum Measurement {
         milliseconds: f64,
         /// Its length over that time.
         tokens_per_second: f64,
-        /// Its products with the weights, against the tensor cores' f16 rate.
-        share: Option<f64>,
+        /// Its share of the hardware's limit.
+        share: f64,
     },
-    /// A window of one sequence, with the host's step, the head and sampling.
+    /// A window, with the host's step, the head and sampling.
     Window {
         /// Its rows.
         rows: usize,
@@ -33,8 +33,8 @@ pub enum Measurement {
         draft_steps: usize,
         /// The median time.
         milliseconds: f64,
-        /// The bytes that one row must read, against the memory's rate.
-        share: Option<f64>,
+        /// Its share of the hardware's limit.
+        share: f64,
     },
     /// Greedy replies, counted from the last stream's first token to the first stream's last.
     Generation {
@@ -52,8 +52,8 @@ pub enum Measurement {
         drafts_accepted: u64,
         /// Where experts were found, if they are cached.
         experts: Option<ExpertShares>,
-        /// The bytes that one row must read, for every window, against the memory's rate.
-        share: Option<f64>,
+        /// The share of the hardware's limit, counting one row's work for every window.
+        share: f64,
     },
     /// Where the time of one window or chunk goes. Operations are timed one by one, so they do not overlap.
     Profile {
@@ -98,22 +98,20 @@ pub struct Operation {
 
 impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut line = |subject: String, figures: String, share: &Option<f64>, limit: &str| {
-            let share = share.map_or(String::new(), |share| format!("  {:3.0}% of {limit}", 100.0 * share));
-            write!(f, "{subject:<46}{figures}{share}")
+        let mut line = |subject: String, figures: String, share: &f64| {
+            write!(f, "{subject:<46}{figures}  {:3.0}% of the limit", 100.0 * share)
         };
         match self {
             Self::Prompt { tokens, milliseconds, tokens_per_second, share } => line(
                 format!("prompt of {tokens}"),
                 format!("{milliseconds:10.2} ms {tokens_per_second:8.0} tokens/s"),
                 share,
-                "tensor peak",
             ),
             Self::Window { rows, depth, sampled, draft_steps, milliseconds, share } => {
                 let sampled = if *sampled { ", sampled" } else { "" };
                 let drafts = if *draft_steps > 0 { format!(", {draft_steps} draft steps") } else { String::new() };
                 let subject = format!("window of {rows} at {depth}{sampled}{drafts}");
-                line(subject, format!("{milliseconds:10.3} ms"), share, "memory peak")
+                line(subject, format!("{milliseconds:10.3} ms"), share)
             }
             Self::Generation {
                 streams,
@@ -127,7 +125,7 @@ impl fmt::Display for Measurement {
             } => {
                 let drafts = if *drafts { format!("{drafts_accepted}/{drafts_offered}") } else { "no".into() };
                 let subject = format!("{streams} generating at {depth}, {drafts} drafts");
-                line(subject, format!("{tokens_per_second:10.1} tokens/s"), share, "memory peak")?;
+                line(subject, format!("{tokens_per_second:10.1} tokens/s"), share)?;
                 let Some(shares) = experts else { return Ok(()) };
                 let [cached, fetched, on_host] =
                     [shares.cached, shares.fetched, shares.on_host].map(|share| 100.0 * share);

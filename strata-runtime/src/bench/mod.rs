@@ -10,13 +10,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use measurement::{ExpertShares, Measurement, Operation};
-use strata_kernels::ops::ROW_TILE;
+use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 
 use crate::drafting::Drafter;
 use crate::engine::prepare::{Defaults, invalid};
 use crate::event::rate;
 use crate::prompt::Prompt;
-use crate::runner::{Run, Runner, RunnerError, Sampling, Sequence};
+use crate::runner::{Peaks, Run, Runner, RunnerError, Sampling, Sequence, Work};
 use crate::scheduler::{Job, Limits, Scheduler, SharedStats, Tokens, Update};
 use crate::{EngineOptions, Error, Result, SamplingOptions, Stats};
 
@@ -24,9 +24,8 @@ use crate::{EngineOptions, Error, Result, SamplingOptions, Stats};
 const FIRST_ID: usize = 1000;
 /// The ids below stand for single bytes.
 const BYTE_IDS: usize = 256;
-/// A measurement is repeated until it has this many times, or has used up [`PATIENCE`].
+/// A measurement is repeated until it has this many times, or has used up the plan's patience.
 const REPEATS: usize = 21;
-const PATIENCE: Duration = Duration::from_millis(400);
 /// The tokens that a sequence needs beyond a depth to time windows there.
 const WINDOW_ROOM: usize = (REPEATS + 3) * ROW_TILE as usize;
 /// The tokens that are really read when a depth is filled by copying.
@@ -39,7 +38,7 @@ pub struct Plan {
     pub prompts: Vec<usize>,
     /// The depths at which to time windows. At the least of them, sampling and the draft layer are timed too.
     pub depths: Vec<usize>,
-    /// The rows in those windows, from 1 to 8.
+    /// The rows in those windows. Up to 8 are of one sequence; more are of as many sequences.
     pub rows: Vec<usize>,
     /// Reaches a depth by copying the cache of a short prompt, which is far quicker than reading a long one.
     pub synthetic: bool,
@@ -53,6 +52,8 @@ pub struct Plan {
     pub spec: usize,
     /// Also profiles each window, and the last chunk of each prompt.
     pub profile: bool,
+    /// The time after which a measurement is no longer repeated.
+    pub patience: Duration,
 }
 
 impl Plan {
@@ -72,6 +73,7 @@ impl Plan {
             together: if is_gpu { reply(1024, 256) } else { reply(32, 64) },
             spec: ROW_TILE as usize,
             profile: false,
+            patience: Duration::from_millis(400),
         }
     }
 
@@ -91,18 +93,18 @@ impl Plan {
         if self.prompts.contains(&0) || replies().any(|(prompt, reply)| prompt == 0 || reply < 2) {
             return Err(invalid("a prompt to time needs one token, and a reply two"));
         }
-        if !self.rows.iter().all(|rows| (1..=ROW_TILE as usize).contains(rows)) {
-            return Err(invalid(format!("a window holds 1 to {ROW_TILE} rows of one sequence")));
+        if !self.rows.iter().all(|rows| (1..=MAX_GENERATED_ROWS as usize).contains(rows)) {
+            return Err(invalid(format!("a window holds 1 to {MAX_GENERATED_ROWS} rows")));
         }
         self.streams.iter().try_for_each(|&streams| options(streams, self.spec).check())
     }
 }
 
-/// Carries out a plan, and gives `report` each result as it comes.
-pub fn run(runner: &mut Runner, plan: &Plan, mut report: impl FnMut(&Measurement)) -> Result<()> {
+/// Carries out a plan, and gives `report` each result as it comes. Shares are of `peaks`: see [`Runner::peaks`].
+pub fn run(runner: &mut Runner, plan: &Plan, peaks: &Peaks, mut report: impl FnMut(&Measurement)) -> Result<()> {
     plan.check(runner.info().context)?;
     let ids = ordinary_ids(runner);
-    let mut bench = Bench { runner, plan, ids, report: &mut report };
+    let mut bench = Bench { runner, plan, peaks, ids, report: &mut report };
     // The first work on a device pays for loading its code.
     bench.serve(1, 1, (bench.runner.info().context / 2).clamp(1, 64), 1)?;
     plan.prompts.iter().try_for_each(|&length| bench.prompt(length))?;
@@ -113,6 +115,7 @@ pub fn run(runner: &mut Runner, plan: &Plan, mut report: impl FnMut(&Measurement
 struct Bench<'a> {
     runner: &'a mut Runner,
     plan: &'a Plan,
+    peaks: &'a Peaks,
     ids: Range<usize>,
     report: &'a mut dyn FnMut(&Measurement),
 }
@@ -165,10 +168,9 @@ impl Bench<'_> {
     }
 
     fn prompt(&mut self, tokens: usize) -> Result<()> {
-        let time = median(|| self.serve(1, 1, tokens, 1).map(drop))?;
+        let time = median(self.plan.patience, || self.serve(1, 1, tokens, 1).map(drop))?;
         let tokens_per_second = rate(tokens, time);
-        let flops = tokens_per_second * self.runner.flops_per_token();
-        let share = self.runner.info().gpu.as_ref().map(|gpu| flops / gpu.tensor_flops());
+        let share = self.share(self.runner.prompt_work(tokens), time);
         (self.report)(&Measurement::Prompt { tokens, milliseconds: milliseconds(time), tokens_per_second, share });
         if self.plan.profile {
             let (text, chunk) = (self.text(0, 1, tokens), tokens.min(self.runner.info().chunk_tokens));
@@ -192,35 +194,39 @@ impl Bench<'_> {
     fn windows(&mut self) -> Result<()> {
         let mut depths = self.plan.depths.clone();
         depths.sort_unstable();
-        let text = self.text(0, 1, depths.last().map_or(0, |depth| depth + WINDOW_ROOM));
+        let text = self.text(0, 1, depths.last().copied().unwrap_or(0));
         let mut sequence = found(self.runner.open()?)?;
         for &depth in &depths {
             self.deepen(&mut sequence, &text, depth)?;
             for &rows in &self.plan.rows {
-                self.window(&sequence, &text, rows, false, 0)?;
+                self.window(&sequence, rows, false, 0)?;
                 if depth == depths[0] {
-                    self.window(&sequence, &text, rows, true, 0)?;
+                    self.window(&sequence, rows, true, 0)?;
                 }
-                if depth == depths[0] && rows > 1 && self.runner.info().has_draft_layer {
-                    self.window(&sequence, &text, rows, false, rows - 1)?;
+                if depth == depths[0] && (2..=ROW_TILE as usize).contains(&rows) && self.runner.info().has_draft_layer {
+                    self.window(&sequence, rows, false, rows - 1)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn window(&mut self, start: &Sequence, text: &[u32], rows: usize, sampled: bool, draft_steps: usize) -> Result<()> {
+    fn window(&mut self, start: &Sequence, rows: usize, sampled: bool, draft_steps: usize) -> Result<()> {
         let options = if sampled { SamplingOptions::default() } else { SamplingOptions::greedy() };
         let sampling = Defaults::of(self.runner.model()).apply(&options, false)?;
-        let (depth, mut sequence) = (start.len(), found(self.runner.fork(start)?)?);
+        let (depth, streams) = (start.len(), if rows > ROW_TILE as usize { rows } else { 1 });
+        let fork = |stream| Ok((found(self.runner.fork(start)?)?, self.text(stream, streams, depth + WINDOW_ROOM)));
+        let mut forks = (0..streams).map(fork).collect::<Result<Vec<_>>>()?;
         let mut step = |runner: &mut Runner| {
-            let tokens = &text[sequence.len()..][..rows];
-            let run = Run { sequence: &mut sequence, tokens, sampling: &sampling, masks: &[], keep_all: true };
-            Ok(runner.generate(&mut [run], draft_steps, None).map(drop)?)
+            let runs = forks.iter_mut().map(|(sequence, text)| {
+                let tokens = &text[sequence.len()..][..rows / streams];
+                Run { sequence, tokens, sampling: &sampling, masks: &[], keep_all: true }
+            });
+            Ok(runner.generate(&mut runs.collect::<Vec<_>>(), draft_steps, None).map(drop)?)
         };
         step(self.runner)?;
-        let time = median(|| step(self.runner))?;
-        let share = self.memory_share(depth, rate(1, time));
+        let time = median(self.plan.patience, || step(self.runner))?;
+        let share = self.share(self.runner.window_work(rows, depth), time);
         (self.report)(&Measurement::Window {
             rows,
             depth,
@@ -259,7 +265,8 @@ impl Bench<'_> {
                 return Err(invalid(format!("{streams} streams never ran together: give them longer replies")));
             };
             let counted = || served.iter().flatten().filter(|window| from < window.at && window.at <= until);
-            let share = self.memory_share(depth, rate(counted().count(), until - from) / streams as f64);
+            let windows = counted().count() as f64 / streams as f64;
+            let share = windows * self.share(self.runner.window_work(1, depth), until - from);
             (self.report)(&Measurement::Generation {
                 streams,
                 depth,
@@ -287,8 +294,8 @@ impl Bench<'_> {
         result.map(|()| (self.report)(&Measurement::Profile { subject, operations: operations.collect() }))
     }
 
-    fn memory_share(&self, depth: usize, windows_per_second: f64) -> Option<f64> {
-        Some(windows_per_second * self.runner.window_bytes(depth) as f64 / self.runner.info().gpu.as_ref()?.bandwidth)
+    fn share(&self, work: Work, time: Duration) -> f64 {
+        work.seconds(self.peaks) / time.as_secs_f64()
     }
 }
 
@@ -311,9 +318,9 @@ fn found(sequence: Option<Sequence>) -> Result<Sequence> {
     Ok(sequence.ok_or(RunnerError::NoSequenceMemory)?)
 }
 
-fn median(mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+fn median(patience: Duration, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
     let mut times: Vec<Duration> = Vec::new();
-    while times.len() < REPEATS && times.iter().sum::<Duration>() < PATIENCE {
+    while times.len() < REPEATS && times.iter().sum::<Duration>() <= patience {
         let started = Instant::now();
         work()?;
         times.push(started.elapsed());

@@ -1,7 +1,9 @@
 //! What benchmarks need: the time of each operation, and the least that a window must read and compute.
 
+use std::ops::Range;
+
 use strata_kernels::ops::{BLOCK_TOKENS, Indexer, Matrix, PAGE_TOKENS, STRIP_ROWS, TierCounts};
-use strata_kernels::{Buffer, Device, Op, ops};
+use strata_kernels::{Buffer, Device, Op, Peaks, ops};
 
 use super::error::{Result, require};
 use super::{Runner, Sequence};
@@ -17,6 +19,29 @@ pub struct OpTime {
     pub launches: usize,
     /// Their time in all.
     pub seconds: f64,
+}
+
+/// What any way of running some rows must do: read each weight once, and multiply it and attend for each row.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Work {
+    /// Bytes of weights and state to read.
+    pub bytes: f64,
+    /// Multiplications and additions of floats.
+    pub float_operations: f64,
+    /// The same of 8-bit integers.
+    pub integer_operations: f64,
+}
+
+impl Work {
+    /// The seconds that it takes at a device's peaks, with reading and computing overlapped.
+    pub fn seconds(&self, peaks: &Peaks) -> f64 {
+        let floats = self.float_operations / peaks.float_operations;
+        (self.bytes / peaks.bytes).max(floats + self.integer_operations / peaks.integer_operations)
+    }
+
+    fn add_products(&mut self, products: f64, are_floats: bool) {
+        *if are_floats { &mut self.float_operations } else { &mut self.integer_operations } += 2.0 * products;
+    }
 }
 
 /// Runs operations and adds their times to `profile`.
@@ -78,42 +103,56 @@ impl Runner {
         [opening, body].into_iter().flat_map(|listing| listing.labels.into_iter().zip(listing.ops)).collect()
     }
 
-    /// The least that a generated window reads for one sequence at `depth`, however many rows it has.
-    pub fn window_bytes(&self, depth: usize) -> usize {
-        let packed = |outputs: u32, strip_bytes: u32| outputs.div_ceil(STRIP_ROWS) as usize * strip_bytes as usize;
-        let bytes = |op: &Op| {
-            let dense = dense_matrices(op).into_iter().map(|matrix| packed(matrix.outputs, matrix.strip_bytes));
-            dense.sum::<usize>()
-                + match op {
-                    Op::Experts(op) => {
-                        let first_half = packed(op.hidden, op.gate.strip_bytes + op.up.strip_bytes);
-                        op.active as usize * (first_half + packed(op.width, op.down.strip_bytes))
-                    }
-                    Op::Gdn(op) => ops::Gdn::state_bytes(op.key_heads, op.value_heads),
-                    Op::Attention(op) => {
-                        let pooled = if op.indexer.heads > 0 { depth * Indexer::PAGE_BYTES } else { 0 };
-                        let cache =
-                            attended(op, depth) * ops::Attention::page_bytes(op.kv_heads, op.head_width, op.cache);
-                        (pooled + cache) / PAGE_TOKENS as usize
-                    }
-                    _ => 0,
-                }
-        };
-        self.window_ops(1).iter().map(|(_, op)| bytes(op)).sum()
+    /// The rates of the runner's device. The CPU's are measured, which takes a moment.
+    pub fn peaks(&self) -> Result<Peaks> {
+        Ok(self.device.peaks()?)
     }
 
-    /// The floating-point operations in the products of one prompt token with the weights.
-    pub fn flops_per_token(&self) -> f64 {
-        let weights = |op: &Op| {
-            let dense =
-                dense_matrices(op).into_iter().map(|matrix| f64::from(matrix.inputs) * f64::from(matrix.outputs));
-            dense.sum::<f64>()
-                + match op {
-                    Op::Experts(op) => f64::from(3 * op.active) * f64::from(op.width) * f64::from(op.hidden),
-                    _ => 0.0,
+    /// The least work in a generated window of one sequence at `depth`.
+    pub fn window_work(&self, rows: usize, depth: usize) -> Work {
+        self.work(depth..depth + rows, false)
+    }
+
+    /// The least work from a prompt's ids to its first token, if its experts are chosen evenly.
+    pub fn prompt_work(&self, tokens: usize) -> Work {
+        self.work(0..tokens, true)
+    }
+
+    fn work(&self, depths: Range<usize>, is_prompt: bool) -> Work {
+        let packed = |outputs: u32, strip_bytes: u32| f64::from(outputs.div_ceil(STRIP_ROWS)) * f64::from(strip_bytes);
+        let (mut work, rows) = (Work::default(), depths.len() as f64);
+        let dense_as_floats = is_prompt && self.device.gpu().is_some();
+        for (name, op) in self.window_ops(1) {
+            for matrix in dense_matrices(&op) {
+                let rows = if is_prompt && name == "head" { 1.0 } else { rows };
+                let weights = f64::from(matrix.inputs) * f64::from(matrix.outputs);
+                work.bytes += packed(matrix.outputs, matrix.strip_bytes);
+                work.add_products(rows * weights, dense_as_floats || matrix.format.is_float());
+            }
+            match op {
+                Op::Experts(op) => {
+                    let (active, count) = (f64::from(op.active), f64::from(op.count));
+                    // The rows of one window may well choose the same experts.
+                    let used = if is_prompt { count * (1.0 - (1.0 - active / count).powf(rows)) } else { active };
+                    let first_half = packed(op.hidden, op.gate.strip_bytes + op.up.strip_bytes);
+                    work.bytes += used * (first_half + packed(op.width, op.down.strip_bytes));
+                    for matrix in [op.gate, op.up, op.down] {
+                        let weights = f64::from(op.width) * f64::from(op.hidden);
+                        work.add_products(rows * active * weights, matrix.format.is_float());
+                    }
                 }
-        };
-        self.window_ops(1).iter().filter(|(name, _)| *name != "head").map(|(_, op)| 2.0 * weights(op)).sum()
+                Op::Gdn(op) => work.bytes += ops::Gdn::state_bytes(op.key_heads, op.value_heads) as f64,
+                Op::Attention(op) => {
+                    let pooled = if op.indexer.heads > 0 { depths.end * Indexer::PAGE_BYTES } else { 0 };
+                    let page_bytes = ops::Attention::page_bytes(op.kv_heads, op.head_width, op.cache);
+                    work.bytes += (pooled + attended(&op, depths.end) * page_bytes) as f64 / f64::from(PAGE_TOKENS);
+                    let pairs: usize = depths.clone().map(|depth| attended(&op, depth + 1)).sum();
+                    work.add_products(pairs as f64 * f64::from(2 * op.heads * op.head_width), true);
+                }
+                _ => {}
+            }
+        }
+        work
     }
 }
 

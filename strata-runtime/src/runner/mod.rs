@@ -31,6 +31,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
+pub use strata_kernels::Peaks;
 pub use strata_kernels::ops::CacheFormat;
 pub use strata_kernels::ops::TierCounts;
 use strata_kernels::ops::{PAGE_TOKENS, Page, ROW_TILE};
@@ -43,7 +44,7 @@ use self::error::{Result, require};
 use self::experts::Experts;
 pub use self::generate::{Logprobs, MAX_LOGIT_BIAS, Outcome, Run, Sampling};
 use self::layout::{Layout, pages_for};
-pub use self::measure::OpTime;
+pub use self::measure::{OpTime, Work};
 use self::ngrams::{Gatherer, Trigram};
 pub use self::options::{CacheInfo, DeviceChoice, Misses, RunnerInfo, RunnerOptions};
 use self::pages::FarPages;

@@ -42,12 +42,12 @@ fn a_benchmark_reports_each_part_of_its_plan() {
         profile: true,
         ..Plan::for_runner(&runner)
     };
-    let mut kinds = Vec::new();
+    let (peaks, mut kinds) = (runner.peaks().unwrap(), Vec::new());
     let report = |measurement: &Measurement| kinds.push(json!(measurement)["kind"].as_str().unwrap().to_owned());
-    bench::run(&mut runner, &plan, report).unwrap();
+    bench::run(&mut runner, &plan, &peaks, report).unwrap();
     let expected = "prompt profile window profile window window profile generation generation generation generation";
     assert_eq!(kinds.join(" "), expected);
 
     let too_deep = Plan { depths: vec![16_384], ..plan };
-    assert!(matches!(bench::run(&mut runner, &too_deep, |_| panic!()), Err(Error::ContextOverflow { .. })));
+    assert!(matches!(bench::run(&mut runner, &too_deep, &peaks, |_| panic!()), Err(Error::ContextOverflow { .. })));
 }

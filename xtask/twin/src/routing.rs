@@ -7,16 +7,19 @@ use std::collections::{BTreeSet, VecDeque};
 use rayon::prelude::*;
 use strata_kernels::Format;
 
-use crate::tensors::{self, EXPERTS, Tensor};
+use crate::shape::Shape;
+use crate::tensors::Tensor;
+use crate::twin::body;
 use crate::walk::{WIDTH, Walk};
 
-const LAYERS: u32 = 8;
+const SHAPE: Shape = Shape { layers: 8, ..Shape::FLASH_NEXT };
+const EXPERTS: usize = SHAPE.experts.count;
 const TOKENS: usize = 2048;
-const ACTIVE: usize = 10;
+const ACTIVE: usize = SHAPE.experts.active;
 
 fn rows(tensor: &Tensor, walk: &Walk, count: usize) -> Vec<f32> {
     let (mut bytes, mut values) = (vec![0; count * tensor.format.row_bytes(WIDTH)], vec![0.0; count * WIDTH]);
-    tensor.fill(walk, 0, 0, &mut bytes);
+    walk.fill(tensor, 0, &mut bytes);
     tensor.format.decode(&bytes, &mut values);
     values
 }
@@ -57,7 +60,7 @@ fn lru_hits(routes: &[Vec<BTreeSet<usize>>], slots: usize) -> f64 {
 
 #[test]
 fn routing_is_near_the_published_figures() {
-    let (walk, body) = (Walk::new(0, TOKENS), tensors::body(LAYERS, Format::Q2_0, tensors::MIX_SEED));
+    let (walk, body) = (Walk::new(0, TOKENS), body(&SHAPE, Format::Q2_0));
     let embeddings = rows(&body[0], &walk, TOKENS);
     let routers = body.iter().filter(|tensor| tensor.name.ends_with("ffn_gate_inp.weight"));
     let route = |router: Vec<f32>| embeddings.par_chunks(WIDTH).map(|row| best_rows(&router, row, ACTIVE)).collect();
@@ -88,7 +91,7 @@ fn routing_is_near_the_published_figures() {
 
 #[test]
 fn the_head_picks_the_next_token() {
-    let (walk, body) = (Walk::new(0, 512), tensors::body(4, Format::Q2_0, tensors::MIX_SEED));
+    let (walk, body) = (Walk::new(0, 512), body(&SHAPE, Format::Q2_0));
     let (embeddings, head) = (rows(&body[0], &walk, 200), rows(&body[1], &walk, 512));
     for (token, embedding) in embeddings.chunks(WIDTH).enumerate() {
         assert_eq!(best_rows(&head, embedding, 1), BTreeSet::from([token + 1]));

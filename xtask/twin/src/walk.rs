@@ -1,4 +1,4 @@
-//! The weights that are not noise. They make token i + 1 follow token i, with text-like routing along the way.
+//! The twin's weights that are not noise. They make token i + 1 follow token i, with text-like routing on the way.
 //!
 //! An embedding has five parts. The first three drift along the ids at different speeds (never, over a passage, over
 //! a few words) and the routers read them, so that near tokens share experts. The last two are random signs that
@@ -10,10 +10,14 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use strata_kernels::Format;
 
-pub const WIDTH: usize = 2560;
-pub const VOCABULARY: usize = 248_320;
+use crate::shape::Shape;
+use crate::tensors::Tensor;
+use crate::tokenizer::RESERVED;
+
+pub const WIDTH: usize = Shape::FLASH_NEXT.width;
+const VOCABULARY: usize = Shape::FLASH_NEXT.vocabulary;
 /// Ids below this are ordinary text.
-pub const WORDS: usize = 248_044;
+const WORDS: usize = VOCABULARY - RESERVED;
 /// The root mean square of an embedding. Each block adds about 2% of it.
 pub const RESIDUAL: f32 = 18.0;
 
@@ -62,13 +66,26 @@ impl Walk {
         Self { seed, drift: decays.par_iter().enumerate().map(band).collect() }
     }
 
+    /// Fills `out` with whole rows of one of the twin's tensors, from `first` on.
+    pub fn fill(&self, tensor: &Tensor, first: usize, out: &mut [u8]) {
+        let mut rng = rng(self.seed, &tensor.name, first);
+        let rows = out.chunks_mut(tensor.format.row_bytes(tensor.shape[0])).zip(first..);
+        match tensor.name.rsplit('.').nth(1) {
+            Some("token_embd") => rows.for_each(|(out, row)| self.embedding(row, out)),
+            Some("output") => rows.for_each(|(out, row)| self.head(row, out)),
+            Some("ffn_gate_inp") => rows.for_each(|(out, _)| router(&mut rng, out)),
+            Some("eh_proj") => rows.for_each(|(out, row)| draft_input(&mut rng, row, out)),
+            _ => tensor.fill(self.seed, first, out),
+        }
+    }
+
     fn signs(&self, purpose: &str, token: usize, size: i8) -> impl Iterator<Item = i8> {
         let mut rng = rng(self.seed, purpose, token);
         (0..CODE_WIDTH).map(move |_| size * (2 * i8::from(rng.bool()) - 1))
     }
 
     /// One row of the embedding, as Q3_K.
-    pub fn embedding(&self, token: usize, out: &mut [u8]) {
+    fn embedding(&self, token: usize, out: &mut [u8]) {
         // A wrong hint is another word of the same passage.
         let is_right = rng(self.seed, "hit", token).f32() < DRAFT_HITS;
         let hinted = if is_right { token } else { (token + 32 + token * 7919 % 256) % WORDS };
@@ -86,7 +103,7 @@ impl Walk {
     }
 
     /// One row of the head, as Q5_K. It matches the token before.
-    pub fn head(&self, token: usize, out: &mut [u8]) {
+    fn head(&self, token: usize, out: &mut [u8]) {
         let (before, mut rng) = ((token + VOCABULARY - 1) % VOCABULARY, rng(self.seed, "head", token));
         let noise = (0..DRIFT_WIDTH).map(|_| rng.i8(-1..=1));
         let values = noise.chain(self.signs("hint", before, 6)).chain(self.signs("code", before, 10));
@@ -115,7 +132,7 @@ fn pack_bits(codes: &[u8], lowest: usize, bits: usize, out: &mut [u8]) {
 }
 
 /// One row of a router, as BF16.
-pub fn router(rng: &mut Rng, out: &mut [u8]) {
+fn router(rng: &mut Rng, out: &mut [u8]) {
     let parts = DRIFTS.iter().map(|&(width, _, weight)| (width, weight)).chain([(CODE_WIDTH, CODE_ROUTER_WEIGHT); 2]);
     let scales = parts.flat_map(|(width, weight)| std::iter::repeat_n(0.6 * weight / (width as f32).sqrt(), width));
     for (scale, out) in scales.zip(out.chunks_mut(2)) {
@@ -124,7 +141,7 @@ pub fn router(rng: &mut Rng, out: &mut [u8]) {
 }
 
 /// One row of the draft layer's input matrix, as Q8_0. It passes the next token's embedding on without its code.
-pub fn draft_input(rng: &mut Rng, row: usize, out: &mut [u8]) {
+fn draft_input(rng: &mut Rng, row: usize, out: &mut [u8]) {
     for (index, block) in out.chunks_mut(Format::Q8_0.block_bytes()).enumerate() {
         let (scale, codes) = block.split_at_mut(2);
         let reads_hidden = index >= WIDTH / 32;

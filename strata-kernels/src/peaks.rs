@@ -1,0 +1,112 @@
+//! The most that a device can do in a second, which benchmarks set their results against.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use crate::device::Backend;
+use crate::matmul::InstructionSet;
+use crate::matmul::lanes::{Kernel, Lanes};
+use crate::{Device, Result};
+
+/// Several times the largest caches.
+const RAM_BYTES: usize = 1 << 30;
+const PIECE_BYTES: usize = 1 << 20;
+const TRIALS: usize = 5;
+/// Independent sums, which hide the latency of each.
+const SUMS: usize = 12;
+/// The inputs that a task goes through, few enough for the first-level cache, and how often it does.
+const STEPS: usize = 64;
+const PASSES: usize = 64;
+const TASKS_PER_THREAD: usize = 64;
+
+/// A device's rates, each for a second. A multiplication and an addition count as two operations.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Peaks {
+    /// Bytes read from its memory.
+    pub bytes: f64,
+    /// Operations on floats: f16 on a GPU's tensor cores, and f32 on the CPU.
+    pub float_operations: f64,
+    /// Operations on 8-bit integers.
+    pub integer_operations: f64,
+}
+
+impl Device {
+    /// A GPU's nominal rates, or the CPU's as measured now on this device's threads, which takes a moment.
+    pub fn peaks(&self) -> Result<Peaks> {
+        let pool = match &self.0 {
+            Backend::Cpu(pool) => pool,
+            Backend::Gpu(gpu) => {
+                let (bytes, flops) = (gpu.info.bandwidth, gpu.info.tensor_flops());
+                return Ok(Peaks { bytes, float_operations: flops, integer_operations: 2.0 * flops });
+            }
+        };
+        let (set, buffer) = (InstructionSet::best(), self.allocate_ram(RAM_BYTES)?);
+        // SAFETY: the buffer is zeroed host memory of this size, which nothing else knows of.
+        let ram = unsafe { std::slice::from_raw_parts_mut(buffer.pointer::<u8>(), RAM_BYTES) };
+        pool.install(|| ram.par_chunks_mut(PIECE_BYTES).for_each(|piece| piece.fill(1)));
+        let read = |piece| set.run(Read(&ram[piece * PIECE_BYTES..][..PIECE_BYTES]));
+
+        let (inputs, tasks) = ([[[1f32.to_bits(); 4]; SUMS]; STEPS], TASKS_PER_THREAD * pool.current_num_threads());
+        let lane_operations = (2 * 16 * 4 * SUMS * STEPS * PASSES) as f64;
+        Ok(Peaks {
+            bytes: PIECE_BYTES as f64 * best_rate(pool, RAM_BYTES / PIECE_BYTES, read),
+            float_operations: lane_operations * best_rate(pool, tasks, |_| set.run(Multiply::<false>(&inputs))),
+            integer_operations: 4.0 * lane_operations * best_rate(pool, tasks, |_| set.run(Multiply::<true>(&inputs))),
+        })
+    }
+}
+
+/// Tasks done in a second.
+fn best_rate(pool: &ThreadPool, tasks: usize, task: impl Fn(usize) + Sync) -> f64 {
+    let trial = |_| {
+        let started = Instant::now();
+        pool.install(|| (0..tasks).into_par_iter().with_max_len(1).for_each(&task));
+        tasks as f64 / started.elapsed().as_secs_f64()
+    };
+    (0..TRIALS).map(trial).fold(0.0, f64::max)
+}
+
+/// Reads as the products read their weights.
+struct Read<'a>(&'a [u8]);
+
+impl Kernel for Read<'_> {
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        let mut sum = V::splat(0);
+        for line in self.0.as_chunks().0 {
+            V::prefetch_beyond(line);
+            sum = sum.xor(V::from_words(line));
+        }
+        black_box(sum.to_floats());
+    }
+}
+
+/// The products' innermost step, with nothing around it.
+struct Multiply<'a, const INTEGERS: bool>(&'a [[[u32; 4]; SUMS]; STEPS]);
+
+impl<const INTEGERS: bool> Kernel for Multiply<'_, INTEGERS> {
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        let weights = [V::float(black_box(1.0)); 4];
+        let mut sums = [V::splat(0); SUMS];
+        for _ in 0..PASSES {
+            for step in black_box(self.0) {
+                for (sum, inputs) in sums.iter_mut().zip(step) {
+                    if INTEGERS {
+                        *sum = V::dot(&weights, *inputs, 15, *sum);
+                    } else {
+                        for input in inputs {
+                            *sum = weights[0].float_mul_add(V::splat(*input), *sum);
+                        }
+                    }
+                }
+            }
+        }
+        for sum in sums {
+            black_box(sum.to_floats());
+        }
+    }
+}
