@@ -25,9 +25,9 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     #[command(flatten)]
-    reply: ReplyArgs,
+    pub reply: ReplyArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {

@@ -7,9 +7,9 @@ use strata_model::{Draft, Model, Pixels};
 use strata_runtime::runner::{CacheFormat, DeviceChoice, Runner, RunnerInfo, RunnerOptions};
 use strata_runtime::{Engine, EngineOptions};
 
-use crate::hub::names::{self, Name};
+use crate::choice::default_name;
+use crate::hub::names::Name;
 use crate::hub::{Hub, ModelFiles};
-use crate::machine::Machine;
 use crate::terminal::{self, dim, note};
 
 /// Which files to open.
@@ -106,23 +106,6 @@ impl FileArgs {
 /// A mistyped path must be reported as one, and not sent to the hub as `owner/repo`.
 fn is_path(path: &Path) -> bool {
     path.exists() || path.parent().is_some_and(Path::is_dir) || path.extension().is_some_and(|ending| ending == "gguf")
-}
-
-/// The model for a command that names none: a Flash-Next that is here already, or else what suits the machine.
-pub fn default_name(hub: &Hub) -> Result<String> {
-    let is_cached = |name: &String| Name::parse(name).is_ok_and(|name| hub.find(&name).is_some());
-    let suitable = Machine::probe()?.suitable_quant().map(names::flash_next);
-    let cached = suitable
-        .clone()
-        .into_iter()
-        .chain(names::FLASH_NEXT.map(|(quant, _)| names::flash_next(quant)))
-        .find(is_cached);
-    let Some(name) = cached.or(suitable) else {
-        note!("Using the tiny smollm2: Flash-Next needs more RAM (see `strata doctor`).");
-        return Ok("smollm2".to_owned());
-    };
-    note!("Using {name}; -m chooses another model.");
-    Ok(name)
 }
 
 impl ModelArgs {

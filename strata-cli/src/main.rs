@@ -4,6 +4,7 @@
 
 mod bench;
 mod chat;
+mod choice;
 mod doctor;
 mod hub;
 mod input;
@@ -18,6 +19,7 @@ mod score;
 mod serve;
 mod terminal;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -73,15 +75,14 @@ enum Command {
     /// Time prompts and decoding
     Bench(bench::Args),
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
-    let mut arguments: Vec<_> = std::env::args_os().collect();
-    if let Some(first) = arguments.get_mut(1).filter(|first| *first == "--serve") {
-        *first = "serve".into();
-    }
-    let Arguments { command, verbose } = Arguments::parse_from(arguments);
+    let Arguments { command, verbose } = Arguments::parse_from(respell(std::env::args_os().collect()));
     terminal::start_logging(verbose);
     match dispatch(command) {
         Ok(()) => ExitCode::SUCCESS,
@@ -91,6 +92,23 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// Accepts two habits from other programs: `--serve`, and a model named right after the command without `-m`.
+fn respell(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    if let Some(first) = arguments.get_mut(1).filter(|first| *first == "--serve") {
+        *first = "serve".into();
+    }
+    let word = |index: usize| arguments.get(index).and_then(|word| word.to_str()).unwrap_or_default();
+    let names_model = match (word(1), word(2)) {
+        (_, next) if next.is_empty() || next.starts_with('-') => false,
+        ("run", next) => run::is_model_rather_than_prompt(next),
+        (command, _) => ["chat", "serve", "pack", "inspect", "score", "bench"].contains(&command),
+    };
+    if names_model {
+        arguments.insert(2, "-m".into());
+    }
+    arguments
 }
 
 fn dispatch(command: Command) -> Result<()> {

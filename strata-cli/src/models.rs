@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use indicatif::DecimalBytes;
 
+use crate::choice;
 use crate::hub::Hub;
 use crate::hub::names::Name;
-use crate::load;
 use crate::terminal::{note, out};
 
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub struct PullArgs {
 
 pub fn pull(args: &PullArgs) -> Result<()> {
     let hub = Hub::from_env()?;
-    let name = args.name.clone().map_or_else(|| load::default_name(&hub), Ok)?;
+    let name = args.name.clone().map_or_else(|| choice::default_name(&hub), Ok)?;
     // Whoever names a model to pull has agreed to its download.
     let files = hub.pull(&Name::parse(&name)?, args.yes || args.name.is_some())?;
     out!("{}", files.model.display())?;

@@ -8,14 +8,18 @@ use anyhow::{Result, ensure};
 use strata_model::{Message, Part, Role};
 use strata_runtime::{Input, Request};
 
-use crate::input;
+use crate::hub::names::Name;
 use crate::load::ModelArgs;
 use crate::reply::{self, ReplyArgs};
+use crate::{chat, input};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to ask [default: stdin]
-    prompt: Option<String>,
+    /// What to ask [default: what is piped in, or else a chat starts]
+    prompt: Vec<String>,
+    /// A text file to put before the prompt; - reads stdin (repeatable)
+    #[arg(short, long, value_name = "FILE")]
+    file: Vec<PathBuf>,
     /// A PNG, JPEG, WebP or GIF picture to show with the prompt (repeatable)
     #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "tokens"])]
     image: Vec<PathBuf>,
@@ -23,7 +27,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["system", "no_think"])]
     raw: bool,
     /// Continue the token ids in this JSON array
-    #[arg(long, value_name = "IDS.json", conflicts_with_all = ["prompt", "system", "no_think"])]
+    #[arg(long, value_name = "IDS.json", conflicts_with_all = ["prompt", "file", "system", "no_think"])]
     tokens: Option<PathBuf>,
     /// Go on when the model ends its turn, to measure speed
     #[arg(long, requires = "max_tokens")]
@@ -34,7 +38,17 @@ pub struct Args {
     reply: ReplyArgs,
 }
 
+/// Whether the first word after `run` is a short name or a GGUF's path, which nobody would ask as a question.
+pub fn is_model_rather_than_prompt(word: &str) -> bool {
+    let is_short_name = !word.contains('/') && Name::parse(word).is_ok();
+    is_short_name || (word.ends_with(".gguf") && !word.contains(' '))
+}
+
 pub fn run(args: Args) -> Result<()> {
+    let is_for_one_reply = args.raw || args.ignore_eos || args.tokens.is_some() || !args.image.is_empty();
+    if args.prompt.is_empty() && args.file.is_empty() && !is_for_one_reply && io::stdin().is_terminal() {
+        return chat::run(chat::Args { model: args.model, reply: args.reply });
+    }
     let request = Request { ignore_eos: args.ignore_eos, ..args.reply.request(args.input()?) };
     let mut prepared = args.model.prepare()?;
     // Nothing follows this request, so nothing is kept for later ones.
@@ -48,11 +62,7 @@ impl Args {
         if let Some(path) = &self.tokens {
             return Ok(Input::Tokens(input::tokens(path)?));
         }
-        let text = match &self.prompt {
-            Some(text) => text.clone(),
-            None if io::stdin().is_terminal() => String::new(),
-            None => input::text(Path::new("-"))?,
-        };
+        let text = self.text()?;
         if self.raw && !text.is_empty() {
             return Ok(Input::Text(text));
         }
@@ -62,5 +72,16 @@ impl Args {
         let parts = pictures.chain([Ok(Part::Text(text.trim_end().to_owned()))]).collect::<Result<_>>()?;
         chat.messages.push(Message::with_parts(Role::User, parts));
         Ok(Input::Chat(chat))
+    }
+
+    /// The files and then the prompt, or with neither, what is piped in.
+    fn text(&self) -> Result<String> {
+        let mut texts = self.file.iter().map(|path| input::text(path)).collect::<Result<Vec<_>>>()?;
+        if !self.prompt.is_empty() {
+            texts.push(self.prompt.join(" "));
+        } else if texts.is_empty() && !io::stdin().is_terminal() {
+            texts.push(input::text(Path::new("-"))?);
+        }
+        Ok(texts.join("\n"))
     }
 }

@@ -1,7 +1,7 @@
 //! `strata score`: a text's perplexity, and its logits as a NumPy file.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -34,46 +34,54 @@ pub struct Args {
 }
 
 pub fn run(mut args: Args) -> Result<()> {
-    let (text, ids) = (args.text.as_deref().map(input::text), args.tokens.as_deref().map(input::tokens));
-    let (text, ids) = (text.transpose()?, ids.transpose()?);
+    let text = args.text.as_deref().map(input::text).transpose()?;
+    let ids = args.tokens.as_deref().map(input::tokens).transpose()?;
     args.model.spec = 1;
     let prepared = args.model.prepare()?;
     let tokens = match text {
-        Some(text) => {
-            let tokenizer = prepared.model.tokenizer()?;
-            tokenizer.bos().into_iter().chain(tokenizer.encode(&text)).collect()
-        }
+        Some(text) => prepared.model.tokenizer()?.encode_prompt(&text),
         None => ids.unwrap_or_default(),
     };
     let pass = args.window.map_or(Pass::Chunks(args.chunk as usize), |rows| Pass::Windows(rows.into()));
     let mut runner = prepared.load_runner()?;
 
-    // The file is made with the first logits, so that refused input leaves an older one as it was.
-    let mut file: io::Result<Option<BufWriter<File>>> = Ok(None);
+    let mut saved = args.logits.as_deref().map(|path| NpyWriter { path, rows: tokens.len(), file: None });
     let bar = terminal::tokens_bar("Scoring", tokens.len());
     let score = score(&mut runner, &tokens, pass, |logits| {
         bar.inc(1);
-        let Some(path) = &args.logits else { return };
-        file = std::mem::replace(&mut file, Ok(None)).and_then(|file| {
-            let mut file = file.map_or_else(|| create_npy(path, tokens.len(), logits.len()), Ok)?;
-            file.write_all(bytemuck::cast_slice(logits))?;
-            Ok(Some(file))
-        });
+        if let Some(saved) = &mut saved {
+            saved.push(logits);
+        }
     })?;
     drop(bar);
-    if let Some(path) = &args.logits {
-        let flushed = file.and_then(|file| file.map_or(Ok(()), |mut file| file.flush()));
-        flushed.with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    saved.map_or(Ok(()), NpyWriter::finish)?;
     Ok(out!("perplexity {:.4} over {} tokens", score.perplexity, score.tokens)?)
 }
 
-/// Starts a version 1.0 `.npy` file of little-endian f32 rows.
-fn create_npy(path: &Path, rows: usize, columns: usize) -> io::Result<BufWriter<File>> {
-    let fields = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
-    // Padded so that the data starts at byte 128.
-    let header = format!("{fields:<117}\n");
-    let mut file = BufWriter::new(File::create(path)?);
-    file.write_all(&[b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes()].concat())?;
-    Ok(file)
+/// Writes a version 1.0 `.npy` file of little-endian f32 rows.
+struct NpyWriter<'a> {
+    path: &'a Path,
+    rows: usize,
+    /// Made with the first row, so that refused input leaves an older file as it was. An error waits for `finish`.
+    file: Option<io::Result<File>>,
+}
+
+impl NpyWriter<'_> {
+    fn push(&mut self, row: &[f32]) {
+        let file = self.file.take().unwrap_or_else(|| self.create(row.len()));
+        self.file = Some(file.and_then(|mut file| file.write_all(bytemuck::cast_slice(row)).map(|()| file)));
+    }
+
+    fn create(&self, columns: usize) -> io::Result<File> {
+        let fields = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {columns}), }}", self.rows);
+        // Padded so that the data starts at byte 128.
+        let header = format!("{fields:<117}\n");
+        let mut file = File::create(self.path)?;
+        file.write_all(&[b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes()].concat())?;
+        Ok(file)
+    }
+
+    fn finish(self) -> Result<()> {
+        self.file.transpose().map(drop).with_context(|| format!("cannot write {}", self.path.display()))
+    }
 }

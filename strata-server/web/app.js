@@ -1,4 +1,4 @@
-// The page's frame: the model's name, the choice of view, and the drawer that holds the sidebar on a phone.
+// The page's frame: the model's name and abilities, the choice of view, and the drawer that holds the sidebar on a phone.
 
 import { call, offerKey } from "./api.js";
 import "./chat.js";
@@ -15,7 +15,10 @@ function showView() {
 
 async function showModel() {
   try {
-    byId("model").textContent = (await (await call("v1/models")).json()).data[0].id;
+    const model = await (await call("props")).json();
+    byId("model").textContent = model.model_alias;
+    byId("attach").hidden = !model.modalities.vision;
+    byId("thinking").parentNode.hidden = !model.chat_template.includes("enable_thinking");
     notice(null);
   } catch (error) {
     notice(error.message);

@@ -26,9 +26,9 @@ export function notice(text) {
   Object.assign(byId("notice"), { textContent: text ?? "", hidden: !text });
 }
 
-/** Makes Enter submit a text area's form, unless it only ends an input method's composition. */
+/** Makes Enter submit a text area's form. It may instead end an input method's composition, or a line on a phone. */
 export function submitOnEnter(event) {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
   event.preventDefault();
   event.target.form.requestSubmit();
 }

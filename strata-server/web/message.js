@@ -14,7 +14,8 @@ export function userView(message, resend) {
     view.replaceChildren(pictures, element("div", { className: "bubble" }, message.text), actions);
   };
   const edit = () => {
-    const area = element("textarea", { value: message.text, ariaLabel: "Edited message", onkeydown: submitOnEnter });
+    const onkeydown = (event) => (event.key === "Escape" ? show() : submitOnEnter(event));
+    const area = element("textarea", { value: message.text, ariaLabel: "Edited message", onkeydown });
     const actions = element("footer", {}, button("Cancel", show), element("button", { className: "primary" }, "Resend"));
     const onsubmit = (event) => {
       event.preventDefault();
@@ -40,12 +41,21 @@ export function assistantView(message, retry) {
     reasoning.hidden = !message.reasoning;
     summary.textContent = streaming && !message.text ? "Thinking…" : "Reasoning";
     thoughts.textContent = message.reasoning.trim();
-    answer.replaceChildren(markdown(message.text));
+    showChanges(answer, markdown(message.text));
     Object.assign(error, { textContent: message.error ?? "", hidden: !message.error });
     const copy = message.text && copyButton(message.text);
     footer.replaceChildren(...(streaming ? [] : [copy, button("Retry", retry), element("span", {}, message.status)]));
   };
   return view;
+}
+
+/** Keeps the leading blocks that have not changed, so that they can be selected and scrolled while a reply grows. */
+function showChanges(parent, fragment) {
+  const [shown, blocks] = [[...parent.childNodes], [...fragment.childNodes]];
+  let kept = 0;
+  while (kept < blocks.length && blocks[kept].isEqualNode(shown[kept] ?? null)) kept++;
+  for (const block of shown.slice(kept)) block.remove();
+  parent.append(...blocks.slice(kept));
 }
 
 /** A line of figures, from the last chunk of a reply. */

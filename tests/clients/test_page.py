@@ -143,6 +143,40 @@ def test_settings_and_pictures_reach_the_request(page):
     assert user["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
 
 
+def test_only_what_the_model_can_do_is_offered(page):
+    expect(page.get_by_label("Think first")).to_be_visible()
+    expect(page.get_by_role("button", name="Add picture")).to_be_hidden()
+    seeing = {"model_alias": "seer", "modalities": {"vision": True}, "chat_template": ""}
+    page.route("**/props", lambda route: route.fulfill(json=seeing))
+    page.reload()
+    expect(page.get_by_label("Think first")).to_be_hidden()
+    expect(page.get_by_role("button", name="Add picture")).to_be_visible()
+
+
+def test_finished_paragraphs_stay_selected_while_a_reply_grows(page):
+    script = """async () => {
+        const message = { text: "First.\\n\\nSec", reasoning: "" };
+        const view = (await import("./web/message.js")).assistantView(message);
+        document.getElementById("messages").append(view);
+        view.update(true);
+        getSelection().selectAllChildren(view.querySelector(".answer p"));
+        message.text += "ond.";
+        view.update(true);
+        return getSelection().toString();
+    }"""
+    assert page.evaluate(script) == "First."
+    expect(page.locator(".answer p")).to_have_text(["First.", "Second."])
+
+
+def test_on_a_touch_screen_enter_starts_a_line(browser, server):
+    with browser.new_context(has_touch=True, is_mobile=True) as context:
+        page = context.new_page()
+        page.goto(server)
+        expect(page.locator("#model")).to_have_text("mini-next")
+        send(page, "One")
+        expect(page.get_by_label("Message", exact=True)).to_have_value("One\n")
+
+
 def test_a_refusal_is_shown_and_does_not_block_the_conversation(page):
     expect(ask(page, "☃" * 8000)).to_be_empty()
     expect(page.locator(".assistant .error")).to_contain_text("context")

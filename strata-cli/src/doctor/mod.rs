@@ -11,13 +11,12 @@ use indicatif::DecimalBytes;
 use strata_kernels::matmul::InstructionSet;
 use strata_kernels::{Device, Error, GpuInfo};
 
+use crate::choice::{self, Candidate, Disk, Fit};
 use crate::hub::Hub;
-use crate::hub::names::{self, FLASH_NEXT, Name};
-use crate::machine::{self, Fit, Machine};
+use crate::hub::names::SMOLLM2;
+use crate::machine::{self, Machine};
 use crate::terminal::out;
 
-/// What a Flash-Next download holds besides its weights: the n-gram table, the draft layer and the tower.
-const OTHER_FILES: u64 = 32_500_000_000;
 /// Bytes a second. PCIe 3.0 x16 and 4.0 x8 give about 12e9.
 const SLOW_LINK: f64 = 8e9;
 /// Bytes a second. One channel of DDR4 gives about 20e9.
@@ -58,8 +57,10 @@ pub fn run() -> Result<()> {
     let name = check_models(&machine, &hub, &mut report)?;
 
     out!("")?;
+    let columns = usize::from(console::Term::stdout().size().1);
     for problem in &report.problems {
-        out!("{} {problem}", style("!").yellow().bold())?;
+        let lines = textwrap::wrap(problem, columns.saturating_sub(2));
+        out!("{} {}", style("!").yellow().bold(), lines.join("\n  "))?;
     }
     if report.problems.is_empty() {
         out!("{}", style("No problems found.").green())?;
@@ -147,25 +148,34 @@ fn check_disk(hub: &Hub, report: &mut Report) -> Result<()> {
 
 /// Returns the name of the model to start with.
 fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<String> {
+    let candidates = choice::candidates(machine, hub)?;
     out!("\n{}", style(format_args!("{:<20}{:>9}  On this machine", "Model", "Download")).bold())?;
-    for (quant, weights) in FLASH_NEXT {
-        let fit = match machine.fit(weights) {
-            Fit::Gpu => "all on the GPU".to_owned(),
-            Fit::GpuAndRam => "on the GPU, with experts in RAM".to_owned(),
-            Fit::Ram => "on the CPU".to_owned(),
+    for Candidate { name, download_bytes, fit, disk } in &candidates {
+        let fit = match *fit {
+            Fit::Gpu => "runs wholly on the GPU".to_owned(),
+            Fit::GpuAndRam => "runs on the GPU, with experts in RAM".to_owned(),
+            Fit::Ram => "runs on the CPU".to_owned(),
             Fit::Needs(ram) => format!("needs {} of RAM", gibibytes(ram)),
         };
-        let (name, download) = (names::flash_next(quant), weights + OTHER_FILES);
-        out!("{name:<20}{:>6.0} GB  {fit}", download as f64 / 1e9)?;
-        if machine.suitable_quant() == Some(quant) && hub.find(&Name::parse(&name)?).is_none() {
-            let cure = format!("The disk has no room for {name}. Make some, or set HF_HOME to another disk.");
-            report.problem_if(machine::free_disk(&hub.root)? < download, cure);
-        }
+        let disk = match disk {
+            Disk::Downloaded => "; downloaded",
+            Disk::HasRoom => "",
+            Disk::Lacks(_) => "; no room on the disk",
+        };
+        out!("{name:<20}{:>6.0} GB  {fit}{disk}", *download_bytes as f64 / 1e9)?;
     }
-    out!("{:<20}{:>6} GB  fits; a tiny model for trying Strata", "smollm2", 0.3)?;
-    let suitable = machine.suitable_quant();
-    let cure = "Flash-Next's experts need 48 GB of RAM. With less it runs more slowly, from a file that is as large again: \
-                strata pack -m flash-next -o flash-next.pack.gguf";
-    report.problem_if(suitable.is_none(), cure);
-    Ok(suitable.map_or_else(|| "smollm2".to_owned(), names::flash_next))
+    out!("{SMOLLM2:<20}{:>6} GB  runs anywhere; a tiny model for trying Strata", 0.3)?;
+
+    if let Some(best) = choice::best(&candidates) {
+        return Ok(best.name.clone());
+    }
+    let smallest = &candidates[0];
+    if let Disk::Lacks(bytes) = smallest.disk {
+        let bytes = DecimalBytes(bytes);
+        report.problems.push(format!("Flash-Next needs {bytes} more disk. Free that, or set HF_HOME to another disk."));
+    }
+    let cure = "Flash-Next does not fit in this RAM. It can still run, more slowly, from a pack file that takes as much \
+                disk as the download:\n  strata pack -m flash-next -o flash-next.pack.gguf";
+    report.problem_if(matches!(smallest.fit, Fit::Needs(_)), cure);
+    Ok(SMOLLM2.to_owned())
 }

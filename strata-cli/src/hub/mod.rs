@@ -36,6 +36,10 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+fn is_offline() -> bool {
+    variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+}
+
 fn total_bytes(files: impl IntoIterator<Item = PathBuf>) -> u64 {
     files.into_iter().filter_map(|file| fs::metadata(file).ok()).map(|metadata| metadata.len()).sum()
 }
@@ -70,11 +74,9 @@ impl Hub {
     /// Downloads what the cache lacks. Unless `agreed`, asks before a large download.
     pub fn pull(&self, name: &Name, agreed: bool) -> Result<ModelFiles> {
         let repo = &name.model.repo;
-        if variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
-        {
-            return self
-                .find(name)
-                .with_context(|| format!("{repo} is not downloaded; unset HF_HUB_OFFLINE to get it"));
+        if is_offline() {
+            let missing = || format!("{repo} is not downloaded; unset HF_HUB_OFFLINE to get it");
+            return self.find(name).with_context(missing);
         }
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(self.home.join("token")).ok());
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
@@ -163,8 +165,12 @@ impl Hub {
 
     /// The repositories with unfinished downloads, and the bytes that those hold.
     pub fn unfinished(&self) -> Vec<(String, u64)> {
-        let sized = cache::repos(&self.root).into_iter().map(|repo| (total_bytes(self.repo(&repo).partials()), repo));
+        let sized = cache::repos(&self.root).into_iter().map(|repo| (self.unfinished_bytes(&repo), repo));
         sized.filter(|(bytes, _)| *bytes > 0).map(|(bytes, repo)| (repo, bytes)).collect()
+    }
+
+    pub fn unfinished_bytes(&self, repo: &str) -> u64 {
+        total_bytes(self.repo(repo).partials())
     }
 
     /// Deletes a model, keeping what another cached model shares. Returns the bytes freed.

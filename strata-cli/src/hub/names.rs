@@ -6,11 +6,12 @@ use strata_model::{FileKind, FileName};
 /// The published quantisations of Flash-Next, fastest first, with the bytes of weights in each.
 pub const FLASH_NEXT: [(&str, u64); 4] =
     [("q2_0", 37_600_000_000), ("iq2_xs", 39_200_000_000), ("iq3_xxs", 47_000_000_000), ("iq3_s", 54_800_000_000)];
-const FLASH_NEXT_REPO: &str = "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF";
+pub const FLASH_NEXT_REPO: &str = "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF";
 const FLASH_NEXT_COMMIT: &str = "ed59f92082b1e93c0e96d60a8b11aab089b52f09";
 const FLASH_NEXT_TOWER: &str = "mmproj-Qwen3.8-Flash-Next-BF16.gguf";
 const DRAFT_REPO: &str = "unsloth/Qwen3.8-Flash-Next-GGUF";
 const DRAFT_FILE: &str = "MTP/mtp-Qwen3.8-Flash-Next-shared-Q8_0.gguf";
+pub const SMOLLM2: &str = "smollm2";
 const SMOLLM2_REPO: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// What a safetensors folder needs beside its weights, and what it may have.
@@ -55,7 +56,7 @@ impl Name {
                     tower: Some(source(FLASH_NEXT_REPO, FLASH_NEXT_COMMIT, Pick::File(FLASH_NEXT_TOWER))),
                 })
             }
-            "smollm2" => Ok(alone(SMOLLM2_REPO, quant)),
+            SMOLLM2 => Ok(alone(SMOLLM2_REPO, quant)),
             repo if is_repo(repo) => Ok(alone(repo, quant)),
             _ => bail!("`{text}` is not a model's name; try flash-next, smollm2 or owner/repo:quant"),
         }
@@ -69,7 +70,7 @@ impl Name {
 
 /// The names that need no repository.
 pub fn short_names() -> impl Iterator<Item = String> {
-    FLASH_NEXT.iter().map(|(quant, _)| flash_next(quant)).chain(["smollm2".to_owned()])
+    FLASH_NEXT.iter().map(|(quant, _)| flash_next(quant)).chain([SMOLLM2.to_owned()])
 }
 
 pub fn flash_next(quant: &str) -> String {

@@ -48,6 +48,23 @@ fn a_prompt_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn a_prompt_comes_from_files_and_unquoted_words() {
+    let sandbox = Sandbox::new();
+    sandbox.write("start.txt", "\u{feff}Repeat: one");
+    let outcome = greedy(&sandbox, &["--no-think", "--file", "start.txt", "-f", "-", "three", "four"], b"two");
+    assert_eq!(outcome.ok(), "one\ntwo\nthree four\n");
+    greedy(&sandbox, &["-f", "absent.txt"], b"").fails(&["absent.txt"]);
+}
+
+#[test]
+fn a_model_may_be_named_without_its_flag() {
+    let sandbox = Sandbox::new();
+    assert!(sandbox.run(&["run", &mini_next(), "-t", "0", "What is 7 + 5?"]).ok().contains("12"));
+    assert!(sandbox.run(&["inspect", &fixture("mini-next")]).ok().contains("qwen4exp"));
+    sandbox.run(&["run", "smollm2", "Hello!"]).fails(&["SmolLM2", "not downloaded"]);
+}
+
+#[test]
 fn chat_retries_and_goes_on_after_an_answer_that_was_cut_short() {
     let arguments = ["chat", "-m", &mini_next(), "-t", "0", "--no-think", "-n", "5"];
     let outcome =

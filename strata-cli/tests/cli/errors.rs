@@ -138,14 +138,8 @@ fn an_old_driver() {
     let sandbox = Sandbox::new();
     sandbox.write("driver.c", "int cuDriverGetVersion(int* version) { *version = 12040; return 0; }");
     let mut compile = std::process::Command::new("cc");
-    assert!(
-        compile
-            .args(["-shared", "-o", "libcuda.so", "driver.c"])
-            .current_dir(sandbox.path(""))
-            .status()
-            .unwrap()
-            .success()
-    );
+    compile.args(["-shared", "-o", "libcuda.so", "driver.c"]).current_dir(sandbox.path(""));
+    assert!(compile.status().unwrap().success());
     let run = |device| {
         let mut command = sandbox.command(&["run", "-m", &mini_next(), "--device", device, "-n", "4", "Hello!"]);
         Outcome::of(command.env("LD_LIBRARY_PATH", sandbox.path("")), b"")
