@@ -38,10 +38,8 @@ pub fn list() -> Result<()> {
         note!("There are no models in {}. Try: strata pull smollm2", hub.root.display());
     }
     for (repo, bytes) in hub.unfinished() {
-        note!(
-            "{repo} has an unfinished download of {}: `strata pull` resumes it, `strata rm` drops it",
-            DecimalBytes(bytes)
-        );
+        note!("An unfinished download of {} is from {repo}.", DecimalBytes(bytes));
+        note!("Give the name that you pulled to `strata pull` to resume it, or to `strata rm` to drop it.");
     }
     Ok(())
 }

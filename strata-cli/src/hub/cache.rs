@@ -117,7 +117,7 @@ impl Repo {
         let (mut unwanted, mut kept) = (Vec::new(), Vec::new());
         for snapshot in self.snapshots(source.revision) {
             let paths = snapshot.paths();
-            let matching = source.matching(&paths);
+            let matching = source.matching(&paths)?;
             for path in paths {
                 let link = snapshot.folder.join(path);
                 let list = if matching.contains(&path) { &mut unwanted } else { &mut kept };

@@ -73,8 +73,11 @@ impl Client {
     /// Every file of a repository at a revision.
     pub fn list(&self, repo: &str, revision: &str) -> Result<Vec<Remote>> {
         let api = |route: &str| {
-            let response = self.get(&format!("api/models/{repo}/{route}"), 0).with_context(|| {
-                format!("cannot reach {}; check the connection, or set HF_ENDPOINT to a mirror", self.endpoint)
+            let response = self.get(&format!("api/models/{repo}/{route}"), 0).map_err(|cause| {
+                anyhow!(
+                    "cannot reach {} ({cause}); check the connection, or set HF_ENDPOINT to a mirror",
+                    self.endpoint
+                )
             })?;
             if response.status().is_success() { Ok(response) } else { Err(refusal(repo, response.status())) }
         };

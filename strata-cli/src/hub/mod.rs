@@ -99,8 +99,9 @@ impl Hub {
         files.sort_by_key(|(file, _)| file.size);
 
         self.check_room(repo, files.iter().map(|(file, _)| self.missing_bytes(file)).sum(), agreed)?;
-        for (file, revision) in &files {
-            self.fetch(&client, file, revision).with_context(|| format!("cannot download {}", file.path))?;
+        for ((file, revision), number) in files.iter().zip(1..) {
+            let label = format!("File {number} of {}", files.len());
+            self.fetch(&client, file, revision, &label).with_context(|| format!("cannot download {}", file.path))?;
         }
         self.find(name).with_context(|| format!("{repo} vanished from {}", self.root.display()))
     }
@@ -123,7 +124,7 @@ impl Hub {
         Ok(())
     }
 
-    fn fetch(&self, client: &Client, file: &Remote, revision: &str) -> Result<()> {
+    fn fetch(&self, client: &Client, file: &Remote, revision: &str, label: &str) -> Result<()> {
         let repo = self.repo(&file.repo);
         let unwritable = || format!("cannot write to {}; set HF_HOME to another folder", self.root.display());
         let lock = repo.lock_file(&file.checksum).with_context(unwritable)?;
@@ -134,8 +135,6 @@ impl Hub {
         let (blob, partial) = (repo.blob(&file.checksum), repo.partial(&file.checksum));
         if !fs::metadata(&blob).is_ok_and(|metadata| metadata.len() == file.size) {
             cache::create_parent(&partial)?;
-            // The end of a long name tells shards apart.
-            let label = &file.path[file.path.ceil_char_boundary(file.path.len().saturating_sub(28))..];
             client.download(file, &partial, &terminal::bytes_bar(label, file.size))?;
             fs::rename(partial, blob)?;
         }

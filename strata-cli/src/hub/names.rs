@@ -78,8 +78,9 @@ pub fn flash_next(quant: &str) -> String {
 }
 
 impl Source {
-    /// Those of a repository's `paths` that this source wants, whether or not they are all there.
-    pub fn matching<'a>(&self, paths: &[&'a str]) -> Vec<&'a str> {
+    /// Those of a repository's `paths` that this source wants, whether or not they are all there. It is an error if they
+    /// belong to several models.
+    pub fn matching<'a>(&self, paths: &[&'a str]) -> Result<Vec<&'a str>> {
         let has_gguf = paths.iter().any(|path| gguf_model(path).is_some());
         let wanted = |path: &&str| match &self.pick {
             Pick::File(file) => path == file,
@@ -91,23 +92,22 @@ impl Source {
         };
         let mut files: Vec<_> = paths.iter().copied().filter(wanted).collect();
         files.sort_unstable();
-        files
+        ensure!(quants(&files).len() <= 1, "choose one of {}", self.choices(paths));
+        Ok(files)
     }
 
     /// The matching files, if they make one whole model.
     pub fn select<'a>(&self, paths: &[&'a str]) -> Result<Vec<&'a str>> {
-        let (repo, files) = (&self.repo, self.matching(paths));
-        let choices = || quants(paths).iter().map(|quant| format!("{repo}:{quant}")).collect::<Vec<_>>().join(", ");
+        let (repo, files) = (&self.repo, self.matching(paths)?);
         let weights: Vec<_> = files.iter().filter_map(|path| FileName::parse(path)).collect();
         let Some(first) = weights.first() else {
             match &self.pick {
                 Pick::File(file) => bail!("{repo} has no {file}"),
                 _ if quants(paths).is_empty() => bail!("{repo} holds no model by that name in GGUF or safetensors"),
-                _ => bail!("{repo} has no such quantisation; choose from {}", choices()),
+                _ => bail!("{repo} has no such quantisation; choose from {}", self.choices(paths)),
             }
         };
         let (model, shards) = (first.stem, first.shards.unwrap_or(1));
-        ensure!(weights.iter().all(|name| name.stem == model), "choose one of {}", choices());
         ensure!(weights.len() == shards, "{repo} has {} of the {shards} shards of {model}", weights.len());
         if let Some(missing) =
             FOLDER_NEEDS.iter().find(|file| first.kind == FileKind::Safetensors && !files.contains(file))
@@ -115,6 +115,10 @@ impl Source {
             bail!("{repo} has no {missing}");
         }
         Ok(files)
+    }
+
+    fn choices(&self, paths: &[&str]) -> String {
+        quants(paths).iter().map(|quant| format!("{}:{quant}", self.repo)).collect::<Vec<_>>().join(", ")
     }
 }
 

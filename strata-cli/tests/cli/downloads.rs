@@ -106,6 +106,16 @@ fn rm_drops_only_its_own_unfinished_download() {
 }
 
 #[test]
+fn rm_refuses_a_name_that_fits_two_models() {
+    let setup = Setup::new([]);
+    setup.pull();
+    setup.hub.add("me/model", "model-Q4_0.gguf", &noise(1));
+    setup.run(&["pull", "me/model:q4_0"]).ok();
+    setup.run(&["rm", "me/model"]).fails(&["me/model:q4_0, me/model:q8_0"]);
+    assert_eq!(setup.names(), ["me/model:q4_0", "me/model:q8_0"]);
+}
+
+#[test]
 fn wrong_bytes_are_never_kept() {
     let setup = Setup::new([Fault::CutAfter(3000), Fault::WrongBytes]);
     setup.run(&["pull", "me/model"]).fails(&["checksum", "again"]);
