@@ -2,8 +2,11 @@
 
 use std::slice;
 
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
 use super::math::{exp, sigmoid};
-use super::matmul::{ExpertShape, Input, InstructionSet, Weights};
+use super::matmul::{ExpertShape, Input, InstructionSet, Weights, multiply_each};
 use super::project::Streams;
 use super::swiglu::gate_values;
 use super::team;
@@ -12,6 +15,8 @@ use crate::ops::Experts;
 
 /// From this many rows on, experts are many and each is left to one thread, whose cache then holds its values.
 const MANY_ROWS: usize = 32;
+/// The values of a row that one task sums over its experts.
+const SPAN: usize = 256;
 
 /// One of a row's experts.
 pub(super) struct Choice {
@@ -40,53 +45,90 @@ pub(super) fn route(logits: &[f32], active: usize) -> Vec<Choice> {
 
 pub(crate) unsafe fn run(op: &Experts) {
     let (rows, count, active) = (op.rows as usize, op.count as usize, op.active as usize);
-    let (shape, shared_width, set) = (ExpertShape::from(op), op.shared_down.inputs as usize, InstructionSet::best());
-    let width = shape.width;
+    let (shape, width) = (ExpertShape::from(op), op.width as usize);
     // SAFETY: the caller vouches for the operation's pointers, and the CPU's activations are f32.
     let floats = |values: *const f32, width: usize| unsafe { slice::from_raw_parts(values, rows * width) };
     let (input, logits) = (floats(op.input.cast(), width), floats(op.logits, count));
     let shared_logits = floats(op.shared_logit, 1);
     // SAFETY: as above.
-    let (shared_down, streams) = unsafe { (Weights::new(&op.shared_down), Streams::new(&op.residual, rows, width)) };
+    let (shared, streams) = unsafe {
+        let shared = [&op.shared_gate, &op.shared_up, &op.shared_down].map(|matrix| Weights::new(matrix));
+        (shared, Streams::new(&op.residual, rows, width))
+    };
 
     let choices = team::map(rows, |row| route(&logits[row * count..][..count], active));
-    let mut pairs: Vec<_> = (0..rows).flat_map(|row| choices[row].iter().map(move |one| (one.expert, row))).collect();
+    // Each choice's expert, and its place among all choices.
+    let mut pairs: Vec<_> = choices.iter().flatten().map(|choice| choice.expert).zip(0..).collect();
     pairs.sort_unstable();
-    let groups: Vec<_> = pairs.chunk_by(|a, b| a.0 == b.0).collect();
+    let groups: Vec<&[(usize, usize)]> = pairs.chunk_by(|a, b| a.0 == b.0).collect();
     // SAFETY: as above.
     let blob = |expert: usize| unsafe { slice::from_raw_parts(*op.blobs.add(expert), shape.blob_bytes()) };
-    let blobs: Vec<_> = groups.iter().map(|group| blob(group[0].0)).collect();
-    let gather = |group: usize| shape.input(groups[group].len(), |pair| &input[groups[group][pair].1 * width..]);
-    let routed = match rows < MANY_ROWS {
-        true => shape.outputs(set, &blobs, &team::map(groups.len(), gather)),
-        false => team::map(groups.len(), |group| shape.outputs(set, &[blobs[group]], &[gather(group)]).remove(0)),
+    let routed: Vec<_> = groups.iter().map(|group| shape.weights(blob(group[0].0))).collect();
+    let formats = [shape.gate.format, shape.up.format];
+    let all_rows = Input::new(formats.into_iter().chain([shared[0].format, shared[1].format]), input, width);
+    let gather = |group: usize| {
+        Input::gather(formats, groups[group].len(), width, |pair| &input[groups[group][pair].1 / active * width..])
     };
-    let shared_input = Input::new([op.shared_gate.format, op.shared_up.format], input, width);
-    // SAFETY: as above.
-    let multiply = |matrix| unsafe { Weights::new(matrix) }.multiply(set, &shared_input);
-    let mut hidden = vec![0.0; rows * shared_width];
-    gate_values(&multiply(&op.shared_gate), &multiply(&op.shared_up), &mut hidden);
-    let shared = shared_down.multiply(set, &Input::new([shared_down.format], &hidden, shared_width));
+    // The outputs of each group, and then of the shared expert.
+    let outputs = if rows < MANY_ROWS {
+        let gathered = team::map(if rows > 1 { groups.len() } else { 0 }, gather);
+        let inputs = gathered.iter().chain(std::iter::repeat(&all_rows));
+        feed_forward(&routed.into_iter().chain([shared]).zip(inputs).collect::<Vec<_>>())
+    } else {
+        let mut outputs = team::map(groups.len(), |group| feed_forward(&[(routed[group], &gather(group))]).remove(0));
+        outputs.extend(feed_forward(&[(shared, &all_rows)]));
+        outputs
+    };
 
-    // The outputs are in the order of the pairs.
-    let outputs: Vec<_> = routed.iter().flat_map(|outputs| outputs.chunks(width)).collect();
-    team::for_each(rows, |row| {
-        let routed = choices[row]
-            .iter()
-            .map(|one| (one.weight, outputs[pairs.partition_point(|&pair| pair < (one.expert, row))]));
-        let terms = routed.chain([(sigmoid(shared_logits[row]), &shared[row * width..])]);
-        let mut sums = vec![0.0; width];
+    let mut chosen: Vec<&[f32]> = vec![&[]; pairs.len()];
+    for (&(_, place), output) in pairs.iter().zip(outputs.iter().flat_map(|outputs| outputs.chunks(width))) {
+        chosen[place] = output;
+    }
+    let (spans, rounds) = (width.div_ceil(SPAN), !shape.down.format.is_float());
+    team::for_each(rows * spans, |task| {
+        let (row, first) = (task / spans, task % spans * SPAN);
+        let sums = &mut [0.0; SPAN][..SPAN.min(width - first)];
+        for (choice, output) in choices[row].iter().zip(&chosen[row * active..]) {
+            add_weighted(sums, choice.weight, &output[first..], rounds);
+        }
+        add_weighted(sums, sigmoid(shared_logits[row]), &outputs[groups.len()][row * width + first..], false);
         vectorised(
             #[inline(always)]
-            || {
-                for (weight, output) in terms {
-                    for (sum, value) in sums.iter_mut().zip(output) {
-                        *sum = weight.mul_add(*value, *sum);
-                    }
-                }
-                // SAFETY: each row has one thread.
-                unsafe { streams.add(row, 0, &sums) };
-            },
+            // SAFETY: each span of a row has one thread.
+            || unsafe { streams.add(row, first, sums) },
         );
     });
+}
+
+/// The outputs of several experts, each for its own rows. They go step by step together, so that threads meet seldom.
+fn feed_forward(experts: &[([Weights; 3], &Input)]) -> Vec<Vec<f32>> {
+    let factors: Vec<_> = experts.iter().flat_map(|&([gate, up, _], input)| [(gate, input), (up, input)]).collect();
+    let products = multiply_each(InstructionSet::best(), &factors);
+    let hidden = team::map(experts.len(), |expert| {
+        let ([gate, _, down], mut hidden) = (experts[expert].0, vec![0.0; products[2 * expert].len()]);
+        gate_values(&products[2 * expert], &products[2 * expert + 1], &mut hidden);
+        Input::new([down.format], &hidden, gate.outputs)
+    });
+    let factors: Vec<_> = experts.iter().zip(&hidden).map(|(&([.., down], _), hidden)| (down, hidden)).collect();
+    multiply_each(InstructionSet::best(), &factors)
+}
+
+/// Adds the start of `values` to `sums`. A quantised expert's values are rounded to f16 first, as they are on a GPU.
+fn add_weighted(sums: &mut [f32], weight: f32, values: &[f32], rounds: bool) {
+    vectorised(
+        #[inline(always)]
+        || {
+            let (halves, rounded) = (&mut [f16::ZERO; SPAN][..sums.len()], &mut [0.0; SPAN][..sums.len()]);
+            if rounds {
+                for (rounded, value) in rounded.iter_mut().zip(values) {
+                    *rounded = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+                }
+                halves.convert_from_f32_slice(rounded);
+                halves.convert_to_f32_slice(rounded);
+            }
+            for (sum, value) in sums.iter_mut().zip(if rounds { rounded } else { values }) {
+                *sum = weight.mul_add(*value, *sum);
+            }
+        },
+    );
 }

@@ -1,41 +1,36 @@
-//! Makes the most promising strips of roughly estimated logits exactly.
+//! Makes the most promising strips of roughly estimated logits as the whole product would.
 
 use std::slice;
 
-use rayon::prelude::*;
-
-use super::vector::{dot, vectorised};
-use crate::ops::Refine;
-use crate::pack::{ROWS, packed_bytes, unpack_row};
+use super::matmul::{Input, InstructionSet, Weights, multiply_each};
+use super::team;
+use crate::ops::{Matrix, Refine};
+use crate::pack::ROWS;
 
 pub(crate) unsafe fn run(op: &Refine) {
     let (rows, inputs, outputs) = (op.rows as usize, op.weights.inputs as usize, op.weights.outputs as usize);
-    let (format, groups) = (op.weights.format, op.groups as usize);
+    let (groups, strips) = (op.groups as usize, outputs.div_ceil(ROWS));
     // SAFETY: the caller vouches for the operation's pointers.
-    let (input, packed, logits) = unsafe {
-        let packed = slice::from_raw_parts(op.weights.data, packed_bytes(format, inputs, outputs));
+    let (input, logits) = unsafe {
         let input = slice::from_raw_parts(op.input.cast::<f32>(), rows * inputs);
-        (input, packed, slice::from_raw_parts_mut(op.logits, rows * outputs))
+        (input, slice::from_raw_parts_mut(op.logits, rows * outputs))
+    };
+    let strip_weights = |strip: usize| {
+        let data = op.weights.data.wrapping_add(strip * op.weights.strip_bytes as usize);
+        // SAFETY: as above, and the strip is one of the matrix's.
+        unsafe { Weights::new(&Matrix { data, outputs: ROWS.min(outputs - strip * ROWS) as u32, ..op.weights }) }
     };
     for (input, logits) in input.chunks(inputs).zip(logits.chunks_mut(outputs)) {
-        let peaks: Vec<_> = logits.chunks(ROWS).map(|strip| strip.iter().copied().fold(f32::MIN, f32::max)).collect();
-        let best = |group: usize| {
-            let strips = (group..peaks.len()).step_by(groups);
-            strips.reduce(|best, strip| if peaks[strip] > peaks[best] { strip } else { best })
-        };
-        let chosen: Vec<_> = (0..groups).map(best).collect();
-        logits.par_chunks_mut(ROWS).enumerate().for_each(|(strip, logits)| {
-            if chosen[strip % groups] != Some(strip) {
-                return logits.fill(f32::NEG_INFINITY);
-            }
-            let mut weights = vec![0.0; inputs];
-            for (logit, output) in logits.iter_mut().zip(strip * ROWS..) {
-                unpack_row(format, packed, output, &mut weights);
-                *logit = vectorised(
-                    #[inline(always)]
-                    || dot(&weights, input),
-                );
-            }
+        let peak = |strip: usize| logits[strip * ROWS..].iter().take(ROWS).copied().fold(f32::MIN, f32::max);
+        let chosen = team::map(groups.min(strips), |group| {
+            let peaks = (group..strips).step_by(groups).map(|strip| (strip, peak(strip)));
+            peaks.fold((group, f32::MIN), |best, next| if next.1 > best.1 { next } else { best }).0
         });
+        let input = Input::new([op.weights.format], input, inputs);
+        let factors: Vec<_> = chosen.iter().map(|&strip| (strip_weights(strip), &input)).collect();
+        logits.fill(f32::NEG_INFINITY);
+        for (strip, values) in chosen.iter().zip(multiply_each(InstructionSet::best(), &factors)) {
+            logits[strip * ROWS..][..values.len()].copy_from_slice(&values);
+        }
     }
 }

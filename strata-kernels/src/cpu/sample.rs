@@ -7,11 +7,13 @@ use std::collections::HashMap;
 use std::f32::consts::LN_2;
 use std::slice;
 
-use rayon::prelude::*;
-
 use super::math::exp;
+use super::team;
 use super::vector::vectorised;
 use crate::ops::{Logprobs, MAX_ALTERNATIVES, Sample, Sampling};
+
+/// The logits that one task searches.
+const PART: usize = 1 << 13;
 
 /// A token and its logit.
 type Candidate = (u32, f32);
@@ -24,7 +26,7 @@ unsafe impl Sync for Rows<'_> {}
 pub(crate) unsafe fn run(op: &Sample) {
     let rows = Rows(op);
     // SAFETY: the caller vouches for the operation's pointers.
-    (0..op.rows as usize).into_par_iter().for_each(|row| unsafe { rows.sample(row) });
+    team::for_each(op.rows as usize, |row| unsafe { rows.sample(row) });
 }
 
 impl Rows<'_> {
@@ -110,15 +112,19 @@ fn highest(logits: &[f32], count: usize) -> Vec<Candidate> {
         found.truncate(count);
         lowest
     };
-    let (mut found, mut floor) = (Vec::new(), f32::NEG_INFINITY);
-    for (token, &logit) in (0..).zip(logits) {
-        if logit > floor {
-            found.push((token, logit));
-            if found.len() / 2 == count {
-                floor = cut(&mut found);
+    let parts = team::map(logits.len().div_ceil(PART), |part| {
+        let (mut found, mut floor) = (Vec::new(), f32::NEG_INFINITY);
+        for (token, &logit) in ((part * PART) as u32..).zip(logits[part * PART..].iter().take(PART)) {
+            if logit > floor {
+                found.push((token, logit));
+                if found.len() / 2 == count {
+                    floor = cut(&mut found);
+                }
             }
         }
-    }
+        found
+    });
+    let mut found = parts.concat();
     if found.len() > count {
         cut(&mut found);
     }

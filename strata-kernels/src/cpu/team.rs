@@ -2,7 +2,8 @@
 //!
 //! Waking a pool's threads, and splitting a loop among them by work stealing, each take longer than a small product.
 //! So while a list of operations runs, one thread leads and the others poll: for a range of the leader's loop, which
-//! is handed to all at once, and for rayon's jobs. Loops that start anywhere else go to rayon.
+//! is handed to all at once, and for rayon's jobs. A loop within a task stays on its thread if the outer loop has
+//! tasks enough for all. Loops that start anywhere else go to rayon.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -13,6 +14,9 @@ use std::{hint, thread};
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
+
+/// With this many tasks for each thread, a loop evens out without splitting them further.
+const CROWD: u64 = 4;
 
 type Body<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -36,6 +40,8 @@ struct Team {
 thread_local! {
     /// The team that this thread leads, while it is in no loop.
     static IDLE_TEAM: Cell<Option<Arc<Team>>> = const { Cell::new(None) };
+    /// Whether this thread is in a task of a loop that keeps the whole team busy.
+    static IS_CROWDED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `work` on one thread of the pool, with the others as its team.
@@ -74,7 +80,7 @@ pub(crate) fn map<R: Send + Sync>(count: usize, body: impl Fn(usize) -> R + Sync
 }
 
 fn run_loop(count: usize, body: Body) {
-    if count <= 1 {
+    if count <= 1 || IS_CROWDED.get() {
         // The team stays free for a loop within.
         return (0..count).for_each(body);
     }
@@ -107,6 +113,11 @@ impl Team {
 
     fn share(&self, count: usize, body: Body) {
         let (tasks, members) = (u64::from(u32::try_from(count).expect("a loop's length")), self.ranges.len() as u64);
+        let is_crowded = tasks >= CROWD * members;
+        let body: Body = &|task| {
+            IS_CROWDED.set(is_crowded);
+            body(task);
+        };
         self.body.0.store((&raw const body).cast_mut().cast(), Ordering::Relaxed);
         self.done.0.store(0, Ordering::Relaxed);
         for (range, member) in self.ranges.iter().zip(0..) {
@@ -137,6 +148,7 @@ impl Team {
                 if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(task as usize))) {
                     *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
                 }
+                IS_CROWDED.set(false);
                 done += 1;
             }
             if done > 0 {

@@ -14,6 +14,13 @@ fn refine(rig: &Rig, weights: &Weights, input: &[f32], estimates: &[f32], groups
     rig.read(logits, estimates.len())
 }
 
+/// Values that neither f16 nor 8-bit blocks round, since each block of them holds the largest code.
+fn whole_codes(rig: &Rig, count: usize) -> Vec<f32> {
+    let code =
+        |(at, value): (usize, f32)| if at % 64 == 0 { 127.0 } else { (40.0 * value).round().clamp(-127.0, 127.0) };
+    rig.random(count, 1.0).into_iter().enumerate().map(code).map(|code| code / 64.0).collect()
+}
+
 fn best<T: PartialOrd>(values: &[T], places: impl Iterator<Item = usize>) -> usize {
     places.reduce(|best, place| if values[place] > values[best] { place } else { best }).unwrap()
 }
@@ -23,7 +30,7 @@ fn each_groups_best_strip_becomes_exact(rig: &Rig) {
         [(Format::Q5_K, 2560, 200, 13), (Format::F16, 72, 1704, 3), (Format::IQ3_S, 256, 40, 1)]
     {
         let weights = Weights::random(rig, format, inputs, outputs);
-        let (input, estimates) = (rig.random(2 * inputs, 1.0), rig.random(2 * outputs, 1.0));
+        let (input, estimates) = (whole_codes(rig, 2 * inputs), rig.random(2 * outputs, 1.0));
         let (refined, exact) = (refine(rig, &weights, &input, &estimates, groups as u32), weights.multiply(&input));
         let is_chosen = |at: &usize| {
             let (estimates, strip) = (&estimates[at / outputs * outputs..], at % outputs / 16);

@@ -144,22 +144,26 @@ impl Layer<'_> {
             }
             queries
         };
-        let queries: Vec<_> = (0..op.kv_heads as usize).map(group_queries).collect();
+        let queries = team::map(op.kv_heads as usize, group_queries);
         let splits = self.attend_splits(last, &queries, &tokens);
         let groups: Vec<_> = splits.chunks(splits.len() / queries.len()).collect();
-        vectorised(
-            #[inline(always)]
-            || {
-                for (index, output) in output.chunks_mut(width).enumerate() {
-                    let (row, head) = (index / heads, index % heads);
-                    let place = row * group + head % group;
-                    merge(groups[head / group].iter().map(|split| &split[place / LANES]), place % LANES, output);
-                    for (value, &gate) in output.iter_mut().zip(query_and_gates(row, head).1) {
-                        *value *= sigmoid(gate);
+        let output = Scatter::new(output);
+        team::for_each(heads, |head| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    for row in 0..rows.len() {
+                        // SAFETY: each head has one thread.
+                        let output = unsafe { output.range((row * heads + head) * width, width) };
+                        let place = row * group + head % group;
+                        merge(groups[head / group].iter().map(|split| &split[place / LANES]), place % LANES, output);
+                        for (value, &gate) in output.iter_mut().zip(query_and_gates(row, head).1) {
+                            *value *= sigmoid(gate);
+                        }
                     }
-                }
-            },
-        );
+                },
+            );
+        });
     }
 
     /// For each KV head in turn, the partials of its `queries` over each split of `tokens`, which the row `at` lists.

@@ -1,13 +1,9 @@
 //! One routed expert on the CPU, with the bits that the GPU gives it.
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
-use half::vec::HalfFloatVecExt;
 
 use super::job::Job;
-use super::{HostLayer, Input, InstructionSet, Scatter, Weights, multiply_each};
-use crate::cpu::swiglu::gate_values;
-use crate::cpu::team;
+use super::{HostLayer, InstructionSet, Scatter, Weights};
 use crate::ops::{ExpertMatrix, Experts};
 use crate::pack::ROWS;
 
@@ -59,39 +55,13 @@ impl ExpertShape {
         outputs
     }
 
-    /// Prepares an expert's rows of floats.
-    pub(crate) fn input<'a>(&self, rows: usize, row: impl Fn(usize) -> &'a [f32] + Sync) -> Input {
-        Input::gather([self.gate.format, self.up.format], rows, self.width, row)
-    }
-
-    /// The outputs of several experts of any formats, each for its own rows. Those of a quantised `down` are rounded
-    /// to f16.
-    pub(crate) fn outputs(&self, set: InstructionSet, blobs: &[&[u8]], inputs: &[Input]) -> Vec<Vec<f32>> {
-        let [gate, up, down] = self.matrices().map(|(ExpertMatrix { offset, format, strip_bytes }, outputs)| {
-            move |blob: usize| Weights {
-                format,
-                outputs,
-                strip_bytes: strip_bytes as usize,
-                bytes: &blobs[blob][offset as usize..],
-            }
-        });
-        let factors = inputs.iter().enumerate().flat_map(|(blob, input)| [(gate(blob), input), (up(blob), input)]);
-        let products = multiply_each(set, &factors.collect::<Vec<_>>());
-        let hidden = team::map(blobs.len(), |blob| {
-            let mut hidden = vec![0.0; products[2 * blob].len()];
-            gate_values(&products[2 * blob], &products[2 * blob + 1], &mut hidden);
-            Input::new([self.down.format], &hidden, self.hidden)
-        });
-        let factors: Vec<_> = hidden.iter().enumerate().map(|(blob, hidden)| (down(blob), hidden)).collect();
-        let outputs = multiply_each(set, &factors);
-        if self.down.format.is_float() {
-            return outputs;
-        }
-        team::map(blobs.len(), |blob| {
-            let (least, most) = (f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
-            let mut output: Vec<_> = outputs[blob].iter().map(|value| value.clamp(least, most)).collect();
-            Vec::<f16>::from_f32_slice(&output).convert_to_f32_slice(&mut output);
-            output
+    /// The gate, up and down matrices in a blob.
+    pub(crate) fn weights<'a>(&self, blob: &'a [u8]) -> [Weights<'a>; 3] {
+        self.matrices().map(|(ExpertMatrix { offset, format, strip_bytes }, outputs)| Weights {
+            format,
+            outputs,
+            strip_bytes: strip_bytes as usize,
+            bytes: &blob[offset as usize..],
         })
     }
 }

@@ -79,7 +79,7 @@ impl Input {
     }
 
     /// The same for rows that lie apart.
-    pub(super) fn gather<'a>(
+    pub(crate) fn gather<'a>(
         formats: impl IntoIterator<Item = Format>,
         rows: usize,
         width: usize,
