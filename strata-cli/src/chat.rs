@@ -92,9 +92,11 @@ fn answer(engine: &Engine, args: &ReplyArgs, chat: &mut Chat) -> Result<()> {
         submitted => submitted?,
     };
     let is_whole = reply::print(&mut generation, &INTERRUPTED)?;
-    match generation.message() {
-        message if message.text().is_empty() && message.reasoning.is_empty() => drop(chat.messages.pop()),
-        message => chat.messages.push(message),
+    let message = generation.message();
+    if message.text().is_empty() && message.reasoning.is_empty() {
+        chat.messages.pop();
+    } else {
+        chat.messages.push(message);
     }
     if !is_whole {
         engine.remember(chat.clone());

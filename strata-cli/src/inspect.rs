@@ -49,13 +49,11 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn facts(model: &Model) -> Vec<(&'static str, String)> {
     let parameters = model.tensors().iter().map(weights).sum::<usize>() as f64;
+    let (scale, unit) = if parameters < 1e9 { (1e6, "M") } else { (1e9, "B") };
     let mut facts = vec![
         ("name", model.name.clone()),
         ("architecture", model.architecture.to_string()),
-        (
-            "weights",
-            if parameters < 1e9 { format!("{:.1} M", parameters / 1e6) } else { format!("{:.1} B", parameters / 1e9) },
-        ),
+        ("weights", format!("{:.1} {unit}", parameters / scale)),
         ("width", model.width.to_string()),
         ("vocabulary", model.vocabulary.to_string()),
         ("context", model.context_length.to_string()),
@@ -70,11 +68,8 @@ fn facts(model: &Model) -> Vec<(&'static str, String)> {
         (None, Some(_)) => "in the model's file".to_owned(),
         (None, None) => "none".to_owned(),
     };
-    facts.push(("draft layer", draft));
-    facts.push((
-        "vision tower",
-        model.vision.as_ref().map_or("none".into(), |tower| format!("{} blocks", tower.blocks.len())),
-    ));
+    let tower = model.vision.as_ref().map_or("none".to_owned(), |tower| tower.file.display().to_string());
+    facts.extend([("draft layer", draft), ("vision tower", tower)]);
     facts
 }
 

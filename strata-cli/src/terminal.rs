@@ -13,7 +13,9 @@ use tracing_subscriber::registry::LookupSpan;
 
 /// Like `println!`, but a closed stdout is an error to return and not a panic.
 macro_rules! out {
-    ($($text:tt)*) => { std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{}\n", format_args!($($text)*))) };
+    ($($text:tt)*) => {
+        std::io::Write::write_all(&mut std::io::stdout(), (format!($($text)*) + "\n").as_bytes())
+    };
 }
 
 /// Like `eprintln!`, but goes on if stderr is closed.

@@ -1,4 +1,4 @@
-//! Why a model could not be opened.
+//! Why a model could not be opened, or its text not be handled.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -34,6 +34,20 @@ impl Error {
             io => io,
         }
     }
+}
+
+/// Why a tokenizer or template could not be loaded, or a chat not be turned into a prompt.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum ChatError {
+    /// The model's tokenizer is missing, damaged or of an unsupported kind.
+    #[error("the model's tokenizer cannot be used: {0}")]
+    Tokenizer(String),
+    /// The model's template does not compile or run.
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
+    /// The chat is not one that the model can be given.
+    #[error("{0}")]
+    Refused(String),
 }
 
 /// Makes an [`Error::Invalid`] from a format string.

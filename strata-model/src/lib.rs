@@ -18,8 +18,8 @@ mod tensor;
 mod tokenizer;
 pub mod vision;
 
-pub use chat::{Chat, ChatError, ChatTemplate, Message, Part, Prompt, Role, Tool, ToolCall};
-pub use error::{Error, Result};
+pub use chat::{Chat, ChatTemplate, Message, Part, Prompt, Role, Tool, ToolCall};
+pub use error::{ChatError, Error, Result};
 pub use files::{FileKind, FileName};
 pub use model::{Architecture, Draft, Model, RecommendedSampling};
 pub use ngram::{NgramHash, NgramTable};

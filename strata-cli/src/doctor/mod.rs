@@ -72,7 +72,8 @@ fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
     let gpus = machine.gpus.as_deref().unwrap_or_default();
     let cure = match &machine.gpus {
         Err(Error::NoDriver | Error::OldDriver(_)) if machine.is_wsl => {
-            "No usable NVIDIA driver. Install version 580 or later on Windows, not inside WSL2, then run `wsl --shutdown`."
+            "No usable NVIDIA driver. Install version 580 or later on Windows, not inside WSL2, \
+             then run `wsl --shutdown`."
         }
         Err(Error::NoDriver) => "No NVIDIA driver, so models run on the CPU. For a GPU, install version 580 or later.",
         Err(error) => &format!("Models run on the CPU: {error}."),
@@ -174,8 +175,8 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
         let bytes = DecimalBytes(bytes);
         report.problems.push(format!("Flash-Next needs {bytes} more disk. Free that, or set HF_HOME to another disk."));
     }
-    let cure = "Flash-Next does not fit in this RAM. It can still run, more slowly, from a pack file that takes as much \
-                disk as the download:\n  strata pack -m flash-next -o flash-next.pack.gguf";
+    let cure = "Flash-Next does not fit in this RAM. It can still run, more slowly, from a pack file that takes as \
+                much disk as the download:\n  strata pack -m flash-next -o flash-next.pack.gguf";
     report.problem_if(matches!(smallest.fit, Fit::Needs(_)), cure);
     Ok(SMOLLM2.to_owned())
 }

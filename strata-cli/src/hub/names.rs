@@ -78,8 +78,8 @@ pub fn flash_next(quant: &str) -> String {
 }
 
 impl Source {
-    /// Those of a repository's `paths` that this source wants, whether or not they are all there. It is an error if they
-    /// belong to several models.
+    /// Those of a repository's `paths` that this source wants, whether or not they are all there. It is an error
+    /// if they belong to several models.
     pub fn matching<'a>(&self, paths: &[&'a str]) -> Result<Vec<&'a str>> {
         let has_gguf = paths.iter().any(|path| gguf_model(path).is_some());
         let wanted = |path: &&str| match &self.pick {

@@ -9,20 +9,6 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 pub use template::ChatTemplate;
 
-/// Why a tokenizer or template could not be loaded, or a chat not be turned into a prompt.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum ChatError {
-    /// The model's tokenizer is missing, damaged or of an unsupported kind.
-    #[error("the model's tokenizer cannot be used: {0}")]
-    Tokenizer(String),
-    /// The model's template does not compile or run.
-    #[error("the model's chat template failed: {0}")]
-    Template(String),
-    /// The chat is not one that the model can be given.
-    #[error("{0}")]
-    Refused(String),
-}
-
 /// A conversation. If it ends with an assistant's text, the reply continues that text.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chat {

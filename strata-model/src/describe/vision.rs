@@ -47,7 +47,8 @@ fn describe(file: &Gguf, path: &Path) -> Result<Vision> {
         (tower.width, tower.size("attention.head_count")?, tower.width_key("feed_forward_length")?);
     ensure!(
         width.is_multiple_of(8 * heads) && width / heads <= MAX_PATCH_HEAD_WIDTH as usize,
-        "{heads} heads share a width of {width}, but only multiples of 8 up to {MAX_PATCH_HEAD_WIDTH} each are supported"
+        "{heads} heads share a width of {width}, \
+         but only multiples of 8 up to {MAX_PATCH_HEAD_WIDTH} each are supported"
     );
     let side = tower.fixed("patch_size", Vision::PATCH_SIDE)?;
     tower.fixed("spatial_merge_size", Vision::CELL_SIDE / side)?;

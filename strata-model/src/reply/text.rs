@@ -28,12 +28,9 @@ impl TextFilter {
         self.held.push_str(text);
 
         // The match that ends first wins, as it would if the text came one character at a time.
-        let matches = self
-            .stops
-            .iter()
-            .enumerate()
-            .filter_map(|(index, stop)| self.held.find(stop).map(|start| (start + stop.len(), start, index)));
-        if let Some((_, start, index)) = matches.min() {
+        let find =
+            |(index, stop): (usize, &String)| self.held.find(stop).map(|start| (start + stop.len(), start, index));
+        if let Some((_end, start, index)) = self.stops.iter().enumerate().filter_map(find).min() {
             self.stopped_at = Some(index);
             self.held.truncate(start);
             return self.finish();

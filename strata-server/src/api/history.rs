@@ -40,8 +40,9 @@ impl<'a> History<'a> {
             match part {
                 Part::Text(text) => {
                     let text = without_billing_header(text);
-                    let separator = if kept.is_empty() { "" } else { "\n" };
-                    kept.extend((!text.trim().is_empty()).then(|| Part::Text(format!("{separator}{text}"))));
+                    if !text.trim().is_empty() {
+                        kept.push(Part::Text(if kept.is_empty() { text } else { format!("\n{text}") }));
+                    }
                 }
                 picture => kept.push(picture),
             }
@@ -103,8 +104,8 @@ pub(super) fn arguments(field: &Field) -> Result<Map<String, Value>> {
     match field.value {
         Value::String(text) if text.trim().is_empty() => Ok(Map::new()),
         Value::String(text) => {
-            Ok(serde_json::from_str(text)
-                .unwrap_or_else(|_| Map::from_iter([("arguments".into(), text.as_str().into())])))
+            let as_written = |_| Map::from_iter([("arguments".into(), text.as_str().into())]);
+            Ok(serde_json::from_str(text).unwrap_or_else(as_written))
         }
         _ => field.or_default(),
     }

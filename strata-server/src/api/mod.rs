@@ -61,7 +61,8 @@ fn keyed_routes() -> Router<Arc<App>> {
 
 async fn not_found(uri: Uri) -> Response {
     let reason = format!(
-        "there is nothing at {}: OpenAI clients take a base URL that ends in /v1, and Anthropic clients one that does not",
+        "there is nothing at {}: OpenAI clients take a base URL that ends in /v1, \
+         and Anthropic clients one that does not",
         uri.path()
     );
     ApiError::new(StatusCode::NOT_FOUND, reason).response(Dialect::of(&uri))

@@ -50,7 +50,7 @@ impl Toolbox {
         if !matches!(entry.kind(), "" | "function" | "custom") {
             return Ok(());
         }
-        let tool = entry.at("function").or(entry.at("custom")).or(entry.clone());
+        let tool = definition(entry);
         let name: String = tool.at("name").required()?;
         let schema = tool.at("parameters").or(tool.at("input_schema"));
         let mut description: String = tool.at("description").or_default()?;
@@ -62,8 +62,8 @@ impl Toolbox {
             let properties = json!({CUSTOM_INPUT: {"type": "string"}});
             parameters = json!({"type": "object", "properties": properties, "required": [CUSTOM_INPUT]});
             let grammar = tool.at("format").at("grammar").or(tool.at("format"));
-            if let Some(definition) = grammar.at("definition").optional::<&str>()? {
-                description += &format!("\n\nThe input must follow this grammar:\n{definition}");
+            if let Some(rules) = grammar.at("definition").optional::<&str>()? {
+                description += &format!("\n\nThe input must follow this grammar:\n{rules}");
             }
         }
         let mut own_name = name.clone();
@@ -74,9 +74,8 @@ impl Toolbox {
             }
         }
         if name.is_empty() || own_name.len() > MAX_NAME_BYTES || own_name.contains(['<', '>', '\n']) {
-            return Err(tool
-                .at("name")
-                .error(format!("expected 1 to {MAX_NAME_BYTES} bytes without <, > or newlines")));
+            let problem = format!("expected 1 to {MAX_NAME_BYTES} bytes without <, > or newlines");
+            return Err(tool.at("name").error(problem));
         }
         if self.tools.len() == MAX_TOOLS {
             return Err(entry.error(format!("at most {MAX_TOOLS} tools are allowed")));
@@ -101,25 +100,27 @@ impl Toolbox {
 
     /// Reads `tool_choice` in any protocol's spelling, and drops the tools that it rules out.
     pub fn choose(&mut self, choice: &Field) -> Result<ToolChoice> {
-        let named = |toolbox: &Self, entry: &Field| {
-            toolbox.own_name(&entry.at("function").or(entry.at("custom")).or(entry.clone()))
-        };
         match choice.value.as_str().unwrap_or(choice.kind()) {
             _ if choice.value.is_null() => Ok(ToolChoice::Auto),
             "auto" => Ok(ToolChoice::Auto),
             "none" => Ok(ToolChoice::None),
             "required" | "any" => Ok(ToolChoice::Required),
-            "function" | "custom" | "tool" => named(self, choice).map(ToolChoice::Named),
+            "function" | "custom" | "tool" => self.own_name(&definition(choice)).map(ToolChoice::Named),
             "allowed_tools" => {
                 let subset = choice.at("allowed_tools").or(choice.clone());
                 let allowed: Vec<_> =
-                    subset.at("tools").items()?.filter_map(|entry| named(self, &entry).ok()).collect();
+                    subset.at("tools").items()?.filter_map(|entry| self.own_name(&definition(&entry)).ok()).collect();
                 self.tools.retain(|tool| allowed.contains(&tool.name));
                 self.choose(&subset.at("mode"))
             }
             _ => Err(choice.error("expected auto, none, required, or one of the request's functions")),
         }
     }
+}
+
+/// Chat Completions nests a tool's fields under its type, and the other protocols do not.
+fn definition<'a>(entry: &Field<'a>) -> Field<'a> {
+    entry.at("function").or(entry.at("custom")).or(entry.clone())
 }
 
 /// The text for a custom tool, from the arguments that the model wrote.
