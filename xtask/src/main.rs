@@ -38,7 +38,7 @@ enum Chore {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Measure the published figures
+    /// Measure the published figures: all of them, or one kind
     Bench(bench::Args),
     /// Test the server with the official SDKs and a browser (needs Python and Chromium)
     Clients {
@@ -66,7 +66,7 @@ fn main() -> Result<()> {
         Chore::GpuTests { pack: false } => gpu_tests::run(&root),
         Chore::GpuTests { pack: true } => gpu_tests::pack(&root),
         Chore::Twin { arguments } => bench::twin(&here, &arguments),
-        Chore::Bench(args) => bench::run(&here, &root, &args),
+        Chore::Bench(args) => bench::run(&here, &root, args),
         Chore::Clients { arguments } => ci::test_clients(&root, &cargo::strata(&root, "dev")?, &arguments),
         Chore::Windows => windows::check(&root),
         Chore::Ci => ci::run(&root),

@@ -2,13 +2,14 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use strata_model::Delta;
 use strata_runtime::{Engine, EngineOptions, Event, Request, Runner, RunnerOptions, SamplingOptions};
+use strata_table::Process;
 
 use crate::measure::Target;
 use crate::report::{Figure, Row};
@@ -76,8 +77,7 @@ pub fn run(
     measure("library", &|prompt| library(&engine, prompt, 1).and_then(|_| library(&engine, prompt, REPLY_TOKENS)))?;
     drop(engine);
     measure("CLI", &|prompt| command_line(command("run"), &model.with_file_name("ids.json"), prompt))?;
-    let (_server, line) = Process::start(command("serve").args(["--port", "0", "--cache-ram", "0"]), "Serving on ")?;
-    let url = format!("{}/v1/completions", line.split(' ').next().unwrap_or_default());
+    let (_server, url) = Process::serve(command("serve").args(["--cache-ram", "0"]))?;
     let agent = ureq::Agent::config_builder().proxy(None).build().into();
     measure("HTTP", &|prompt| http(&agent, &url, prompt, 1).and_then(|_| http(&agent, &url, prompt, REPLY_TOKENS)))
 }
@@ -109,36 +109,14 @@ fn command_line(mut command: Command, file: &Path, prompt: &[u32]) -> Result<Rep
 fn http(agent: &ureq::Agent, url: &str, prompt: &[u32], tokens: usize) -> Result<Reply> {
     let mut reply = Reply::begin();
     let body = json!({"prompt": prompt, "max_tokens": tokens, "ignore_eos": true, "temperature": 0, "stream": true});
-    for line in BufReader::new(agent.post(url).send(body.to_string())?.into_body().into_reader()).lines() {
+    for line in
+        BufReader::new(agent.post(format!("{url}/v1/completions")).send(body.to_string())?.into_body().into_reader())
+            .lines()
+    {
         if let Some(data) = line?.strip_prefix("data: ").filter(|&data| data != "[DONE]") {
             let chunk: Value = serde_json::from_str(data)?;
             reply.add(chunk["choices"][0]["text"].as_str().with_context(|| chunk.to_string())?.as_bytes());
         }
     }
     Ok(reply)
-}
-
-/// A `strata` that is killed when this is dropped.
-struct Process {
-    child: Child,
-}
-
-impl Process {
-    /// Starts it and waits for a message that begins with `prefix`. Returns the rest of that line.
-    fn start(command: &mut Command, prefix: &str) -> Result<(Self, String)> {
-        command.env_remove("STRATA_API_KEY").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut process = Self { child: command.spawn().with_context(|| format!("cannot run {command:?}"))? };
-        let mut messages = BufReader::new(process.child.stderr.as_mut().context("no pipe")?).lines();
-        let mut last = String::new();
-        while !last.starts_with(prefix) {
-            last = messages.next().with_context(|| format!("`strata` ended with: {last}"))??;
-        }
-        Ok((process, last.split_off(prefix.len())))
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill().and_then(|()| self.child.wait());
-    }
 }

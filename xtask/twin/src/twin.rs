@@ -3,7 +3,7 @@
 //! Its text means nothing; it is for measuring speed. Under greedy decoding token i is followed by token i + 1, so a
 //! prompt for it is a run of consecutive ids.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
 use anyhow::{Context, Result, ensure};
@@ -26,19 +26,25 @@ const MIX_SEED: u64 = 1610;
 #[command(bin_name = "cargo xtask twin")]
 pub struct Twin {
     /// Where to write it: 43 GB in all, or 9 GB with four layers
-    folder: PathBuf,
+    pub folder: PathBuf,
     /// Layers, a multiple of four
     #[arg(long, default_value_t = 48, value_parser = clap::value_parser!(u32).range(4..=48))]
-    layers: u32,
+    pub layers: u32,
     /// Storage type of the experts' gate and up matrices, such as IQ2_XS or IQ3_S
     #[arg(long, default_value = "Q2_0", value_parser = |name: &str| name.parse::<Format>().map_err(|e| e.to_string()))]
-    experts: Format,
+    pub experts: Format,
     /// Rows for each head of the n-gram table; the real model has 20,000,000
     #[arg(long, default_value_t = 1_000_000)]
-    table_rows: u32,
+    pub table_rows: u32,
+    /// Write the n-gram table there, as on another disk, and link to it
+    #[arg(long, value_name = "FOLDER")]
+    pub table_folder: Option<PathBuf>,
+    /// Also write wrong-draft.gguf, a draft layer that is always wrong
+    #[arg(long)]
+    pub wrong_draft: bool,
     /// Chooses the weights
     #[arg(long, default_value_t = 0)]
-    seed: u64,
+    pub seed: u64,
 }
 
 impl Twin {
@@ -49,10 +55,10 @@ impl Twin {
         let table = Table { rows: self.table_rows as usize, ..Shape::FLASH_NEXT.table };
         let shape = Shape { layers: self.layers as usize, table, ..Shape::FLASH_NEXT };
         let walk = Walk::new(self.seed, shape.vocabulary);
-        let write = |name: &str, metadata, tensors: &[Tensor]| -> Result<()> {
-            let path = self.folder.join(name);
-            tensors::write(&path, metadata, tensors, |tensor, row, out| walk.fill(tensor, row, out))?;
-            let gigabytes = fs::metadata(&path)?.len() as f64 / 1e9;
+        let here = |name| self.folder.join(name);
+        let write = |path: &Path, metadata, tensors: &[Tensor]| -> Result<()> {
+            tensors::write(path, metadata, tensors, |tensor, row, out| walk.fill(tensor, row, out))?;
+            let gigabytes = fs::metadata(path)?.len() as f64 / 1e9;
             println!("{}: {} tensors, {gigabytes:.2} GB", path.display(), tensors.len());
             Ok(())
         };
@@ -66,11 +72,22 @@ impl Twin {
         let mut metadata = shape.metadata(false);
         metadata.set("general.name", "Flash-Next twin (synthetic)");
         tokenizer::add(&mut metadata, shape.vocabulary);
-        write("twin-00001-of-00002.gguf", shard(0, metadata), &body)?;
-        write("twin-00002-of-00002.gguf", shard(1, Metadata::default()), &[tensors::table(&shape, IQ4_NL)])?;
+        write(&here("twin-00001-of-00002.gguf"), shard(0, metadata), &body)?;
+        let link = here("twin-00002-of-00002.gguf");
+        let table = self.table_folder.as_ref().map_or(link.clone(), |folder| folder.join("twin-table.gguf"));
+        write(&table, shard(1, Metadata::default()), &[tensors::table(&shape, IQ4_NL)])?;
+        if table != link {
+            // An earlier twin's table may be in the way.
+            let _ = fs::remove_file(&link);
+            symlink::symlink_file(table.canonicalize()?, link)?;
+        }
         let draft = tensors::draft(&shape, &mut |role, _| if role == Role::Sensitive { BF16 } else { Q8_0 });
-        write("mtp-twin.gguf", shape.metadata(true), &draft)?;
-        write("mmproj-twin.gguf", tower::metadata(), &tower::tensors())
+        write(&here("mtp-twin.gguf"), shape.metadata(true), &draft)?;
+        if self.wrong_draft {
+            let noise = |tensor: &Tensor, row, out: &mut [u8]| tensor.fill(self.seed, row, out);
+            tensors::write(&here("wrong-draft.gguf"), shape.metadata(true), &draft, noise)?;
+        }
+        write(&here("mmproj-twin.gguf"), tower::metadata(), &tower::tensors())
     }
 }
 
