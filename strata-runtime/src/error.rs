@@ -17,14 +17,6 @@ pub enum Error {
         /// The most tokens that prompt and reply may have together.
         context: usize,
     },
-    /// A token id is not in the vocabulary.
-    #[error("token id {token} is out of range: this model's ids are below {vocabulary}")]
-    TokenOutOfRange {
-        /// The id.
-        token: u32,
-        /// The number of ids.
-        vocabulary: usize,
-    },
     /// A JSON schema, of the answer or of a tool, cannot be enforced.
     #[error("the schema cannot be enforced: {0}")]
     Schema(String),
@@ -65,7 +57,7 @@ impl Error {
         matches!(
             self,
             Self::ContextOverflow { .. }
-                | Self::TokenOutOfRange { .. }
+                | Self::Runner(RunnerError::TokenOutOfRange { .. })
                 | Self::Schema(_)
                 | Self::Invalid(_)
                 | Self::Chat(_)
@@ -75,3 +67,7 @@ impl Error {
 
 /// The result of the engine's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::Invalid(message.into())
+}

@@ -137,6 +137,6 @@ pub struct Stats {
     pub drafts_accepted: u64,
     /// Times that a request was moved to RAM to let older ones go on.
     pub preemptions: u64,
-    /// Who computed the experts of generated rows, if they do not all fit on the GPU.
+    /// Who computed the experts of windows and short chunks, if they do not all fit on the GPU.
     pub experts: Option<TierCounts>,
 }

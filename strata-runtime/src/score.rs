@@ -2,8 +2,8 @@
 
 use strata_kernels::ops::ROW_TILE;
 
-use crate::engine::prepare::{check_tokens, invalid};
-use crate::runner::{Run, Runner, RunnerError, Sampling};
+use crate::error::invalid;
+use crate::runner::{Run, Runner, RunnerError, Sampling, check_tokens};
 use crate::{Error, Result};
 
 /// Which of the two arithmetics reads the text, and how many tokens at a time. The count changes no bit.

@@ -1,5 +1,6 @@
 //! What the end-to-end tests share: their fixtures, a measure of error, and models made on the spot.
 
+mod cases;
 mod weights;
 
 use std::path::{Path, PathBuf};
@@ -7,7 +8,36 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use strata_model::gguf::Gguf;
 
+pub use cases::{Case, Cases};
 pub use weights::{Checkpoint, Weights};
+
+/// The fixture of a tiny trained model of the real architecture.
+pub const MINI_NEXT: &str = "mini-next/mini-next-q8_0.gguf";
+/// Its draft layer.
+pub const MINI_NEXT_DRAFT: &str = "mini-next/mtp-mini-next-q8_0.gguf";
+/// The fixture of a random model of that architecture, whose logits are known.
+pub const QWEN4EXP: &str = "conformance/qwen4exp.gguf";
+
+/// Makes a CPU test and a GPU test of each function, which takes the device.
+#[macro_export]
+macro_rules! on_each_device {
+    ($($test:ident),+ $(,)?) => {
+        mod cpu {
+            $(#[test]
+            fn $test() {
+                super::$test(strata_runtime::runner::DeviceChoice::Cpu);
+            })+
+        }
+
+        mod cuda {
+            $(#[test]
+            #[ignore = "needs a GPU"]
+            fn $test() {
+                super::$test(strata_runtime::runner::DeviceChoice::Cuda(None));
+            })+
+        }
+    };
+}
 
 /// The path of a file under `fixtures`. Tests run in their crate's folder.
 pub fn fixture(name: &str) -> PathBuf {
@@ -17,8 +47,8 @@ pub fn fixture(name: &str) -> PathBuf {
 /// Writes the conformance model and its tower into `folder`, and returns the model's path. The fixture has no chat
 /// template, so this copy borrows mini-next's.
 pub fn write_seeing_model(folder: &Path) -> PathBuf {
-    let lender = Gguf::open(fixture("mini-next/mini-next-q8_0.gguf")).unwrap().metadata;
-    let mut model = Checkpoint::read(&fixture("conformance/qwen4exp.gguf"));
+    let lender = Gguf::open(fixture(MINI_NEXT)).unwrap().metadata;
+    let mut model = Checkpoint::read(&fixture(QWEN4EXP));
     model.metadata.set("tokenizer.chat_template", lender.require::<&str>("tokenizer.chat_template").unwrap());
     let path = folder.join("model.gguf");
     model.write(&path);

@@ -13,7 +13,8 @@ pub use measurement::{ExpertShares, Measurement, Operation};
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 
 use crate::drafting::Drafter;
-use crate::engine::prepare::{Defaults, invalid};
+use crate::engine::defaults::Defaults;
+use crate::error::invalid;
 use crate::event::rate;
 use crate::prompt::Prompt;
 use crate::runner::{Peaks, Run, Runner, RunnerError, Sampling, Sequence, Work};

@@ -1,7 +1,8 @@
 //! The engine: owns the thread that drives the device, and takes requests from any other.
 
+pub(crate) mod defaults;
 mod generation;
-pub(crate) mod prepare;
+mod prepare;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -9,13 +10,14 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
 pub use generation::Generation;
-use prepare::{Frontend, check_tokens, invalid};
+use prepare::Frontend;
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 use strata_model::{Chat, Model, Pixels, ReplyOptions, ReplyParser, Tokenizer};
 
 use crate::drafting::Drafter;
+use crate::error::invalid;
 use crate::prompt::Prompt;
-use crate::runner::{Runner, RunnerError, RunnerInfo, RunnerOptions};
+use crate::runner::{Runner, RunnerError, RunnerInfo, RunnerOptions, check_tokens};
 use crate::scheduler::{Job, Limits, Scheduler, SharedStats};
 use crate::{Error, Input, Request, Result, Stats};
 
@@ -76,8 +78,6 @@ pub struct Engine {
     info: RunnerInfo,
     options: EngineOptions,
     thread: Option<JoinHandle<()>>,
-    /// Disconnected when the device thread ends.
-    alive: flume::Receiver<()>,
 }
 
 struct Shared {
@@ -117,7 +117,6 @@ impl Engine {
         let limits = Limits::new(&info, options);
 
         let (commands, inbox) = flume::unbounded();
-        let (lifeline, alive) = flume::bounded(0);
         let shared = Arc::new(Shared {
             frontend,
             commands,
@@ -135,13 +134,13 @@ impl Engine {
             };
             // Requests learn of a fault when the scheduler is dropped, so it must be on record first.
             for_thread.fault.get_or_init(|| fault);
-            drop((scheduler, lifeline));
+            drop(scheduler);
             // A closed channel would keep the jobs that are in it, and their callers would wait for ever.
             inbox.iter().take_while(|command| !matches!(command, Command::Stop)).for_each(drop);
         };
         let thread = thread::Builder::new().name("strata-device".into()).spawn(work);
         let thread = Some(thread.map_err(|error| Error::Stopped(error.to_string()))?);
-        Ok(Self { shared, info, options: options.clone(), thread, alive })
+        Ok(Self { shared, info, options: options.clone(), thread })
     }
 
     /// The device, the context and where the weights are.
@@ -229,12 +228,6 @@ impl Engine {
     /// What went wrong, if the device has failed. Every request then fails, and only a new process can go on.
     pub fn fault(&self) -> Option<String> {
         self.shared.fault.get().cloned()
-    }
-
-    /// Waits until the device fails, and returns [`Self::fault`].
-    pub async fn failed(&self) -> String {
-        self.alive.recv_async().await.ok();
-        self.fault().unwrap_or_default()
     }
 }
 

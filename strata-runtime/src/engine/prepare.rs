@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use strata_kernels::ops::MAX_ALTERNATIVES;
-use strata_model::{Architecture, Chat, ChatTemplate, Model, Prompt, RecommendedSampling, Tokenizer, Tool};
+use strata_model::{Chat, ChatTemplate, Model, Prompt, Tokenizer, Tool};
 
+use super::defaults::Defaults;
 use crate::constraint::{Calls, Constraint, Grammars, Phase};
+use crate::error::invalid;
 use crate::prompt::Gallery;
-use crate::runner::{MAX_LOGIT_BIAS, Sampling};
-use crate::{Error, Input, Request, Result, SamplingOptions, ToolChoice};
+use crate::runner::{MAX_LOGIT_BIAS, Sampling, check_tokens};
+use crate::{Input, Request, Result, ToolChoice};
 
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -84,7 +86,7 @@ impl Frontend {
         if bias.len() > MAX_BIASED_TOKENS || bias.iter().any(|&(_, bias)| bias.is_nan() || bias == f32::INFINITY) {
             return Err(invalid(format!("logit_bias takes at most {MAX_BIASED_TOKENS} tokens, each with a number")));
         }
-        check_tokens(bias.iter().map(|&(token, _)| token), self.vocabulary)
+        Ok(check_tokens(bias.iter().map(|&(token, _)| token), self.vocabulary)?)
     }
 
     pub(super) fn sampling(&self, request: &Request, prompt: &Prompt) -> Result<Sampling> {
@@ -138,60 +140,5 @@ pub(super) fn tools(request: &Request) -> &[Tool] {
     match &request.input {
         Input::Chat(chat) if request.tool_choice != ToolChoice::None => &chat.tools,
         _ => &[],
-    }
-}
-
-pub(crate) fn check_tokens(tokens: impl IntoIterator<Item = u32>, vocabulary: usize) -> Result<()> {
-    match tokens.into_iter().find(|&token| token as usize >= vocabulary) {
-        Some(token) => Err(Error::TokenOutOfRange { token, vocabulary }),
-        None => Ok(()),
-    }
-}
-
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::Invalid(message.into())
-}
-
-/// The sampling that a model's makers recommend.
-pub(crate) struct Defaults {
-    from_file: RecommendedSampling,
-    is_qwen: bool,
-}
-
-impl Defaults {
-    pub(crate) fn of(model: &Model) -> Self {
-        Self { from_file: model.sampling, is_qwen: model.architecture != Architecture::Llama }
-    }
-
-    /// Fills in what `options` leave out, and checks the rest. `direct` is a chat reply without reasoning.
-    pub(crate) fn apply(&self, options: &SamplingOptions, direct: bool) -> Result<Sampling> {
-        let file = self.from_file;
-        // A file has room for one set of values, and Qwen's hold those for thinking.
-        let (temperature, top_p, presence_penalty) = match direct && self.is_qwen {
-            true => (0.7, 0.8, 1.5),
-            false => {
-                (file.temperature.unwrap_or(if self.is_qwen { 1.0 } else { 0.7 }), file.top_p.unwrap_or(0.95), 0.0)
-            }
-        };
-        let within = |name: &str, value: Option<f32>, default: f32, least: f32, most: f32| match value {
-            Some(value) if !(least..=most).contains(&value) => {
-                Err(invalid(format!("{name} is {value}, but must be from {least} to {most}")))
-            }
-            value => Ok(value.unwrap_or(default)),
-        };
-        let temperature = within("temperature", options.temperature, temperature, 0.0, 100.0)?;
-        // Whoever asks for the most likely token does not expect a penalty that they never set.
-        let presence_penalty = if temperature == 0.0 { 0.0 } else { presence_penalty };
-        Ok(Sampling {
-            temperature,
-            top_k: options.top_k.or(file.top_k).unwrap_or(20),
-            top_p: within("top_p", options.top_p, top_p, 0.0, 1.0)?,
-            min_p: within("min_p", options.min_p, file.min_p.unwrap_or(0.0), 0.0, 1.0)?,
-            presence_penalty: within("presence_penalty", options.presence_penalty, presence_penalty, -2.0, 2.0)?,
-            frequency_penalty: within("frequency_penalty", options.frequency_penalty, 0.0, -2.0, 2.0)?,
-            repetition_penalty: within("repetition_penalty", options.repetition_penalty, 1.0, 0.01, 100.0)?,
-            seed: options.seed.unwrap_or_else(|| fastrand::u64(..)),
-            ..Sampling::default()
-        })
     }
 }

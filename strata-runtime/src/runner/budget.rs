@@ -8,7 +8,7 @@ use super::chunk::{Chunk, ChunkShape, shorter};
 use super::error::{Result, RunnerError};
 use super::layout::{Layout, pages_for};
 use super::options::RunnerOptions;
-use super::recorder::Program;
+use super::program::Program;
 use super::tiers;
 use super::workspace::{MAX_ROWS, Workspace};
 
@@ -65,7 +65,15 @@ struct Planner<'a> {
 
 impl Budget {
     /// Fits a context of `wanted` tokens or, unless the options insist on it, as much of it as possible.
-    pub fn new(program: &Program, device: &Device, options: &RunnerOptions, wanted: usize) -> Result<Self> {
+    ///
+    /// `free` is the device's free memory, if that is a limit.
+    pub fn new(
+        program: &Program,
+        device: &Device,
+        free: Option<usize>,
+        options: &RunnerOptions,
+        wanted: usize,
+    ) -> Result<Self> {
         let mut layout = program.layout.clone();
         let at_least = |default: usize| if options.max_context.is_some() { wanted } else { wanted.min(default) };
         let largest = if device.gpu().is_some() { GPU_CHUNK } else { CPU_CHUNK };
@@ -73,7 +81,7 @@ impl Budget {
         let workspace = Workspace::plan(program, device, largest_chunk, wanted);
         let planner = Planner { program, device, workspace: &workspace, largest_chunk, wanted };
 
-        let division = match device.free_memory()? {
+        let division = match free {
             None => Division { pool_bytes: planner.ample_pool(), ..planner.resident(usize::MAX, 0) },
             Some(free) => {
                 let (available, overhead) = match options.vram {
@@ -200,4 +208,63 @@ fn near_pages(layout: &Layout, arena_bytes: usize, pool_bytes: usize, context: u
 fn longest_context(layout: &Layout, bytes: usize, wanted: usize) -> usize {
     let whole_pages = (0..=wanted / PAGE_TOKENS as usize).rev().map(|pages| pages * PAGE_TOKENS as usize);
     [wanted].into_iter().chain(whole_pages).find(|&context| layout.sequence_bytes(context) <= bytes).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use strata_model::Model;
+    use strata_tests::{MINI_NEXT, fixture};
+
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+    const CONTEXT: usize = 8192;
+    /// Experts this small are cached only if slots are asked for.
+    const SLOTS: [Option<usize>; 2] = [None, Some(16)];
+
+    /// Divides `free` bytes as if the CPU were a GPU.
+    fn divide(free: usize, vram: Option<usize>, expert_slots: Option<usize>) -> (Program, Result<Budget>) {
+        let (max_context, max_chunk) = (Some(CONTEXT), Some(4096));
+        let options = RunnerOptions { max_context, max_chunk, vram, expert_slots, ..RunnerOptions::default() };
+        let (model, device) = (Model::open(fixture(MINI_NEXT)).unwrap(), Device::cpu(1).unwrap());
+        let program = Program::plan(model, &device, &options, CONTEXT).unwrap();
+        let budget = Budget::new(&program, &device, Some(free), &options, CONTEXT);
+        (program, budget)
+    }
+
+    fn least_memory(vram: Option<usize>, slots: Option<usize>) -> usize {
+        match divide(MIB, vram, slots).1 {
+            Err(RunnerError::TooLittleMemory { needed, .. }) => needed,
+            _ => panic!("a mebibyte should not do"),
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_the_least_that_works() {
+        for slots in SLOTS {
+            let (free, cap) = (least_memory(None, slots), least_memory(Some(0), slots));
+            assert_eq!(cap, free + CUDA_CONTEXT);
+            let works = |free, vram| divide(free, vram, slots).1.is_ok();
+            assert!(works(free, None) && works(80 << 30, Some(cap)), "{slots:?}");
+            assert!(!works(free - MIB, None) && !works(80 << 30, Some(cap - MIB)), "{slots:?}");
+        }
+    }
+
+    #[test]
+    fn every_division_fits_and_holds_the_context() {
+        for slots in SLOTS {
+            let (least, mut chunks) = (least_memory(None, slots), Vec::new());
+            for free in [0, 3, 10, 30, 100, 1000].map(|more| least + more * MIB) {
+                let (program, budget) = divide(free, None, slots);
+                let Budget { chunk, chunk_bytes, pool_bytes, arena_bytes, workspace, layout, .. } = budget.unwrap();
+                assert_eq!(arena_bytes.is_some(), slots.is_some());
+                let divided = arena_bytes.unwrap_or(program.experts.bytes() + chunk_bytes + pool_bytes);
+                assert!(MARGIN + program.weights.bytes() + workspace.bytes() + divided <= free, "{free}");
+                assert!(layout.sequence_bytes(CONTEXT) <= pool_bytes.min(divided), "{free}");
+                chunks.push(chunk);
+            }
+            assert!(chunks.is_sorted() && chunks.ends_with(&[4096]), "{chunks:?}");
+            assert!(chunks.iter().any(|chunk| !chunk.is_power_of_two()), "{chunks:?}");
+        }
+    }
 }

@@ -6,7 +6,8 @@ use strata_kernels::Device;
 use strata_kernels::ops::{Row, RowKind};
 
 use super::pages::PageStage;
-use super::recorder::{Listing, Program};
+use super::program::Program;
+use super::recorder::Listing;
 use super::tiers::Supply;
 use super::workspace::{Frame, MAX_ROWS, Workspace};
 

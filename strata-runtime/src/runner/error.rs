@@ -46,3 +46,10 @@ pub(super) type Result<T, E = RunnerError> = std::result::Result<T, E>;
 pub(super) fn require(holds: bool, rule: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(RunnerError::Misuse(rule)) }
 }
+
+pub(crate) fn check_tokens(tokens: impl IntoIterator<Item = u32>, vocabulary: usize) -> Result<()> {
+    match tokens.into_iter().find(|&token| token as usize >= vocabulary) {
+        Some(token) => Err(RunnerError::TokenOutOfRange { token, vocabulary }),
+        None => Ok(()),
+    }
+}

@@ -9,8 +9,8 @@ use strata_kernels::{Buffer, Device, ops};
 use strata_model::layers::{Ffn, Moe, Routed};
 use strata_model::{Blobs, Model};
 
+use super::blueprint::Blueprint;
 use super::error::{Result, RunnerError};
-use super::image::Image;
 use super::tiers::{Cache, Supply};
 
 /// Layers start on pages of their own, so that each can be pinned alone.
@@ -25,7 +25,7 @@ pub(super) struct Experts {
     /// A model has experts in every layer or in none. The draft layer's come last.
     pub layers: Vec<LayerExperts>,
     pub cache: Option<Cache>,
-    pub image: Image,
+    pub blueprint: Blueprint,
     blobs: Option<Buffer>,
     table: Option<Buffer>,
 }
@@ -38,7 +38,7 @@ pub(super) struct LayerExperts {
     pub blob_bytes: usize,
     /// The experts of the layers before it.
     pub first: usize,
-    /// Its blobs in the image, unless they are left in a pack file's mapping.
+    /// Its blobs in the blueprint, unless they are left in a pack file's mapping.
     pub copied: Range<usize>,
     pub mapped: Option<Blobs>,
 }
@@ -52,11 +52,11 @@ impl LayerExperts {
         [self.shape.gate, self.shape.up, self.shape.down].iter().all(|matrix| !matrix.format.is_float())
     }
 
-    /// The first blob, given the buffer that the image was loaded into.
-    pub fn blobs(&self, image: &Buffer) -> *const u8 {
+    /// The first blob, given the buffer that the blueprint was loaded into.
+    pub fn blobs(&self, memory: &Buffer) -> *const u8 {
         match &self.mapped {
             Some(blobs) => blobs.mapped(0).as_ptr(),
-            None => image.range(self.copied.start, self.copied.len()),
+            None => memory.range(self.copied.start, self.copied.len()),
         }
     }
 }
@@ -74,25 +74,26 @@ impl Experts {
     }
 
     fn add_layer(&mut self, moe: &Moe, maps: bool) {
-        let (image, (shape, blob_bytes), mut mapped) = (&mut self.image, moe.blob_layout(), None);
-        let start = image.bytes().next_multiple_of(LAYER_ALIGNMENT);
-        image.skip_to(start);
+        let (blueprint, (shape, blob_bytes), mut mapped) = (&mut self.blueprint, moe.blob_layout(), None);
+        let start = blueprint.bytes().next_multiple_of(LAYER_ALIGNMENT);
+        blueprint.skip_to(start);
         match &moe.experts {
             Routed::Packed(blobs) if maps => mapped = Some(blobs.clone()),
-            Routed::Packed(blobs) => (0..moe.count).for_each(|expert| image.add_blob(blobs, expert)),
+            Routed::Packed(blobs) => (0..moe.count).for_each(|expert| blueprint.add_blob(blobs, expert)),
             Routed::Stacks(stacks) => {
                 for (expert, blob) in (start..).step_by(blob_bytes).take(moe.count).enumerate() {
                     for (stack, place) in
                         [(&stacks.gate, shape.gate), (&stacks.up, shape.up), (&stacks.down, shape.down)]
                     {
-                        image.skip_to(blob + place.offset as usize);
-                        image.add_matrix(&stack.matrix(expert), 1);
+                        blueprint.skip_to(blob + place.offset as usize);
+                        blueprint.add_matrix(&stack.matrix(expert), 1);
                     }
                 }
-                image.skip_to(start + moe.count * blob_bytes);
+                blueprint.skip_to(start + moe.count * blob_bytes);
             }
         }
-        let (first, copied) = (self.layers.last().map_or(0, |layer| layer.first + layer.count), start..image.bytes());
+        let (first, copied) =
+            (self.layers.last().map_or(0, |layer| layer.first + layer.count), start..blueprint.bytes());
         self.layers.push(LayerExperts {
             shape,
             count: moe.count,
@@ -129,22 +130,22 @@ impl Experts {
     }
 
     /// Reads the mapped experts once, to check them.
-    pub fn check_mapped(&self, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+    pub fn check_mapped(&self, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
         for (layer, blobs) in self.layers.iter().filter_map(|layer| Some((layer, layer.mapped.as_ref()?))) {
             let check = |expert| blobs.check(expert, blobs.mapped(expert)).map(|()| progress(layer.blob_bytes));
-            pool.install(|| (0..layer.count).into_par_iter().try_for_each(check))?;
+            threads.install(|| (0..layer.count).into_par_iter().try_for_each(check))?;
         }
         Ok(())
     }
 
     /// Puts every expert where the device can use it.
-    pub fn load(&mut self, device: &Device, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
-        let image = std::mem::take(&mut self.image).load(device, pool, progress)?;
+    pub fn load(&mut self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        let memory = std::mem::take(&mut self.blueprint).load(device, threads, progress)?;
         let table = self.layers.iter().flat_map(|layer| {
-            let first = layer.blobs(&image);
+            let first = layer.blobs(&memory);
             (0..layer.count).map(move |expert| first.wrapping_add(expert * layer.blob_bytes))
         });
-        (self.table, self.blobs) = (Some(device.upload(&table.collect::<Vec<_>>())?), Some(image));
+        (self.table, self.blobs) = (Some(device.upload(&table.collect::<Vec<_>>())?), Some(memory));
         Ok(())
     }
 
@@ -159,11 +160,13 @@ impl Experts {
 
 #[cfg(test)]
 mod tests {
+    use strata_tests::{MINI_NEXT, fixture};
+
     use super::*;
 
     #[test]
     fn only_turing_refuses_very_wide_experts() {
-        let model = Model::open(strata_tests::fixture("mini-next/mini-next-q8_0.gguf")).unwrap();
+        let model = Model::open(fixture(MINI_NEXT)).unwrap();
         let mut experts = Experts::plan(&model, false);
         for (width, architecture, fits) in [(8192, 75, true), (8256, 75, false), (8256, 86, true)] {
             experts.layers[1].shape.width = width;

@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use strata_kernels::Recording;
 use strata_kernels::ops::{self, ROW_TILE, Row, TokenBias};
 
-use super::error::{Result, require};
+use super::error::{Result, check_tokens, require};
 use super::ngrams::Trigram;
 use super::staging::put;
 use super::workspace::{MAX_ROWS, Results, Stage, TABLE_EXTRAS, TABLE_SAMPLING, mask_words, padded};
@@ -173,8 +173,8 @@ impl Runner {
         let Run { sequence, tokens, sampling, masks, .. } = run;
         require((1..=MAX_RUN).contains(&tokens.len()), "a run holds 1 to 8 tokens")?;
         require(sampling.logit_bias.len() <= MAX_LOGIT_BIAS, "a logit bias holds at most 1,024 tokens")?;
-        self.check_tokens(tokens)?;
-        sampling.logit_bias.iter().try_for_each(|&(token, _)| self.check_tokens(&[token]))?;
+        let biased = sampling.logit_bias.iter().map(|&(token, _)| token);
+        check_tokens(tokens.iter().copied().chain(biased), self.info.vocabulary)?;
         let common = self.prepare(sequence, sequence.len() + tokens.len())?;
         let cursor = &sequence.cursor;
 

@@ -47,7 +47,7 @@ impl Gatherer {
         ple: &Ple,
         trigrams: &[Trigram],
         device: &Device,
-        pool: &ThreadPool,
+        threads: &ThreadPool,
         output: &mut [u8],
     ) -> Result<usize> {
         let token_bytes = ple.key.inputs() * device.activation_bytes();
@@ -57,7 +57,7 @@ impl Gatherer {
             gather((trigrams, output))?;
         } else {
             let groups = trigrams.par_chunks(GROUP_TOKENS).zip(output.par_chunks_mut(GROUP_TOKENS * token_bytes));
-            pool.install(|| groups.try_for_each(gather))?;
+            threads.install(|| groups.try_for_each(gather))?;
         }
         Ok(trigrams.len() * token_bytes)
     }

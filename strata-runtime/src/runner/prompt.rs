@@ -6,13 +6,13 @@ use strata_kernels::ops::Row;
 use strata_kernels::{Buffer, Op};
 
 use super::chunk::{Chunk, ChunkShape, shorter};
-use super::error::{Result, RunnerError, require};
+use super::error::{Result, RunnerError, check_tokens, require};
 use super::ngrams::Trigram;
 use super::options::Size;
 use super::pages::PageStage;
 use super::recorder::Listing;
 use super::staging::put;
-use super::tiers::{Cache, Loan, Stream, Supply};
+use super::tiers::{Cache, ExpertStream, Loan, Supply};
 use super::{Runner, Sequence, measure};
 
 /// A picture's rows, which replace the embeddings of as many placeholder tokens in a prompt.
@@ -36,7 +36,7 @@ impl Picture {
 
 /// What must be copied around some of a chunk's operations.
 struct Feeds {
-    experts: Option<Stream>,
+    experts: Option<ExpertStream>,
     pages: Option<PageStage>,
 }
 
@@ -92,7 +92,7 @@ impl Runner {
                 == Some(picture.embeddings.len())
         };
         require(pictures.iter().all(whole), "a picture needs one row of the model's width for each cell")?;
-        self.check_tokens(&tokens[sequence.len()..tokens.len().min(end + 1)])?;
+        check_tokens(tokens[sequence.len()..tokens.len().min(end + 1)].iter().copied(), self.info.vocabulary)?;
         if end > self.info.context {
             return Err(RunnerError::ContextOverflow { tokens: end, context: self.info.context });
         }

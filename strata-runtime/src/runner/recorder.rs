@@ -8,26 +8,16 @@ use std::ptr::{null, null_mut};
 
 use strata_kernels::Op;
 use strata_kernels::ops::{self, Activation, Part, Residual, Sink, Window};
+use strata_model::Tensor;
 use strata_model::layers::{Attention, DraftLayer, Ffn, Gdn, Layer, Mixer, Moe, Ple, Read, Swiglu, Vector};
-use strata_model::{Model, Tensor};
 
-use super::experts::Experts;
-use super::layout::{Layout, Offsets};
+use super::layout::Offsets;
+use super::program::Program;
 use super::tiers::Supply;
-use super::weights::Weights;
 
 /// The strips of the head that a draft reads in full. A token is missed only if another whose estimate is higher falls
 /// in its group, so one of rank `r` is missed about `r` times in this many.
 const REFINED_STRIPS: u32 = 256;
-
-/// A model and the places of its parts.
-pub(super) struct Program {
-    pub model: Model,
-    pub weights: Weights,
-    pub experts: Experts,
-    pub layout: Layout,
-    pub activation_bytes: usize,
-}
 
 /// Operations in order, each with the name that a profile gives it.
 #[derive(Default)]

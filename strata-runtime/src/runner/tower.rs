@@ -15,8 +15,8 @@ use strata_kernels::{Buffer, Device, Op};
 use strata_model::layers::Vector;
 use strata_model::{Pixels, Tensor, Vision, vision};
 
+use super::blueprint::Blueprint;
 use super::error::Result;
-use super::image::Image;
 use super::weights::packed_matrix;
 
 /// A vision tower, ready to run on a device.
@@ -38,11 +38,13 @@ struct Stage {
 }
 
 impl Stage {
-    fn plan(image: &mut Image, matrices: &[&Tensor], vectors: &[&Vector]) -> Self {
-        let start = image.bytes();
-        let matrices = matrices.iter().map(|&matrix| (matrix.clone(), image.add_matrix(matrix, 1) - start)).collect();
-        let vectors = vectors.iter().map(|vector| (vector.as_ptr().addr(), image.add_floats(vector) - start)).collect();
-        Self { bytes: start..image.bytes(), matrices, vectors }
+    fn plan(blueprint: &mut Blueprint, matrices: &[&Tensor], vectors: &[&Vector]) -> Self {
+        let start = blueprint.bytes();
+        let matrices =
+            matrices.iter().map(|&matrix| (matrix.clone(), blueprint.add_matrix(matrix, 1) - start)).collect();
+        let vectors =
+            vectors.iter().map(|vector| (vector.as_ptr().addr(), blueprint.add_floats(vector) - start)).collect();
+        Self { bytes: start..blueprint.bytes(), matrices, vectors }
     }
 }
 
@@ -54,13 +56,13 @@ fn bias_before(vision: &Vision, block: usize) -> &Vector {
 impl Tower {
     /// Packs the tower's weights into host memory, on the current thread pool.
     pub fn load(vision: &Vision, device: &Device) -> Result<Self> {
-        let mut image = Image::default();
-        let mut stages = vec![Stage::plan(&mut image, &vision.patch_weights.each_ref(), &[&vision.positions])];
+        let mut blueprint = Blueprint::default();
+        let mut stages = vec![Stage::plan(&mut blueprint, &vision.patch_weights.each_ref(), &[&vision.positions])];
         let mut add_stage = |block: usize, norms: &[&vision::LayerNorm], linears: &[&vision::Linear]| {
             let matrices: Vec<_> = linears.iter().map(|linear| &linear.weights).collect();
             let biases = linears.iter().map(|linear| &linear.bias).chain([bias_before(vision, block)]);
             let vectors: Vec<_> = norms.iter().flat_map(|norm| [&norm.weight, &norm.bias]).chain(biases).collect();
-            stages.push(Stage::plan(&mut image, &matrices, &vectors));
+            stages.push(Stage::plan(&mut blueprint, &matrices, &vectors));
         };
         for (index, block) in vision.blocks.iter().enumerate() {
             let linears = [&block.qkv, &block.attention_output, &block.up, &block.down];
@@ -68,8 +70,8 @@ impl Tower {
         }
         add_stage(vision.blocks.len(), &[&vision.merger_norm], &[&vision.merger_up, &vision.merger_down]);
 
-        let weights = device.allocate_host(image.bytes())?;
-        image.fill_ram(&weights, &|_| {})?;
+        let weights = device.allocate_host(blueprint.bytes())?;
+        blueprint.fill_ram(&weights, &|_| {})?;
         Ok(Self { vision: vision.clone(), device: device.clone(), copier: device.second_queue()?, weights, stages })
     }
 

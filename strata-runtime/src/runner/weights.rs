@@ -8,15 +8,15 @@ use strata_kernels::{Buffer, Device, Format, pack};
 use strata_model::layers::{Ffn, Layer, Mixer, Read, Swiglu, Vector};
 use strata_model::{Model, Tensor};
 
+use super::blueprint::{Blueprint, Recoding};
 use super::error::Result;
-use super::image::{Image, Recoding};
 
 /// All weights but the routed experts and the n-gram table.
 ///
 /// Until they are loaded their addresses are only offsets, which is enough to measure a recording.
 #[derive(Default)]
 pub(super) struct Weights {
-    image: Image,
+    blueprint: Blueprint,
     matrices: HashMap<Tensor, (usize, Format)>,
     /// A GPU multiplies float weights and hyper-connections as f16, so they are rounded once, here.
     narrows: bool,
@@ -49,19 +49,19 @@ impl Weights {
             // The head is most of what a draft reads.
             let whole_blocks = model.width.is_multiple_of(Format::Q2_0.block_weights());
             if whole_blocks && 3 * Format::Q2_0.row_bytes(model.width) < 2 * model.head.row_bytes() {
-                weights.head_sketch = Some(weights.image.add_recoded(&model.head, 1, Some(Recoding::SKETCH)));
+                weights.head_sketch = Some(weights.blueprint.add_recoded(&model.head, 1, Some(Recoding::SKETCH)));
             }
         }
-        weights.rope_frequencies = weights.image.add_floats(&model.rope.frequencies().into());
+        weights.rope_frequencies = weights.blueprint.add_floats(&model.rope.frequencies().into());
         weights
     }
 
     pub fn bytes(&self) -> usize {
-        self.image.bytes()
+        self.blueprint.bytes()
     }
 
-    pub fn load(&mut self, device: &Device, pool: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
-        self.buffer = Some(self.image.load(device, pool, progress)?);
+    pub fn load(&mut self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        self.buffer = Some(self.blueprint.load(device, threads, progress)?);
         Ok(())
     }
 
@@ -145,12 +145,12 @@ impl Weights {
         let (recoding, format) = if narrows { (Some(Recoding::HALVES), Format::F16) } else { (None, matrix.format()) };
         self.matrices
             .entry(matrix.clone())
-            .or_insert_with(|| (self.image.add_recoded(matrix, interleave, recoding), format));
+            .or_insert_with(|| (self.blueprint.add_recoded(matrix, interleave, recoding), format));
     }
 
     fn add_vectors<'a>(&mut self, vectors: impl IntoIterator<Item = &'a Vector>) {
         for vector in vectors {
-            self.vectors.insert(vector.as_ptr().addr(), self.image.add_floats(vector));
+            self.vectors.insert(vector.as_ptr().addr(), self.blueprint.add_floats(vector));
         }
     }
 }

@@ -8,7 +8,8 @@ use strata_kernels::{Buffer, Device};
 
 use super::error::Result;
 use super::generate::MAX_LOGIT_BIAS;
-use super::recorder::{Listing, Program, Recorder};
+use super::program::Program;
+use super::recorder::{Listing, Recorder};
 use super::weights::logit_width;
 
 pub(super) const MAX_ROWS: usize = MAX_GENERATED_ROWS as usize;

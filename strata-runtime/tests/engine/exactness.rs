@@ -1,6 +1,7 @@
 //! A request gives the same tokens and log probabilities with and without drafts, companions and the cache.
 
 use strata_runtime::{Event, Generation, TokenLogprobs};
+use strata_tests::{Case, Cases};
 
 use super::*;
 
@@ -105,20 +106,18 @@ fn parking_changes_nothing(device: DeviceChoice) {
 
 fn the_reference_cases_come_out(device: DeviceChoice) {
     let engine = load(&options(device));
-    let file: Value = strata_tests::read_json("mini-next/cases.json");
-    let ids = |value: &Value| serde_json::from_value::<Vec<u32>>(value.clone()).unwrap();
-    let cases = file["cases"].as_array().unwrap();
-    let submit = |case: &Value| {
-        engine.submit(Request { sampling: SamplingOptions::greedy(), ..Request::new(ids(&case["prompt_ids"])) })
-    };
-    for (case, mut reply) in cases.iter().zip(cases.iter().map(|case| submit(case).unwrap()).collect::<Vec<_>>()) {
+    let Cases { cases, .. } = Cases::read();
+    let request =
+        |case: &Case| Request { sampling: SamplingOptions::greedy(), ..Request::new(case.prompt_ids.clone()) };
+    let replies: Vec<_> = cases.iter().map(|case| engine.submit(request(case)).unwrap()).collect();
+    for (case, mut reply) in cases.iter().zip(replies) {
         reply.wait().unwrap();
-        assert_eq!(reply.tokens(), ids(&case["greedy_ids"]), "{}", case["name"]);
-        assert_eq!(reply.message().text(), case["greedy_text"]);
+        assert_eq!(reply.tokens(), case.greedy_ids, "{}", case.name);
+        assert_eq!(reply.message().text(), case.greedy_text);
     }
 }
 
-on_both_devices!(
+on_each_device!(
     drafts_and_batches_change_nothing,
     the_cache_changes_nothing,
     parking_changes_nothing,

@@ -1,23 +1,5 @@
 //! The engine as a library's user sees it, on a tiny trained model.
 
-/// Makes two tests of each function that takes a device.
-macro_rules! on_both_devices {
-    ($($check:ident),*) => {$(
-        mod $check {
-            #[test]
-            fn cpu() {
-                super::$check(super::DeviceChoice::Cpu);
-            }
-
-            #[test]
-            #[ignore = "needs a GPU"]
-            fn cuda() {
-                super::$check(super::DeviceChoice::Cuda(None));
-            }
-        }
-    )*};
-}
-
 mod constraints;
 mod exactness;
 mod measuring;
@@ -27,10 +9,10 @@ mod requests;
 use serde_json::{Value, json};
 use strata_model::{Chat, Message, Model, Role, Tool};
 use strata_runtime::{DeviceChoice, Engine, EngineOptions, Finish, Request, RunnerOptions, SamplingOptions};
-use strata_tests::fixture;
+use strata_tests::{MINI_NEXT, fixture, on_each_device};
 
 fn model() -> Model {
-    Model::open(fixture("mini-next/mini-next-q8_0.gguf")).unwrap()
+    Model::open(fixture(MINI_NEXT)).unwrap()
 }
 
 fn options(device: DeviceChoice) -> EngineOptions {

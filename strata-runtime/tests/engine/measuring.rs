@@ -1,6 +1,7 @@
 //! Scoring text, and the benchmark's plan.
 
 use strata_runtime::bench::{self, Measurement, Plan};
+use strata_runtime::runner::RunnerError;
 use strata_runtime::score::{Pass, score};
 use strata_runtime::{Error, Runner};
 
@@ -25,7 +26,8 @@ fn perplexity_agrees_between_chunks_and_windows() {
         });
     assert_eq!((whole, single), (cut, wide));
     assert!((1.0..100.0).contains(&whole) && (whole / single - 1.0).abs() < 0.01, "{whole} and {single}");
-    assert!(matches!(score(&mut runner, &[1, 5000], Pass::Chunks(8), |_| {}), Err(Error::TokenOutOfRange { .. })));
+    let refusal = score(&mut runner, &[1, 5000], Pass::Chunks(8), |_| {});
+    assert!(matches!(refusal, Err(Error::Runner(RunnerError::TokenOutOfRange { .. }))));
     assert!(matches!(score(&mut runner, &tokens, Pass::Windows(9), |_| {}), Err(Error::Invalid(_))));
 }
 

@@ -91,4 +91,4 @@ fn drafts_after_a_picture_change_nothing(device: DeviceChoice) {
     assert!(finish.usage.drafts_accepted > 0, "{finish:?}");
 }
 
-on_both_devices!(pictures_are_read_in_chunks_and_cached_by_content, drafts_after_a_picture_change_nothing);
+on_each_device!(pictures_are_read_in_chunks_and_cached_by_content, drafts_after_a_picture_change_nothing);

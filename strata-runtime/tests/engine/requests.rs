@@ -82,7 +82,7 @@ fn seeds_decide_what_is_sampled_and_bias_overrules_them() {
 
 #[test]
 fn copied_text_is_drafted_without_a_draft_layer() {
-    let model = Model::open_with(fixture("mini-next/mini-next-q8_0.gguf"), Draft::None).unwrap();
+    let model = Model::open_with(fixture(MINI_NEXT), Draft::None).unwrap();
     let engine = Engine::load(&model, &options(DeviceChoice::Cpu), &|_, _| {}).unwrap();
     let text = "qzv 81 Kolm;x wub 7c3f tarnex #Jy 052 plo";
     let (message, finish) = answer(&engine, greedy(chat(&format!("Repeat: {text}"), false)));

@@ -2,14 +2,10 @@
 
 use std::path::Path;
 
-use serde::Deserialize;
 use strata_model::Model;
 use strata_runtime::runner::{DeviceChoice, Outcome, Run, Runner, RunnerOptions, Sampling, Sequence};
-use strata_tests::{fixture, read_json};
-
-pub const MINI_NEXT: &str = "mini-next/mini-next-q8_0.gguf";
-pub const MINI_NEXT_DRAFT: &str = "mini-next/mtp-mini-next-q8_0.gguf";
-pub const QWEN4EXP: &str = "conformance/qwen4exp.gguf";
+use strata_tests::fixture;
+pub use strata_tests::{Case, Cases, MINI_NEXT, MINI_NEXT_DRAFT, QWEN4EXP, on_each_device};
 
 /// Options that leave room for other tests on the same device.
 pub fn options(device: DeviceChoice) -> RunnerOptions {
@@ -104,29 +100,5 @@ pub fn assert_same_state(what: &str, runner: &mut Runner, actual: &Sequence, exp
     for (part, (actual, expected)) in actual.contents().zip(expected.contents()).enumerate() {
         let difference = actual.iter().zip(expected).position(|(a, b)| a != b);
         assert_eq!(difference, None, "{what}: part {part} of the sequence differs at this byte");
-    }
-}
-
-/// One of mini-next's reference outputs.
-#[derive(Deserialize)]
-pub struct Case {
-    pub name: String,
-    pub prompt_ids: Vec<u32>,
-    pub greedy_ids: Vec<u32>,
-}
-
-#[derive(Deserialize)]
-pub struct Cases {
-    pub draft_acceptance: [f64; 3],
-    pub cases: Vec<Case>,
-}
-
-impl Cases {
-    pub fn read() -> Self {
-        read_json("mini-next/cases.json")
-    }
-
-    pub fn named(name: &str) -> Case {
-        Self::read().cases.into_iter().find(|case| case.name == name).unwrap()
     }
 }

@@ -16,7 +16,7 @@ on_each_device!(
 fn every_case_with_the_reference_draft_acceptance(device: DeviceChoice) {
     let (mut runner, greedy, reference) = (load(MINI_NEXT, device), Sampling::default(), Cases::read());
     let (mut right, mut offered) = ([0.0; 3], [0.0; 3]);
-    for Case { name, prompt_ids, greedy_ids } in &reference.cases {
+    for Case { name, prompt_ids, greedy_ids, .. } in &reference.cases {
         let mut sequence = prompted(&mut runner, prompt_ids);
         for (at, token) in prompt_ids.last().into_iter().chain(greedy_ids).take(greedy_ids.len()).enumerate() {
             let outcome = runner.generate(&mut [run(&mut sequence, &[*token], &greedy)], 3, None).unwrap().remove(0);
@@ -50,7 +50,7 @@ fn drafts_never_change_the_text(device: DeviceChoice) {
 fn an_8_bit_cache_gives_every_case(device: DeviceChoice) {
     let options = RunnerOptions { cache: CacheFormat::Int8, ..options(device) };
     let mut runner = load_model(&Model::open(fixture(MINI_NEXT)).unwrap(), &options);
-    for Case { name, prompt_ids, greedy_ids } in &Cases::read().cases {
+    for Case { name, prompt_ids, greedy_ids, .. } in &Cases::read().cases {
         let windows = speculate(&mut runner, prompt_ids, &Sampling::default(), 3, greedy_ids.len());
         assert_eq!(&first_tokens(&windows, greedy_ids.len()), greedy_ids, "{name}");
     }

@@ -4,7 +4,7 @@ use strata_model::{Model, Pixels, Vision};
 use strata_runtime::runner::DeviceChoice;
 use strata_tests::{Tolerance, fixture, read_npy};
 
-use crate::kit::load;
+use crate::kit::*;
 
 const TOWER: &str = "conformance/qwen4exp-mmproj.gguf";
 
@@ -15,7 +15,7 @@ fn pixels(name: &str) -> Pixels {
 }
 
 fn the_tower_matches_its_reference(device: DeviceChoice) {
-    let mut runner = load("conformance/qwen4exp.gguf", device);
+    let mut runner = load(QWEN4EXP, device);
     let picture = pixels("conformance/vision.resized.png");
     let rows = runner.encode(&picture).unwrap();
     let tolerance = if runner.info().gpu.is_some() { Tolerance::F16 } else { Tolerance { median: 1e-4, p90: 1e-4 } };

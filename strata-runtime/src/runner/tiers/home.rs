@@ -22,12 +22,13 @@ impl Home {
     pub fn load(
         experts: &mut Experts,
         device: &Device,
-        pool: &ThreadPool,
+        threads: &ThreadPool,
         options: &RunnerOptions,
         progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Self> {
-        let (image, layers) = (std::mem::take(&mut experts.image), &experts.layers);
-        let (pins, memory) = (layers.iter().map(|_| OnceLock::new()).collect(), device.allocate_ram(image.bytes())?);
+        let (blueprint, layers) = (std::mem::take(&mut experts.blueprint), &experts.layers);
+        let (pins, memory) =
+            (layers.iter().map(|_| OnceLock::new()).collect(), device.allocate_ram(blueprint.bytes())?);
         let home = Self { pins, memory, layers: layers.clone() };
 
         // Pinning takes as long as one thread's share of the packing, so it follows close behind that.
@@ -48,7 +49,7 @@ impl Home {
             progress(bytes);
             pin_up_to(done.fetch_add(bytes, Ordering::Relaxed));
         };
-        pool.install(|| image.fill_ram(&home.memory, &advance))?;
+        threads.install(|| blueprint.fill_ram(&home.memory, &advance))?;
         pin_up_to(usize::MAX);
         Ok(home)
     }

@@ -29,7 +29,7 @@ use strata_kernels::{Buffer, Device};
 
 use self::home::Home;
 use self::link::{Link, Transfer};
-pub(super) use self::stream::Stream;
+pub(super) use self::stream::ExpertStream;
 use super::error::{Result, RunnerError};
 use super::experts::{Experts, LayerExperts};
 use super::options::{CacheInfo, Misses, RunnerOptions};
@@ -43,7 +43,7 @@ const STREAMING_CHOICES: usize = 32;
 pub(super) enum Supply {
     /// They are fetched or given to the host once each layer has routed. Any that no slot can take go to `overflow`.
     OnDemand { overflow: *mut u8, overflow_bytes: usize },
-    /// A [`Stream`] brings all of them ahead of each layer.
+    /// An [`ExpertStream`] brings all of them ahead of each layer.
     Streamed,
 }
 
@@ -90,7 +90,7 @@ impl Shape {
         if rows >= self.streaming_rows { self.stage_room().0 } else { 0 }
     }
 
-    /// The least and the most room for a [`Stream`]. A quarter of a layer keeps the link busy while experts run.
+    /// The least and the most room for an [`ExpertStream`]. A quarter of a layer keeps the link busy while experts run.
     fn stage_room(&self) -> (usize, usize) {
         ((self.stage_bytes + self.stage_bytes / 4).next_multiple_of(256), 2 * self.stage_bytes)
     }
@@ -138,7 +138,7 @@ struct Layer {
 pub(super) struct Loan {
     pub memory: Buffer,
     pub supply: Supply,
-    pub stream: Option<Stream>,
+    pub stream: Option<ExpertStream>,
 }
 
 impl Cache {
@@ -147,17 +147,17 @@ impl Cache {
         experts: &mut Experts,
         main_layers: usize,
         arena_bytes: usize,
-        (device, pool): (&Device, &Arc<ThreadPool>),
+        (device, threads): (&Device, &Arc<ThreadPool>),
         options: &RunnerOptions,
         progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Self> {
         let shape = Shape::new(&experts.layers, main_layers, options);
-        let home = Home::load(experts, device, pool, options, progress)?;
+        let home = Home::load(experts, device, threads, options, progress)?;
         let host_layers = (0..experts.layers.len()).map(|index| home.layer(index));
         // One core is left to the thread that waits for the GPU.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // SAFETY: the cache drops its crew before its home.
-        let crew = unsafe { Crew::start(device, host_layers.collect(), pool.current_num_threads().min(cores - 1)) }?;
+        let crew = unsafe { Crew::start(device, host_layers.collect(), threads.current_num_threads().min(cores - 1)) }?;
         let layers = experts.layers.iter().scan(0, |offset, experts| {
             let slot_offset = std::mem::replace(offset, *offset + experts.blob_bytes);
             Some(Layer { experts: experts.clone(), slot_offset, fetch_time: 0, host_time: 0 })
@@ -165,7 +165,7 @@ impl Cache {
         let (layer_count, count) =
             (experts.layers.len(), experts.layers.iter().map(|layer| layer.count).sum::<usize>());
         let mut cache = Self {
-            link: Arc::new(Link::new(device, pool, home.unpinned_bytes() == 0)?),
+            link: Arc::new(Link::new(device, threads, home.unpinned_bytes() == 0)?),
             crew,
             home,
             device: device.clone(),

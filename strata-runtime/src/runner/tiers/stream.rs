@@ -16,7 +16,7 @@ use crate::runner::error::Result;
 use crate::runner::staging::put;
 
 /// The copies of one chunk.
-pub(in crate::runner) struct Stream {
+pub(in crate::runner) struct ExpertStream {
     device: Device,
     link: Arc<Link>,
     /// Those of the layers that have not been started.
@@ -32,7 +32,7 @@ struct Copies {
 
 impl Cache {
     /// Plans a chunk's copies into stages in this part of the arena.
-    pub(super) fn stream(&mut self, room: Range<usize>) -> Result<Stream> {
+    pub(super) fn stream(&mut self, room: Range<usize>) -> Result<ExpertStream> {
         let owners = match self.known_owners.take() {
             Some(owners) => owners,
             None => self.owners.read(0, self.owners.bytes() / size_of::<u32>())?,
@@ -65,11 +65,16 @@ impl Cache {
         put(self.table_staging.open()?, &table);
         // SAFETY: the table has an entry for every expert, and only this queue uses it.
         unsafe { self.table_staging.send(self.stream_table.pointer(), size_of_val(&table[..])) }?;
-        Ok(Stream { device: self.device.clone(), link: self.link.clone(), waiting, last_run: self.device.fence()? })
+        Ok(ExpertStream {
+            device: self.device.clone(),
+            link: self.link.clone(),
+            waiting,
+            last_run: self.device.fence()?,
+        })
     }
 }
 
-impl Stream {
+impl ExpertStream {
     /// Calls `run` to queue the next layer's experts, once they will have arrived.
     pub fn supply(&mut self, run: impl FnOnce() -> Result<()>) -> Result<()> {
         let Some(copies) = self.waiting.front() else { return run() };
@@ -85,7 +90,7 @@ impl Stream {
     }
 }
 
-impl Drop for Stream {
+impl Drop for ExpertStream {
     /// A chunk that fails midway must not leave copies running into memory that it gives back.
     fn drop(&mut self) {
         if !self.waiting.is_empty() {

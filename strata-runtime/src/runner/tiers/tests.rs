@@ -1,7 +1,7 @@
 //! What follows when the CPU's threads leave the GPU waiting.
 
 use strata_model::Model;
-use strata_tests::fixture;
+use strata_tests::{MINI_NEXT, fixture};
 
 use crate::runner::{DeviceChoice, Misses, Run, Runner, RunnerError, RunnerOptions, Sampling, Sequence};
 
@@ -18,7 +18,7 @@ fn next_logits(runner: &mut Runner, sequence: &mut Sequence) -> Result<Vec<f32>,
 fn cuda_recovers_from_a_stalled_crew() {
     let (device, misses) = (DeviceChoice::Cuda(None), Misses::Host);
     let options = RunnerOptions { device, misses, expert_slots: Some(0), max_context: Some(64), ..Default::default() };
-    let model = Model::open(fixture("mini-next/mini-next-q8_0.gguf")).unwrap();
+    let model = Model::open(fixture(MINI_NEXT)).unwrap();
     let runner = &mut Runner::load(&model, &options, &|_, _| {}).unwrap();
     let mut checkpoint = runner.open().unwrap().unwrap();
     runner.read(&mut checkpoint, &PROMPT, 3, &[]).unwrap();

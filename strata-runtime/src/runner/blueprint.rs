@@ -24,7 +24,7 @@ const ALIGNMENT: usize = 256;
 
 /// The contents that a buffer will have.
 #[derive(Default)]
-pub(super) struct Image {
+pub(super) struct Blueprint {
     /// Ascending and disjoint.
     pieces: Vec<Piece>,
     /// The next piece starts here or later.
@@ -71,7 +71,7 @@ impl Recoding {
     }
 }
 
-impl Image {
+impl Blueprint {
     pub fn bytes(&self) -> usize {
         self.pieces.last().map_or(0, |piece| piece.place.end).next_multiple_of(ALIGNMENT).max(self.floor)
     }
