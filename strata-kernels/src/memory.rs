@@ -61,11 +61,25 @@ impl Device {
     /// # Safety
     /// The range must be writable, and stay allocated for that long.
     pub unsafe fn pin(&self, pointer: *mut u8, bytes: usize) -> Result<Buffer> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.register(pointer, bytes, 0) }
+    }
+
+    /// Like [`Self::pin`], for memory that may only be read, such as a file's mapping. Not every GPU can do this.
+    ///
+    /// # Safety
+    /// The range must stay allocated and unchanged for that long, and nothing may write through the buffer.
+    pub unsafe fn pin_read_only(&self, pointer: *const u8, bytes: usize) -> Result<Buffer> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.register(pointer.cast_mut(), bytes, sys::CU_MEMHOSTREGISTER_READ_ONLY) }
+    }
+
+    unsafe fn register(&self, pointer: *mut u8, bytes: usize, flags: u32) -> Result<Buffer> {
         if let Some(gpu) = self.queue() {
             gpu.bind()?;
             // SAFETY: passed on from the caller.
             let registered =
-                unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) };
+                unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP | flags) };
             registered.result().map_err(shortage("pinned RAM", bytes))?;
         }
         let buffer = Buffer { device: self.clone(), pointer, bytes, place: Place::Registered };

@@ -29,6 +29,8 @@ const BLOB_CHECKSUM_BYTES: usize = 4;
 /// A row of the table has only 90 bytes, so four would make it over 4% larger.
 pub(crate) const TABLE_CHECKSUM_BYTES: usize = 2;
 const ALIGNMENT: usize = 256;
+/// Tensors start on pages of their own, so that each layer's blobs can be pinned alone.
+const PAGE_BYTES: u32 = 4096;
 const DAMAGED: &str = "the pack is damaged; make it again with `strata pack`";
 
 impl Moe {
@@ -165,7 +167,7 @@ impl Model {
         (self.metadata().iter().filter(|(key, _)| !key.starts_with("split.")))
             .for_each(|(key, value)| metadata.set(key, value.clone()));
         metadata.set("general.name", self.name.as_str());
-        metadata.set("general.alignment", ALIGNMENT as u32);
+        metadata.set("general.alignment", PAGE_BYTES);
         metadata.set(VERSION_KEY, VERSION);
         layers
             .iter()

@@ -2,7 +2,6 @@
 
 use strata_kernels::Device;
 use strata_kernels::ops::PAGE_TOKENS;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::chunk::{Chunk, ChunkShape, shorter};
 use super::error::{Result, RunnerError};
@@ -29,8 +28,6 @@ const AMPLE_POOL: usize = 4 << 30;
 /// A sequence's keys and values may take one part in this many of the arena. Beyond about that, the experts that they
 /// displace cost more to fetch than the few keys and values that a token reads.
 const NEAR_SHARE: usize = 3;
-/// RAM that the experts must leave to the rest of the process.
-const RAM_MARGIN: usize = 2 << 30;
 
 pub(super) struct Budget {
     pub context: usize,
@@ -121,27 +118,6 @@ impl Budget {
             });
         }
         Ok(Self { context, chunk: chunk.min(context), chunk_bytes, pool_bytes, arena_bytes, workspace, layout })
-    }
-}
-
-/// Whether experts that belong in RAM must be left in a pack file's mapping instead.
-pub(super) fn must_map(program: &Program, device: &Device, options: &RunnerOptions) -> Result<bool> {
-    let dense = if device.gpu().is_some() { 0 } else { program.weights.bytes() };
-    let needed = dense + program.experts.bytes() + RAM_MARGIN;
-    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-    // A system that does not tell its memory is taken to have enough.
-    let Ok(system) = System::new_with_specifics(memory) else { return Ok(false) };
-    let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    let within_limit = |bytes: u64| options.ram.unwrap_or(bytes.min(limit) as usize);
-    if program.model.is_pack() {
-        return Ok(needed > within_limit(system.available_memory()));
-    }
-    // Other programs may yet give way, so only what can never fit is refused.
-    let available = within_limit(system.total_memory());
-    if needed > available && !program.experts.layers.is_empty() {
-        Err(RunnerError::TooLittleRam { needed, available })
-    } else {
-        Ok(false)
     }
 }
 

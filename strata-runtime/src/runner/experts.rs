@@ -19,11 +19,24 @@ const LAYER_ALIGNMENT: usize = 64 << 10;
 /// A prompt's kernel keeps a scale for each 64 inputs of 64 rows in half of Turing's 64 KiB of shared memory.
 const TURING_WIDTH: usize = 8192;
 
+/// What becomes of experts that are in a pack file. Any others are always copied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Keeping {
+    /// They are read into memory of their own.
+    #[default]
+    Copied,
+    /// The file's pages are locked in RAM, where the GPU can read them.
+    PinnedInPack,
+    /// The system keeps those in use, and reads others from disk.
+    PagedFromPack,
+}
+
 /// The routed experts of every layer.
 #[derive(Default)]
 pub(super) struct Experts {
     /// A model has experts in every layer or in none. The draft layer's come last.
     pub layers: Vec<LayerExperts>,
+    pub keeping: Keeping,
     pub cache: Option<Cache>,
     pub blueprint: Blueprint,
     blobs: Option<Buffer>,
@@ -62,23 +75,22 @@ impl LayerExperts {
 }
 
 impl Experts {
-    /// If `maps`, experts that are in a pack file stay there.
-    pub fn plan(model: &Model, maps: bool) -> Self {
-        let mut experts = Self::default();
+    pub fn plan(model: &Model, keeping: Keeping) -> Self {
+        let mut experts = Self { keeping, ..Self::default() };
         for layer in model.all_layers() {
             if let Ffn::Moe(moe) = &layer.ffn {
-                experts.add_layer(moe, maps);
+                experts.add_layer(moe);
             }
         }
         experts
     }
 
-    fn add_layer(&mut self, moe: &Moe, maps: bool) {
+    fn add_layer(&mut self, moe: &Moe) {
         let (blueprint, (shape, blob_bytes), mut mapped) = (&mut self.blueprint, moe.blob_layout(), None);
         let start = blueprint.bytes().next_multiple_of(LAYER_ALIGNMENT);
         blueprint.skip_to(start);
         match &moe.experts {
-            Routed::Packed(blobs) if maps => mapped = Some(blobs.clone()),
+            Routed::Packed(blobs) if self.keeping != Keeping::Copied => mapped = Some(blobs.clone()),
             Routed::Packed(blobs) => (0..moe.count).for_each(|expert| blueprint.add_blob(blobs, expert)),
             Routed::Stacks(stacks) => {
                 for (expert, blob) in (start..).step_by(blob_bytes).take(moe.count).enumerate() {
@@ -120,12 +132,16 @@ impl Experts {
         }
     }
 
-    /// The memory that they take, which leaves out any that are mapped.
+    /// The memory that they hold, which leaves out any that are paged.
     pub fn bytes(&self) -> usize {
-        self.layers.last().map_or(0, |layer| layer.copied.end)
+        self.layers.last().map_or(0, |layer| layer.copied.end) + self.mapped_bytes() - self.paged_bytes()
     }
 
-    pub fn mapped_bytes(&self) -> usize {
+    pub fn paged_bytes(&self) -> usize {
+        if self.keeping == Keeping::PagedFromPack { self.mapped_bytes() } else { 0 }
+    }
+
+    fn mapped_bytes(&self) -> usize {
         self.layers.iter().filter(|layer| layer.mapped.is_some()).map(LayerExperts::bytes).sum()
     }
 
@@ -140,6 +156,7 @@ impl Experts {
 
     /// Puts every expert where the device can use it.
     pub fn load(&mut self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        self.check_mapped(threads, progress)?;
         let memory = std::mem::take(&mut self.blueprint).load(device, threads, progress)?;
         let table = self.layers.iter().flat_map(|layer| {
             let first = layer.blobs(&memory);
@@ -167,7 +184,7 @@ mod tests {
     #[test]
     fn only_turing_refuses_very_wide_experts() {
         let model = Model::open(fixture(MINI_NEXT)).unwrap();
-        let mut experts = Experts::plan(&model, false);
+        let mut experts = Experts::plan(&model, Keeping::Copied);
         for (width, architecture, fits) in [(8192, 75, true), (8256, 75, false), (8256, 86, true)] {
             experts.layers[1].shape.width = width;
             assert_eq!(experts.check_width(architecture).is_ok(), fits, "{width} on sm_{architecture}");

@@ -10,7 +10,7 @@ use strata_kernels::Device;
 use strata_kernels::ops::{PAGE_TOKENS, Page, ROW_TILE};
 use strata_model::{Model, Yarn};
 
-use super::budget::{self, Budget};
+use super::budget::Budget;
 use super::error::{Result, RunnerError, require};
 use super::experts::Experts;
 use super::layout::pages_for;
@@ -22,7 +22,7 @@ use super::program::Program;
 use super::staging::Staging;
 use super::tiers::Cache;
 use super::workspace::{MAX_ROWS, ngram_bytes};
-use super::{Runner, Stagings};
+use super::{Runner, Stagings, ram};
 
 /// YaRN is not known to work beyond this.
 const MAX_STRETCH: usize = 4;
@@ -45,8 +45,12 @@ impl Runner {
         let mut program = Program::plan(model, &device, options, wanted)?;
         let budget = Budget::new(&program, &device, device.free_memory()?, options, wanted)?;
         program.layout = budget.layout.clone();
-        if (budget.arena_bytes.is_some() || device.gpu().is_none()) && budget::must_map(&program, &device, options)? {
-            program.experts = Experts::plan(&program.model, true);
+        if budget.arena_bytes.is_some() || device.gpu().is_none() {
+            let keeping = ram::keeping(&program, &device, options)?;
+            tracing::debug!("experts in RAM: {keeping:?}");
+            if keeping != program.experts.keeping {
+                program.experts = Experts::plan(&program.model, keeping);
+            }
         }
         let mut info = describe(&program, &device, &threads, &budget);
         let Budget { context, chunk, chunk_bytes, arena_bytes, mut workspace, .. } = budget;
@@ -57,7 +61,6 @@ impl Runner {
         program.weights.load(&device, &threads, &advance)?;
         stopwatch.lap("loading the dense weights");
 
-        program.experts.check_mapped(&threads, &advance)?;
         let page_bytes = program.layout.page_bytes();
         let pool = Pool::new(&device, page_bytes, info.pool_bytes / page_bytes, program.layout.head_pages(context))?;
         if let Some(arena_bytes) = arena_bytes {
@@ -138,7 +141,7 @@ fn describe(program: &Program, device: &Device, threads: &ThreadPool, budget: &B
         has_draft_layer: model.draft.is_some(),
         dense_bytes: weights.bytes(),
         expert_bytes: experts.bytes(),
-        mapped_bytes: experts.mapped_bytes(),
+        mapped_bytes: experts.paged_bytes(),
         cache: None,
         disk_bytes: model.ple().map_or(0, |ple| ple.table.bytes()),
         workspace_bytes: budget.workspace.bytes() + budget.chunk_bytes,

@@ -19,6 +19,7 @@ mod pages;
 mod pool;
 mod program;
 mod prompt;
+mod ram;
 mod recorder;
 mod sequence;
 mod staging;

@@ -4,7 +4,7 @@ use strata_kernels::Device;
 use strata_model::Model;
 
 use super::error::Result;
-use super::experts::Experts;
+use super::experts::{Experts, Keeping};
 use super::layout::{Layout, pages_for};
 use super::options::RunnerOptions;
 use super::weights::Weights;
@@ -20,7 +20,8 @@ pub(super) struct Program {
 impl Program {
     /// Lays the parts out for a device, and loads nothing.
     pub fn plan(model: Model, device: &Device, options: &RunnerOptions, context: usize) -> Result<Self> {
-        let (mut layout, experts) = (Layout::new(&model, context, options.cache)?, Experts::plan(&model, false));
+        let (mut layout, experts) =
+            (Layout::new(&model, context, options.cache)?, Experts::plan(&model, Keeping::Copied));
         if let Some(tokens) = options.gpu_context {
             layout.keep_near(pages_for(tokens));
         }

@@ -26,13 +26,15 @@ fn a_pack_gives_the_same_bytes_loaded_or_mapped(device: DeviceChoice) {
     let pack = Model::open_with(write_pack(&fixture(MINI_NEXT), folder.path()), Draft::File(fixture(MINI_NEXT_DRAFT)))
         .unwrap();
     let results = |runner: &mut Runner| {
-        let logits = chunk_logits(runner, &random_tokens(140, pack.vocabulary), 130);
+        let logits = chunk_logits(runner, &random_tokens(290, pack.vocabulary), 270);
         (logits, speculate(runner, &case.prompt_ids, &Sampling::default(), 1, 20))
     };
     let expected = results(&mut load(MINI_NEXT, device));
-    for (options, is_mapped) in [(options(device), false), (starved(device), true)] {
+    let cached = RunnerOptions { ram: None, ..starved(device) };
+    for (options, is_mapped) in [(options(device), false), (cached, false), (starved(device), true)] {
         let mut runner = load_model(&pack, &options);
         assert_eq!(runner.info().mapped_bytes > 0, is_mapped);
+        assert!(runner.info().cache.as_ref().is_none_or(|cache| (cache.unpinned_bytes > 0) == is_mapped));
         let (logits, windows) = results(&mut runner);
         assert_same_bits(&format!("{options:?}"), &logits, &expected.0, pack.vocabulary);
         assert_eq!(windows, expected.1);

@@ -1,19 +1,19 @@
-//! The experts' home: RAM, pinned layer by layer so that the GPU can read it, or a pack file's mapping.
+//! The experts' home: RAM or a pack file's mapping, pinned layer by layer so that the GPU can read it.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
 
 use rayon::ThreadPool;
 use strata_kernels::matmul::HostLayer;
 use strata_kernels::{Buffer, Device};
 
 use crate::runner::error::Result;
-use crate::runner::experts::{Experts, LayerExperts};
+use crate::runner::experts::{Experts, Keeping, LayerExperts};
 use crate::runner::options::RunnerOptions;
 
 pub(super) struct Home {
-    /// For each layer, its pin if it has one. Dropped before the memory.
-    pins: Vec<OnceLock<Buffer>>,
+    /// For each layer, its pin if it has one. Dropped before the memory and the mappings.
+    pins: Vec<Option<Buffer>>,
     memory: Buffer,
     layers: Vec<LayerExperts>,
 }
@@ -26,32 +26,53 @@ impl Home {
         options: &RunnerOptions,
         progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Self> {
-        let (blueprint, layers) = (std::mem::take(&mut experts.blueprint), &experts.layers);
-        let (pins, memory) =
-            (layers.iter().map(|_| OnceLock::new()).collect(), device.allocate_ram(blueprint.bytes())?);
-        let home = Self { pins, memory, layers: layers.clone() };
+        let (blueprint, keeping) = (std::mem::take(&mut experts.blueprint), experts.keeping);
+        let memory = device.allocate_ram(blueprint.bytes())?;
+        let mut home = Self { pins: Vec::new(), memory, layers: experts.layers.clone() };
 
-        // Pinning takes as long as one thread's share of the packing, so it follows close behind that.
-        let (done, next) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let pin_up_to = |end: usize| {
-            let claim = |index: usize| layers.get(index).filter(|layer| layer.copied.end <= end).map(|_| index + 1);
-            while let Ok(index) = next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim) {
-                let bytes = &layers[index].copied;
-                if !bytes.is_empty() && bytes.end <= options.pinned_memory.unwrap_or(usize::MAX) {
-                    // SAFETY: the range is in the memory, which outlives the pin.
-                    let pin = unsafe { device.pin(home.memory.range(bytes.start, bytes.len()), bytes.len()) };
-                    // A layer that cannot be pinned is left to the CPU.
-                    let _ = pin.map(|pin| home.pins[index].set(pin));
-                }
-            }
-        };
-        let advance = |bytes| {
-            progress(bytes);
-            pin_up_to(done.fetch_add(bytes, Ordering::Relaxed));
-        };
-        threads.install(|| blueprint.fill_ram(&home.memory, &advance))?;
-        pin_up_to(usize::MAX);
+        // The driver pins one range at a time, so a thread of its own does that close behind the reading.
+        home.pins = thread::scope(|scope| {
+            let (sender, loaded) = mpsc::channel();
+            let pinner = scope.spawn(|| home.pin_layers(device, keeping, options.pinned_memory, loaded));
+            let advance = |bytes| {
+                progress(bytes);
+                sender.send(bytes).ok();
+            };
+            experts.check_mapped(threads, &advance)?;
+            threads.install(|| blueprint.fill_ram(&home.memory, &advance))?;
+            sender.send(usize::MAX).ok();
+            Result::<_>::Ok(pinner.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })?;
         Ok(home)
+    }
+
+    /// Pins each layer once `loaded` has told of enough bytes, and gives up if that ends early.
+    fn pin_layers(
+        &self,
+        device: &Device,
+        keeping: Keeping,
+        limit: Option<usize>,
+        loaded: Receiver<usize>,
+    ) -> Vec<Option<Buffer>> {
+        let (mut pins, mut ready, mut end) = (Vec::new(), 0, 0);
+        for layer in &self.layers {
+            end += layer.bytes();
+            while ready < end {
+                let Ok(bytes) = loaded.recv() else { return pins };
+                ready = bytes.saturating_add(ready);
+            }
+            let (start, bytes) = (layer.blobs(&self.memory), layer.bytes());
+            // A layer that cannot be pinned is left to the CPU.
+            pins.push(match (&layer.mapped, keeping) {
+                _ if limit.is_some_and(|limit| end > limit) => None,
+                // SAFETY: the range is in the memory, which outlives the pin.
+                (None, _) => unsafe { device.pin(start.cast_mut(), bytes) }.ok(),
+                // SAFETY: the mapping is only read, and outlives the pin.
+                (Some(_), Keeping::PinnedInPack) => unsafe { device.pin_read_only(start, bytes) }.ok(),
+                (Some(_), _) => None,
+            });
+        }
+        pins
     }
 
     pub fn blobs(&self, layer: usize) -> *const u8 {
@@ -64,7 +85,7 @@ impl Home {
     }
 
     pub fn is_pinned(&self, layer: usize) -> bool {
-        self.pins[layer].get().is_some()
+        self.pins[layer].is_some()
     }
 
     pub fn unpinned_bytes(&self) -> usize {

@@ -1,0 +1,45 @@
+//! Decides how RAM holds the experts that a GPU does not.
+
+use strata_kernels::Device;
+use strata_model::layers::{Ffn, Routed};
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use super::error::{Result, RunnerError};
+use super::experts::Keeping;
+use super::options::RunnerOptions;
+use super::program::Program;
+
+/// RAM that the experts must leave to the rest of the process.
+const MARGIN: usize = 2 << 30;
+
+/// Refuses a model that cannot be kept at all.
+pub(super) fn keeping(program: &Program, device: &Device, options: &RunnerOptions) -> Result<Keeping> {
+    let dense = if device.gpu().is_some() { 0 } else { program.weights.bytes() };
+    let needed = dense + program.experts.bytes() + MARGIN;
+    let is_pack = program.model.is_pack();
+    let available = options.ram.unwrap_or_else(|| system_memory(is_pack));
+    match (needed <= available || program.experts.layers.is_empty(), is_pack) {
+        (true, true) if can_pin_pack(program, device) => Ok(Keeping::PinnedInPack),
+        (true, _) => Ok(Keeping::Copied),
+        (false, true) => Ok(Keeping::PagedFromPack),
+        (false, false) => Err(RunnerError::TooLittleRam { needed, available }),
+    }
+}
+
+/// A pack can make do with what is free. Any other model is refused only if it can never fit, since other programs may
+/// yet give way. A system that does not tell its memory is taken to have enough.
+fn system_memory(only_free: bool) -> usize {
+    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+    let Ok(system) = System::new_with_specifics(memory) else { return usize::MAX };
+    let bytes = if only_free { system.available_memory() } else { system.total_memory() };
+    system.cgroup_limits().map_or(bytes, |limits| bytes.min(limits.total_memory)) as usize
+}
+
+/// That depends on the GPU and on the file system, so it is tried on one expert.
+fn can_pin_pack(program: &Program, device: &Device) -> bool {
+    let Ffn::Moe(moe) = &program.model.layers[0].ffn else { return false };
+    let Routed::Packed(blobs) = &moe.experts else { return false };
+    let blob = blobs.mapped(0);
+    // SAFETY: the mapping is only read, and outlives the pin.
+    device.gpu().is_some() && unsafe { device.pin_read_only(blob.as_ptr(), blob.len()) }.is_ok()
+}
