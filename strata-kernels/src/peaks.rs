@@ -14,6 +14,7 @@ use crate::{Device, Result};
 /// Several times the largest caches.
 const RAM_BYTES: usize = 1 << 30;
 const PIECE_BYTES: usize = 1 << 20;
+const RUNS: usize = 8;
 const TRIALS: usize = 5;
 /// Independent sums, which hide the latency of each.
 const SUMS: usize = 12;
@@ -69,16 +70,18 @@ fn best_rate(pool: &ThreadPool, tasks: usize, task: impl Fn(usize) + Sync) -> f6
     (0..TRIALS).map(trial).fold(0.0, f64::max)
 }
 
-/// Reads as the products read their weights.
+/// Reads several runs in lock-step, which a core does faster than one.
 struct Read<'a>(&'a [u8]);
 
 impl Kernel for Read<'_> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let mut sum = V::splat(0);
-        for line in self.0.as_chunks().0 {
-            V::prefetch_beyond(line);
-            sum = sum.xor(V::from_words(line));
+        let (lines, mut sum) = (self.0.as_chunks().0, V::splat(0));
+        let length = lines.len() / RUNS;
+        for place in 0..length {
+            for run in 0..RUNS {
+                sum = sum.xor(V::from_words(&lines[run * length + place]));
+            }
         }
         black_box(sum.to_floats());
     }

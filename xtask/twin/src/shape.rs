@@ -11,8 +11,8 @@ use crate::tokenizer;
 
 /// The width of a head in a gated delta net or an indexer.
 pub(crate) const NARROW_HEAD: usize = 128;
-/// A random model's layers each add about a third of this to the residual, so an error in one shows in the logits.
-const EMBEDDING_RMS: f32 = 4.0;
+/// A random model's blocks each add about half of this to the residual, so an error in one shows in the logits.
+const EMBEDDING_RMS: f32 = 2.0;
 
 /// The sizes of a model. Those of parts that its architecture lacks are ignored.
 #[derive(Clone, Copy, Debug)]
