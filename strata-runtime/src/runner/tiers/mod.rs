@@ -12,14 +12,15 @@
 mod admit;
 mod home;
 mod link;
+mod loan;
 mod profile;
 mod rates;
+mod shape;
 mod stream;
 
 use std::mem::offset_of;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
@@ -29,72 +30,13 @@ use strata_kernels::{Buffer, Device};
 
 use self::home::Home;
 use self::link::{Link, Transfer};
+pub(super) use self::loan::{Loan, Supply};
+pub(super) use self::shape::Shape;
 pub(super) use self::stream::ExpertStream;
 use super::error::{Result, RunnerError};
 use super::experts::{Experts, LayerExperts};
 use super::options::{CacheInfo, Misses, RunnerOptions};
 use super::staging::{Staging, put};
-
-/// A chunk with this many choices for each expert of a layer needs most of them, so it streams them all.
-const STREAMING_CHOICES: usize = 32;
-
-/// How the experts that the cache lacks reach a window.
-#[derive(Clone, Copy)]
-pub(super) enum Supply {
-    /// They are fetched or given to the host once each layer has routed. Any that no slot can take go to `overflow`.
-    OnDemand { overflow: *mut u8, overflow_bytes: usize },
-    /// An [`ExpertStream`] brings all of them ahead of each layer.
-    Streamed,
-}
-
-impl Default for Supply {
-    fn default() -> Self {
-        Self::OnDemand { overflow: null_mut(), overflow_bytes: 0 }
-    }
-}
-
-/// The sizes that a cache of these experts would have.
-pub(super) struct Shape {
-    pub rank_bytes: usize,
-    /// The fewest ranks that it should be left with, and the most that it can use.
-    pub least_ranks: usize,
-    pub most_ranks: usize,
-    /// Device memory for the plan and the books.
-    pub state_bytes: usize,
-    /// Room for any one of the main layers.
-    stage_bytes: usize,
-    streaming_rows: usize,
-    collected_bytes: usize,
-}
-
-impl Shape {
-    pub fn new(layers: &[LayerExperts], main_layers: usize, options: &RunnerOptions) -> Self {
-        let most = |size: fn(&LayerExperts) -> usize| layers.iter().map(size).max().unwrap_or(0);
-        let most_ranks = most(|layer| layer.count).min(options.expert_slots.unwrap_or(usize::MAX));
-        let collected_bytes =
-            MAX_HOST_ROWS as usize * most(|layer| layer.active * layer.shape.width) * size_of::<half::f16>();
-        Self {
-            rank_bytes: layers.iter().map(|layer| layer.blob_bytes).sum(),
-            least_ranks: most(|layer| layer.active).min(most_ranks),
-            most_ranks,
-            // The books are a few hundred kilobytes, and each allocation is rounded up.
-            state_bytes: collected_bytes + (8 << 20),
-            stage_bytes: layers[..main_layers].iter().map(LayerExperts::bytes).max().unwrap_or(0),
-            streaming_rows: most(|layer| STREAMING_CHOICES * layer.count / layer.active),
-            collected_bytes,
-        }
-    }
-
-    /// The least that a chunk of this many rows borrows besides its own memory.
-    pub fn stream_bytes(&self, rows: usize) -> usize {
-        if rows >= self.streaming_rows { self.stage_room().0 } else { 0 }
-    }
-
-    /// The least and the most room for an [`ExpertStream`]. A quarter of a layer keeps the link busy while experts run.
-    fn stage_room(&self) -> (usize, usize) {
-        ((self.stage_bytes + self.stage_bytes / 4).next_multiple_of(256), 2 * self.stage_bytes)
-    }
-}
 
 pub(super) struct Cache {
     /// Dropped first, since it reads the blobs.
@@ -132,13 +74,6 @@ struct Layer {
     /// Nanoseconds an expert, or zero if it cannot go that way.
     fetch_time: u32,
     host_time: u32,
-}
-
-/// Memory that a chunk has until the next window.
-pub(super) struct Loan {
-    pub memory: Buffer,
-    pub supply: Supply,
-    pub stream: Option<ExpertStream>,
 }
 
 impl Cache {
@@ -293,36 +228,6 @@ impl Cache {
             unsafe { self.count_staging.send(count, size_of::<u32>()) }?;
         }
         Ok(())
-    }
-
-    /// Lends `bytes` to a chunk of `rows`, below the `sequence_bytes` at the top, unless it must be shorter.
-    pub fn lend(&mut self, rows: usize, bytes: usize, sequence_bytes: usize) -> Result<Option<Loan>> {
-        let Some(end) = (self.arena.bytes() - sequence_bytes).checked_sub(bytes) else { return Ok(None) };
-        // On demand, only the host can serve a layer that is not pinned.
-        let is_beyond_host = rows > MAX_HOST_ROWS as usize && self.layers.iter().any(|layer| layer.fetch_time == 0);
-        let streams = rows >= self.shape.streaming_rows || is_beyond_host;
-        let (least, most) = if streams { self.shape.stage_room() } else { (0, self.overflow_bytes(rows).min(end / 2)) };
-        if end < least {
-            return Ok(None);
-        }
-        let start = end.saturating_sub(most) / 256 * 256;
-        self.leave_free(self.arena.bytes() - start)?;
-
-        // SAFETY: the runner uses a loan only for the chunk that it is for, through the device's own queue.
-        let memory = unsafe { self.arena.part(end, bytes) };
-        if streams {
-            return Ok(Some(Loan { memory, supply: Supply::Streamed, stream: Some(self.stream(start..end)?) }));
-        }
-        let supply = Supply::OnDemand { overflow: self.arena.range(start, end - start), overflow_bytes: end - start };
-        Ok(Some(Loan { memory, supply, stream: None }))
-    }
-
-    /// Room for the experts that a layer of a chunk may fetch beyond half of its slots.
-    fn overflow_bytes(&self, rows: usize) -> usize {
-        let bytes = |Layer { experts, .. }: &Layer| {
-            experts.count.min(rows * experts.active).saturating_sub(self.ranks / 2) * experts.blob_bytes
-        };
-        self.layers[..self.main_layers].iter().map(bytes).max().unwrap_or(0)
     }
 
     /// Call it before queueing a window that is supplied on demand, and keep the result until that has ended.
