@@ -8,6 +8,9 @@ use strata_kernels::ops::MAX_HOST_ROWS;
 use super::{Cache, ExpertStream, Layer};
 use crate::runner::error::Result;
 
+/// With nothing pinned, the CPU computes the misses of this many rows in about the time that it takes to stream all.
+const UNPINNED_HOST_ROWS: usize = 128;
+
 /// How the experts that the cache lacks reach a window.
 #[derive(Clone, Copy)]
 pub(in crate::runner) enum Supply {
@@ -35,7 +38,8 @@ impl Cache {
     pub fn lend(&mut self, rows: usize, bytes: usize, sequence_bytes: usize) -> Result<Option<Loan>> {
         let Some(end) = (self.arena.bytes() - sequence_bytes).checked_sub(bytes) else { return Ok(None) };
         // On demand, only the host can serve a layer that is not pinned.
-        let is_beyond_host = rows > MAX_HOST_ROWS as usize && self.layers.iter().any(|layer| layer.fetch_time == 0);
+        let host_rows = if self.home.is_pinned(0) { MAX_HOST_ROWS as usize } else { UNPINNED_HOST_ROWS };
+        let is_beyond_host = rows > host_rows && self.layers.iter().any(|layer| layer.fetch_time == 0);
         let streams = rows >= self.shape.streaming_rows || is_beyond_host;
         let (least, most) = if streams { self.shape.stage_room() } else { (0, self.overflow_bytes(rows).min(end / 2)) };
         if end < least {
