@@ -8,10 +8,12 @@ use super::math::{sigmoid, silu};
 use super::matmul::{Input, InstructionSet, Scatter, Weights, for_each_piece, multiply_each};
 use super::norm::{TASK_VALUES, normalise_row};
 use super::vector::vectorised;
-use crate::ops::{self, Mix};
+use crate::ops::{self, Mix, RowKind};
 
 const STREAMS: usize = ops::STREAMS as usize;
 const SHARE: f32 = 1.0 / STREAMS as f32;
+/// `down` has few and long strips, which give every thread work for a generated row only when they are cut up.
+const SEGMENTS: usize = 16;
 
 pub(crate) unsafe fn run(op: &Mix) {
     let (rows, all, set) = (op.rows as usize, op.down.inputs as usize, InstructionSet::best());
@@ -26,8 +28,12 @@ pub(crate) unsafe fn run(op: &Mix) {
     let normalised = normalise(streams, norm, op.epsilon);
     let formats = [down, inject].into_iter().filter(|matrix| matrix.outputs > 0).map(|matrix| matrix.format);
     let input = Input::new(formats, &normalised, all);
-    let mut products = multiply_each(set, &[(down, &input), (inject, &input)]);
-    let (gates, mut hidden) = (products.remove(1), products.remove(0));
+    let segments = if op.kind == RowKind::Generated { SEGMENTS } else { 1 };
+    let factors: Vec<_> =
+        [down, inject].iter().flat_map(|matrix| matrix.segments(segments)).map(|part| (part, &input)).collect();
+    let mut products = multiply_each(set, &factors).into_iter();
+    let [mut hidden, gates] =
+        [down, inject].map(|matrix| add_up(products.by_ref().take(matrix.segments(segments).count())));
     for (place, gate) in gates.into_iter().enumerate() {
         // SAFETY: with an `inject`, the operation has room for its outputs.
         unsafe { op.gates.add(place).write(2.0 * sigmoid(gate * SHARE)) };
@@ -63,6 +69,12 @@ pub(crate) unsafe fn run(op: &Mix) {
                 .copy_from_slice(&sums.map(|sum| sum * SHARE));
         },
     );
+}
+
+fn add_up(mut terms: impl Iterator<Item = Vec<f32>>) -> Vec<f32> {
+    let mut sums = terms.next().unwrap_or_default();
+    terms.for_each(|term| sums.iter_mut().zip(term).for_each(|(sum, value)| *sum += value));
+    sums
 }
 
 /// The RMS norm of each stream, with its own part of `norm`.

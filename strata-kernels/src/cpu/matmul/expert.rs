@@ -31,14 +31,23 @@ impl From<&Experts> for ExpertShape {
 impl ExpertShape {
     /// The bytes from a blob's start to the end of its last matrix.
     pub fn blob_bytes(&self) -> usize {
-        let end = |(matrix, outputs): (ExpertMatrix, usize)| {
+        let end = |(matrix, _, outputs): (ExpertMatrix, usize, usize)| {
             matrix.offset as usize + outputs.div_ceil(ROWS) * matrix.strip_bytes as usize
         };
         self.matrices().map(end).into_iter().fold(0, usize::max)
     }
 
-    fn matrices(&self) -> [(ExpertMatrix, usize); 3] {
-        [(self.gate, self.hidden), (self.up, self.hidden), (self.down, self.width)]
+    /// Each matrix with its inputs and outputs.
+    fn matrices(&self) -> [(ExpertMatrix, usize, usize); 3] {
+        let Self { width, hidden, gate, up, down } = *self;
+        [(gate, width, hidden), (up, width, hidden), (down, hidden, width)]
+    }
+
+    /// An expert's gate, up and down.
+    pub(crate) fn weights<'a>(&self, blob: &'a [u8]) -> [Weights<'a>; 3] {
+        self.matrices().map(|(ExpertMatrix { offset, format, strip_bytes }, inputs, outputs)| {
+            Weights::whole(format, inputs, outputs, strip_bytes as usize, &blob[offset as usize..])
+        })
     }
 
     /// Runs the expert in `blob` on this thread, as a [`Crew`](super::Crew) would, reading each weight once for up to
@@ -47,21 +56,11 @@ impl ExpertShape {
     /// # Panics
     /// If a matrix has a float format, the blob is too short, or `rows` is not a whole number of rows.
     pub fn run(&self, set: InstructionSet, blob: &[u8], rows: &[f16]) -> Vec<f16> {
-        assert!(self.matrices().iter().all(|(matrix, _)| !matrix.format.is_float()), "the expert must be quantised");
+        assert!(self.matrices().iter().all(|(matrix, ..)| !matrix.format.is_float()), "the expert must be quantised");
         assert!(rows.len().is_multiple_of(self.width), "not rows of {} values", self.width);
         let layer = HostLayer { shape: *self, count: 1, active: 1, home: blob.as_ptr(), blob_bytes: blob.len() };
         let mut outputs = vec![f16::ZERO; rows.len()];
         Job::new(set, layer, &vec![0; rows.len() / self.width], rows, 1).work(Scatter::new(&mut outputs), || false);
         outputs
-    }
-
-    /// The gate, up and down matrices in a blob.
-    pub(crate) fn weights<'a>(&self, blob: &'a [u8]) -> [Weights<'a>; 3] {
-        self.matrices().map(|(ExpertMatrix { offset, format, strip_bytes }, outputs)| Weights {
-            format,
-            outputs,
-            strip_bytes: strip_bytes as usize,
-            bytes: &blob[offset as usize..],
-        })
     }
 }

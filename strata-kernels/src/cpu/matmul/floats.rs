@@ -1,8 +1,11 @@
-//! Products in f32: of a float strip with a panel of rows, and the register-tiled step that attention shares.
+//! Products in f32: of float strips with a panel of rows, and the register-tiled step that attention shares.
+
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::lanes::{Kernel, Lanes};
+use super::sheaf::Sheaf;
 use super::tile::float_tile;
 use crate::Format;
 use crate::pack::{Layout, ROWS, WIDTH};
@@ -17,10 +20,11 @@ pub(crate) struct Vector(pub(crate) [f32; ROWS]);
 #[repr(C, align(64))]
 pub(crate) struct FloatBlock(pub(crate) [f32; WIDTH]);
 
-/// Adds to `sums` the products of a float strip. `panel` holds, tile by tile, a block for each row of `sums`.
+/// Adds to `sums`, strip after strip, the products of some `tiles`. `panel` holds, tile by tile, a block for each row.
 pub(super) struct FloatProduct<'a> {
     pub(super) format: Format,
-    pub(super) strip: &'a [u8],
+    pub(super) sheaf: &'a Sheaf<'a>,
+    pub(super) tiles: Range<usize>,
     pub(super) panel: &'a [FloatBlock],
     pub(super) sums: &'a mut [Vector],
 }
@@ -29,10 +33,13 @@ impl Kernel for FloatProduct<'_> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
         let tile_bytes = Layout::of(self.format).tile_bytes();
+        let (rows, lead) = (self.sums.len() / self.sheaf.strips().len(), self.sheaf.lead(tile_bytes));
         let mut weights = [Vector::default(); WIDTH];
-        for (tile, blocks) in self.strip.chunks_exact(tile_bytes).zip(self.panel.chunks_exact(self.sums.len())) {
-            float_tile::<V>(self.format, tile, &mut weights);
-            add_products::<V, false>(&weights, blocks, self.sums);
+        for place in self.tiles {
+            for (strip, sums) in self.sheaf.strips().iter().zip(self.sums.chunks_mut(rows)) {
+                float_tile::<V>(self.format, &strip[place * tile_bytes..][..tile_bytes], lead, &mut weights);
+                add_products::<V, false>(&weights, &self.panel[place * rows..][..rows], sums);
+            }
         }
     }
 }

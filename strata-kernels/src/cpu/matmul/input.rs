@@ -102,8 +102,12 @@ impl Input {
         input
     }
 
+    pub(super) fn panel_count(&self) -> usize {
+        self.rows.div_ceil(PANEL_ROWS)
+    }
+
     fn panels<B: Send + Sync>(&self, block: impl Fn(usize, usize) -> B + Sync) -> Vec<Vec<B>> {
-        team::map(self.rows.div_ceil(PANEL_ROWS), |panel| {
+        team::map(self.panel_count(), |panel| {
             let rows = panel * PANEL_ROWS..self.rows.min((panel + 1) * PANEL_ROWS);
             let mut blocks = Vec::with_capacity(self.tiles * rows.len());
             (0..self.tiles).for_each(|tile| blocks.extend(rows.clone().map(|row| block(row, tile))));

@@ -12,10 +12,11 @@ use half::slice::HalfFloatSliceExt;
 use super::floats::Vector;
 use super::input::PANEL_ROWS;
 use super::integers::multiply_blocks;
-use super::{Block, HostLayer, InstructionSet, Scatter};
+use super::sheaf::{SHEAF_STRIPS, Sheaf};
+use super::{Block, HostLayer, InstructionSet, Scatter, Weights};
 use crate::cpu::swiglu::gate_values;
 use crate::cpu::vector::vectorised;
-use crate::ops::{ExpertMatrix, NOT_FOR_HOST};
+use crate::ops::NOT_FOR_HOST;
 use crate::pack::{ROWS, WIDTH};
 
 /// Tasks for each thread in each half, which evens out threads of unequal speed.
@@ -71,7 +72,7 @@ impl Job {
         let items: Vec<_> = items.collect();
         let step = |outputs: usize| {
             let strips = outputs.div_ceil(ROWS);
-            (items.len() * strips / (TASKS_A_THREAD * threads)).clamp(1, strips.div_ceil(4))
+            (items.len() * strips / (TASKS_A_THREAD * threads)).clamp(1, strips)
         };
         let steps = [hidden, width].map(step);
         let job = Self { layer, items, steps, next: 0.into(), unfinished: 0.into(), set };
@@ -116,30 +117,37 @@ impl Job {
         }
     }
 
-    /// The sums of each strip's rows, strip after strip.
-    fn multiply(&self, item: &Item, matrix: ExpertMatrix, panel: &[Block], strips: Range<usize>) -> Vec<Vector> {
-        let mut sums = vec![Vector::default(); strips.len() * item.pairs.len()];
-        for (strip, sums) in strips.zip(sums.chunks_mut(item.pairs.len())) {
-            let (start, bytes) = (matrix.offset as usize, matrix.strip_bytes as usize);
-            multiply_blocks(
-                self.set,
-                matrix.format,
-                &self.layer.blob(item.expert)[start + strip * bytes..][..bytes],
-                panel,
-                sums,
-            );
+    /// The sums of each of the item's rows with each of the `strips`, as (row, first output, sums).
+    fn multiply(
+        &self,
+        item: &Item,
+        weights: Weights,
+        panel: &[Block],
+        strips: Range<usize>,
+    ) -> impl Iterator<Item = (usize, usize, Vector)> + use<> {
+        let (rows, sheaves) = (item.pairs.len(), strips.len().div_ceil(SHEAF_STRIPS));
+        let (mut sums, mut places) = (vec![Vector::default(); strips.len() * rows], Vec::with_capacity(strips.len()));
+        for place in 0..sheaves {
+            let sheaf = Sheaf::new(weights, strips.clone(), place, sheaves);
+            let sums = &mut sums[places.len() * rows..][..sheaf.strips().len() * rows];
+            multiply_blocks(self.set, weights.format, &sheaf, 0..panel.len() / rows, panel, sums);
+            places.extend(sheaf.places());
         }
-        sums
+        places
+            .into_iter()
+            .flat_map(move |strip| (0..rows).map(move |row| (row, strip * ROWS)))
+            .zip(sums)
+            .map(|((row, first), sums)| (row, first, sums))
     }
 
     fn make_hidden(&self, item: &Item, strips: Range<usize>) {
-        let (shape, rows) = (&self.layer.shape, item.pairs.len());
-        let [gate, up] = [shape.gate, shape.up].map(|matrix| self.multiply(item, matrix, &item.input, strips.clone()));
-        let pitch = item.hidden.len() / rows;
-        for (index, (gate, up)) in gate.iter().zip(&up).enumerate() {
+        let [gate, up, _] = self.layer.shape.weights(self.layer.blob(item.expert));
+        let [gate, up] = [gate, up].map(|weights| self.multiply(item, weights, &item.input, strips.clone()));
+        let pitch = item.hidden.len() / item.pairs.len();
+        for ((row, first, gate), (.., up)) in gate.zip(up) {
             let mut values = [0.0; ROWS];
             gate_values(&gate.0, &up.0, &mut values);
-            let targets = &item.hidden[index % rows * pitch + (strips.start + index / rows) * ROWS..];
+            let targets = &item.hidden[row * pitch + first..];
             targets.iter().zip(values).for_each(|(target, value)| target.store(value.to_bits(), Ordering::Relaxed));
         }
         if item.strips_left.fetch_sub(strips.len(), Ordering::AcqRel) == strips.len() {
@@ -150,13 +158,12 @@ impl Job {
     }
 
     fn make_outputs(&self, item: &Item, hidden: &[Block], strips: Range<usize>, outputs: Scatter<f16>) {
-        let (shape, rows) = (&self.layer.shape, item.pairs.len());
-        for (index, sums) in self.multiply(item, shape.down, hidden, strips.clone()).iter().enumerate() {
-            let first = (strips.start + index / rows) * ROWS;
-            let count = ROWS.min(shape.width - first);
+        let (width, [.., down]) = (self.layer.shape.width, self.layer.shape.weights(self.layer.blob(item.expert)));
+        for (row, first, sums) in self.multiply(item, down, hidden, strips) {
+            let count = ROWS.min(width - first);
             let values = sums.0.map(|sum| sum.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
             // SAFETY: each pair belongs to one item, and each of its strips to one task.
-            let target = unsafe { outputs.range(item.pairs[index % rows] * shape.width + first, count) };
+            let target = unsafe { outputs.range(item.pairs[row] * width + first, count) };
             target.convert_from_f32_slice(&values[..count]);
         }
     }

@@ -22,6 +22,9 @@ macro_rules! four {
 }
 pub(super) use four;
 
+/// One in each byte of a lane.
+pub(super) const ONES: u32 = 0x0101_0101;
+
 /// A lane holds an integer, four bytes or a float, as each operation says.
 pub(crate) trait Lanes: Copy {
     /// How many rows' float sums fit in registers.
@@ -45,10 +48,13 @@ pub(crate) trait Lanes: Copy {
     fn shl(self, bits: usize) -> Self;
     fn shr(self, bits: usize) -> Self;
     fn shr_signed(self, bits: usize) -> Self;
-    /// Bytes `low` and `high`, each widened to 16 bits.
-    fn two_bytes(self, low: usize, high: usize) -> Self;
-    /// Replaces each byte, which must be under 16, by that entry.
-    fn look_up(self, table: &[u8; 16]) -> Self;
+    /// Moves the `bits` at `from` in each byte to `to`, clears the rest, and inverts the bits of `flip`.
+    #[inline(always)]
+    fn field(self, from: usize, to: usize, bits: usize, flip: u8) -> Self {
+        shifted_field(self, from, to, bits, flip)
+    }
+    /// The four entries that the nibbles of bytes `low` and `high` choose.
+    fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) -> Self;
     /// The entries at these indices, modulo the table's length, which is a power of two.
     fn gather(self, table: &[u32]) -> Self;
 
@@ -74,11 +80,11 @@ pub(crate) trait Lanes: Copy {
     #[inline(always)]
     fn prefetch(_address: *const u8) {}
 
-    /// Prefetches the weights a page after these. The processor's own prefetcher stops at each page's end.
+    /// Prefetches the weights `lead` bytes after these. The processor's own prefetcher stops at each page's end.
     #[inline(always)]
-    fn prefetch_beyond(bytes: &[u8]) {
+    fn prefetch_beyond(bytes: &[u8], lead: usize) {
         for line in 0..bytes.len().div_ceil(64) {
-            Self::prefetch(bytes.as_ptr().wrapping_add(4096 + 64 * line));
+            Self::prefetch(bytes.as_ptr().wrapping_add(lead + 64 * line));
         }
     }
 
@@ -96,6 +102,19 @@ pub(crate) trait Lanes: Copy {
     fn mask(self, bits: u32) -> Self {
         self.and(Self::splat(bits))
     }
+}
+
+/// [`Lanes::field`] by a shift and a mask.
+#[inline(always)]
+pub(super) fn shifted_field<V: Lanes>(word: V, from: usize, to: usize, bits: usize, flip: u8) -> V {
+    let moved = if from < to { word.shl(to - from) } else { word.shr(from - to) };
+    moved.mask((ONES * ((1 << bits) - 1)) << to).xor(V::splat(ONES * u32::from(flip)))
+}
+
+/// Where the nibbles of [`Lanes::look_up_nibbles`] start.
+#[inline(always)]
+pub(super) fn nibble_shifts(low: usize, high: usize) -> [u8; 4] {
+    [8 * low as u8, 8 * low as u8 + 4, 8 * high as u8, 8 * high as u8 + 4]
 }
 
 /// Work that is generic over the instruction set.
@@ -185,8 +204,8 @@ impl Lanes for Portable {
         fn shl(self, bits: usize) = self.0[i] << bits;
         fn shr(self, bits: usize) = self.0[i] >> bits;
         fn shr_signed(self, bits: usize) = (self.0[i] as i32 >> bits) as u32;
-        fn two_bytes(self, low: usize, high: usize) = self.0[i] >> (8 * low) & 255 | (self.0[i] >> (8 * high) & 255) << 16;
-        fn look_up(self, table: &[u8; 16]) = u32::from_le_bytes(self.0[i].to_le_bytes().map(|n| table[usize::from(n & 15)]));
+        fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) =
+            u32::from_le_bytes(nibble_shifts(low, high).map(|shift| table[self.0[i] as usize >> shift & 15]));
         fn gather(self, table: &[u32]) = table[self.0[i] as usize & (table.len() - 1)];
         fn int_to_float(self) = (self.0[i] as i32 as f32).to_bits();
         fn half_to_float(self) = f16::from_bits(self.0[i] as u16).to_f32().to_bits();

@@ -19,11 +19,11 @@ mod input;
 mod integers;
 mod job;
 pub(crate) mod lanes;
+mod scatter;
+mod sheaf;
 mod tile;
 #[cfg(target_arch = "x86_64")]
 mod x86;
-
-use std::marker::PhantomData;
 
 use rayon::prelude::*;
 
@@ -33,16 +33,20 @@ pub use input::Block;
 pub(crate) use input::Input;
 pub(crate) use integers::unpack_row;
 pub use lanes::InstructionSet;
+pub(crate) use scatter::Scatter;
 
 use super::team;
 use crate::Format;
 use crate::ops::Matrix;
-use crate::pack::{self, ROWS};
+use crate::pack::{self, ROWS, WIDTH};
 use floats::{FloatProduct, Vector};
 use input::PANEL_ROWS;
+use sheaf::{SHEAF_STRIPS, Sheaf};
 
-/// Short strips are taken several at once, up to this size.
-const TASK_BYTES: usize = 16 << 10;
+/// Short sheaves are taken several at once, up to this size.
+const TASK_BYTES: usize = 32 << 10;
+/// Sheaves are made thinner until each thread has this many.
+const SHEAVES_A_THREAD: usize = 4;
 
 /// A matrix that owns its pack.
 pub struct PackedMatrix {
@@ -80,7 +84,7 @@ impl PackedMatrix {
     pub fn multiply(&self, set: InstructionSet, rows: &[f32]) -> Vec<f32> {
         assert!(rows.len().is_multiple_of(self.inputs), "not rows of {} values", self.inputs);
         let Self { format, inputs, outputs, ref bytes } = *self;
-        let weights = Weights { format, outputs, strip_bytes: pack::strip_bytes(format, inputs), bytes };
+        let weights = Weights::whole(format, inputs, outputs, pack::strip_bytes(format, inputs), bytes);
         weights.multiply(set, &Input::new([format], rows, inputs))
     }
 }
@@ -92,9 +96,15 @@ pub(crate) struct Weights<'a> {
     pub(crate) outputs: usize,
     strip_bytes: usize,
     bytes: &'a [u8],
+    /// The first of each strip's tiles that a product takes, and the end of them.
+    segment: (usize, usize),
 }
 
-impl Weights<'_> {
+impl<'a> Weights<'a> {
+    fn whole(format: Format, inputs: usize, outputs: usize, strip_bytes: usize, bytes: &'a [u8]) -> Self {
+        Self { format, outputs, strip_bytes, bytes, segment: (0, inputs.div_ceil(WIDTH)) }
+    }
+
     /// # Safety
     /// The matrix must be in host memory, and stay there for the lifetime chosen.
     pub(crate) unsafe fn new(matrix: &Matrix) -> Self {
@@ -102,7 +112,7 @@ impl Weights<'_> {
         let size = outputs.div_ceil(ROWS) * strip_bytes;
         // SAFETY: passed on from the caller. A matrix without outputs may have no address.
         let bytes = if size == 0 { &[] } else { unsafe { std::slice::from_raw_parts(matrix.data, size) } };
-        Self { format: matrix.format, outputs, strip_bytes, bytes }
+        Self::whole(matrix.format, matrix.inputs as usize, outputs, strip_bytes, bytes)
     }
 
     pub(crate) fn multiply(self, set: InstructionSet, input: &Input) -> Vec<f32> {
@@ -113,13 +123,37 @@ impl Weights<'_> {
         self.outputs.div_ceil(ROWS)
     }
 
-    fn task_strips(self) -> usize {
-        (TASK_BYTES / self.strip_bytes.max(1)).max(1)
+    /// Cuts the inputs into at most `count` runs, whose products add up to the whole one.
+    pub(crate) fn segments(self, count: usize) -> impl Iterator<Item = Self> {
+        let (start, end) = self.segment;
+        let tiles = (end - start).div_ceil(count).max(1);
+        (start..end).step_by(tiles).map(move |first| Self { segment: (first, end.min(first + tiles)), ..self })
     }
 
-    /// Tasks for one panel of rows.
-    fn tasks(self) -> usize {
-        self.strips().div_ceil(self.task_strips())
+    /// Adds to `sums`, strip after strip, the sheaf's products with one panel of `input`.
+    fn add_products(self, set: InstructionSet, sheaf: &Sheaf, input: &Input, panel: usize, sums: &mut [Vector]) {
+        let (format, tiles) = (self.format, self.segment.0..self.segment.1);
+        match format.is_float() {
+            true => set.run(FloatProduct { format, sheaf, tiles, panel: &input.floats[panel], sums }),
+            false => integers::multiply_blocks(set, format, sheaf, tiles, &input.blocks[panel], sums),
+        }
+    }
+}
+
+/// How a matrix's work for one panel of rows is cut up.
+#[derive(Clone, Copy)]
+struct Cut {
+    sheaves: usize,
+    task_sheaves: usize,
+    tasks: usize,
+}
+
+impl Cut {
+    fn new(weights: Weights, input: &Input, sheaf_strips: usize) -> Self {
+        let sheaf_bytes = sheaf_strips * weights.strip_bytes * (weights.segment.1 - weights.segment.0) / input.tiles;
+        let (sheaves, task_sheaves) =
+            (weights.strips().div_ceil(sheaf_strips), (TASK_BYTES / sheaf_bytes.max(1)).max(1));
+        Self { sheaves, task_sheaves, tasks: sheaves.div_ceil(task_sheaves) }
     }
 }
 
@@ -159,64 +193,34 @@ impl Piece<'_> {
 /// Multiplies each matrix by its rows, and hands every piece to `take` once. Mark that `#[inline(always)]`, so that it
 /// is vectorised.
 pub(crate) fn for_each_piece(set: InstructionSet, factors: &[(Weights, &Input)], take: impl Fn(Piece) + Sync) {
+    let strips: usize = factors.iter().map(|(weights, input)| weights.strips() * input.panel_count()).sum();
+    let sheaf_strips = (strips / (SHEAVES_A_THREAD * rayon::current_num_threads())).clamp(1, SHEAF_STRIPS);
+    let cuts: Vec<_> = factors.iter().map(|&(weights, input)| Cut::new(weights, input, sheaf_strips)).collect();
     let mut first_tasks = vec![0];
-    for (matrix, (weights, input)) in factors.iter().enumerate() {
-        first_tasks.push(first_tasks[matrix] + input.rows.div_ceil(PANEL_ROWS) * weights.tasks());
+    for (matrix, (_, input)) in factors.iter().enumerate() {
+        first_tasks.push(first_tasks[matrix] + input.panel_count() * cuts[matrix].tasks);
     }
     team::for_each(first_tasks[factors.len()], |task| {
         let matrix = first_tasks.partition_point(|&first| first <= task) - 1;
-        let ((weights, input), task) = (factors[matrix], task - first_tasks[matrix]);
-        let (panel, first) = (task / weights.tasks(), task % weights.tasks() * weights.task_strips());
-        let strips = first..weights.strips().min(first + weights.task_strips());
-        let Weights { format, outputs, strip_bytes, bytes } = weights;
-        let mut sums = [Vector::default(); PANEL_ROWS];
-        let sums = &mut sums[..PANEL_ROWS.min(input.rows - panel * PANEL_ROWS)];
-        for strip in strips {
-            let (weights, output) = (&bytes[strip * strip_bytes..][..strip_bytes], strip * ROWS);
-            match format.is_float() {
-                true => set.run(FloatProduct { format, strip: weights, panel: &input.floats[panel], sums }),
-                false => integers::multiply_blocks(set, format, weights, &input.blocks[panel], sums),
-            }
+        let ((weights, input), cut, task) = (factors[matrix], cuts[matrix], task - first_tasks[matrix]);
+        let (panel, first) = (task / cut.tasks, task % cut.tasks * cut.task_sheaves);
+        let rows = PANEL_ROWS.min(input.rows - panel * PANEL_ROWS);
+        let mut sums = vec![Vector::default(); sheaf_strips * rows];
+        for place in first..cut.sheaves.min(first + cut.task_sheaves) {
+            let sheaf = Sheaf::new(weights, 0..weights.strips(), place, cut.sheaves);
+            weights.add_products(set, &sheaf, input, panel, &mut sums[..sheaf.strips().len() * rows]);
             super::vector::vectorised(
                 #[inline(always)]
                 || {
-                    for (row, sums) in (panel * PANEL_ROWS..).zip(&mut *sums) {
-                        take(Piece { matrix, row, output, values: &sums.0[..ROWS.min(outputs - output)] });
-                        sums.0 = [0.0; ROWS];
+                    for (strip, sums) in sheaf.places().zip(sums.chunks_mut(rows)) {
+                        let output = strip * ROWS;
+                        for (row, sums) in (panel * PANEL_ROWS..).zip(sums) {
+                            take(Piece { matrix, row, output, values: &sums.0[..ROWS.min(weights.outputs - output)] });
+                            sums.0 = [0.0; ROWS];
+                        }
                     }
                 },
             );
         }
     });
-}
-
-/// An array that threads write in ranges too scattered to split off beforehand.
-#[derive(Clone, Copy)]
-pub(crate) struct Scatter<'a, T = f32> {
-    values: *mut [T],
-    lifetime: PhantomData<&'a mut [T]>,
-}
-
-// SAFETY: the values are reached only through `range`, whose callers keep apart.
-unsafe impl<T: Send> Sync for Scatter<'_, T> {}
-
-impl<'a, T> Scatter<'a, T> {
-    pub(crate) fn new(values: &'a mut [T]) -> Self {
-        Self { values, lifetime: PhantomData }
-    }
-
-    /// # Safety
-    /// The values must be valid for the lifetime chosen.
-    pub(crate) unsafe fn from_raw(start: *mut T, count: usize) -> Self {
-        Self { values: std::ptr::slice_from_raw_parts_mut(start, count), lifetime: PhantomData }
-    }
-
-    /// # Safety
-    /// No two ranges in use may overlap.
-    #[inline(always)]
-    pub(crate) unsafe fn range(self, start: usize, count: usize) -> &'a mut [T] {
-        assert!(start + count <= self.values.len());
-        // SAFETY: the range is within the array, and the caller vouches that nothing else uses it.
-        unsafe { std::slice::from_raw_parts_mut(self.values.cast::<T>().add(start), count) }
-    }
 }

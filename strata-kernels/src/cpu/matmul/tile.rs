@@ -3,13 +3,11 @@
 //! `F` is a format's id. Everything that depends on it is constant, so each instance keeps only its own branch.
 
 use super::floats::Vector;
-use super::lanes::{Lanes, four};
+use super::lanes::{Lanes, ONES, four};
 use crate::Format;
 use crate::format::Codes;
 use crate::format::codebook::Codebook;
 use crate::pack::{Layout, ROWS, WIDTH};
-
-const ONES: u32 = 0x0101_0101;
 
 /// How a format's decoded tiles enter a product: each weight is `scale * (code - zero) + offset`.
 #[derive(Clone, Copy)]
@@ -67,14 +65,8 @@ impl Coding {
 #[derive(Clone, Copy)]
 pub(super) struct Tile<'a, const F: u32> {
     pub(super) bytes: &'a [u8],
-    block_scale: &'a [u8],
+    pub(super) block_scale: &'a [u8],
     quarter: usize,
-}
-
-/// Moves the `bits` at `from` in each byte to `to`, and clears the rest.
-#[inline(always)]
-fn field<V: Lanes>(word: V, from: usize, to: usize, bits: usize) -> V {
-    if from < to { word.shl(to - from) } else { word.shr(from - to) }.mask((ONES * ((1 << bits) - 1)) << to)
 }
 
 #[inline(always)]
@@ -85,13 +77,6 @@ fn unsigned<V: Lanes>(word: V, from: usize, bits: usize) -> V {
 #[inline(always)]
 fn signed<V: Lanes>(word: V, from: usize, bits: usize) -> V {
     word.shl(32 - from - bits).shr_signed(32 - bits)
-}
-
-/// The nibbles of bytes `low` and `high`, one to a byte.
-#[inline(always)]
-fn nibbles<V: Lanes>(word: V, low: usize, high: usize) -> V {
-    let bytes = word.two_bytes(low, high);
-    bytes.or(bytes.shl(4)).mask(15 * ONES)
 }
 
 /// The value that `put_planes` spread over planes of `size` bytes, or its low word.
@@ -108,7 +93,7 @@ fn planes<V: Lanes>(bytes: &[u8], size: usize) -> V {
 
 impl<'a, const F: u32> Tile<'a, F> {
     pub(super) const CODING: Coding = Coding::of(F);
-    const BYTES: usize = Self::CODING.layout.tile_bytes();
+    pub(super) const BYTES: usize = Self::CODING.layout.tile_bytes();
 
     #[inline(always)]
     pub(super) fn new(strip: &'a [u8], tile: usize, tiles: usize) -> Self {
@@ -134,12 +119,12 @@ impl<'a, const F: u32> Tile<'a, F> {
         if const { matches!(Self::CODING.codes, Codes::Linear { .. }) } {
             four!(j => four!(t => self.linear_code(j, t)))
         } else if const { matches!(Self::CODING.codes, Codes::Levels(_)) } {
-            four!(j => four!(t => nibbles(self.word::<V>(j / 2 * 4 + t), j % 2 * 2, j % 2 * 2 + 1).look_up(table)))
+            four!(j => four!(t => self.word::<V>(j / 2 * 4 + t).look_up_nibbles(j % 2 * 2, j % 2 * 2 + 1, table)))
         } else {
             four!(j => {
                 let (first, second) = (self.vector::<V>(2 * j), self.vector::<V>(2 * j + 1));
                 let pairs = [first.mask(0xffff).or(second.shl(16)), first.shr(16).or(second.mask(0xffff_0000))];
-                four!(t => nibbles(pairs[t / 2], t % 2, t % 2 + 2).look_up(table))
+                four!(t => pairs[t / 2].look_up_nibbles(t % 2, t % 2 + 2, table))
             })
         }
     }
@@ -147,25 +132,30 @@ impl<'a, const F: u32> Tile<'a, F> {
     #[inline(always)]
     fn linear_code<V: Lanes>(self, j: usize, t: usize) -> V {
         let Codes::Linear { bits, .. } = Self::CODING.codes else { unreachable!() };
-        let code: V = match (bits, j) {
-            (2, _) => field(self.word(t), 2 * j, 0, 2),
-            (3, 0) => field::<V>(self.word(t), 0, 0, 2).or(field(self.word(4 + t / 2), t % 2 * 4, 2, 1)),
-            (3, 3) => field(self.word(4 + t / 2), t % 2 * 4 + 1, 0, 3),
-            (3, _) => field(self.word(t), 3 * j - 1, 0, 3),
-            (8, _) => self.word(4 * j + t),
-            _ => field(self.word(j % 2 * 4 + t), j / 2 * 4, 0, 4),
-        };
-        let code = match bits {
-            5 => code.or(field(self.word(8 + t / 2), j / 2 * 4 + t % 2 * 2 + j % 2, 4, 1)),
-            6 => code.or(field(self.word(8 + t), 2 * j, 4, 2)),
-            _ => code,
-        };
-        if const { F == Format::Q3_K as u32 } {
-            // Each byte ends between 0 and 252, so the borrows between them cancel.
-            let multiplier = signed(self.scale_bits(), 6 * j, 6);
-            code.add(V::splat((3 * ONES).wrapping_neg())).mul(multiplier).add(V::splat(128 * ONES))
-        } else {
-            code.xor(V::splat(Self::CODING.zero * ONES))
+        // Flipping the top bit turns two's complement into a code from zero.
+        let flip = Self::CODING.zero as u8;
+        match bits {
+            2 => self.word::<V>(t).field(2 * j, 0, 2, flip),
+            3 => {
+                let (low, high): (V, V) = (self.word(t), self.word(4 + t / 2));
+                let code = match j {
+                    0 => low.field(0, 0, 2, 0).or(high.field(t % 2 * 4, 2, 1, 0)),
+                    3 => high.field(t % 2 * 4 + 1, 0, 3, 0),
+                    _ => low.field(3 * j - 1, 0, 3, 0),
+                };
+                // Each byte ends between 0 and 252, so the borrows between them cancel.
+                let multiplier = signed(self.scale_bits(), 6 * j, 6);
+                code.add(V::splat((3 * ONES).wrapping_neg())).mul(multiplier).add(V::splat(128 * ONES))
+            }
+            8 => self.word::<V>(4 * j + t).xor(V::splat(u32::from(flip) * ONES)),
+            _ => {
+                let low = self.word::<V>(j % 2 * 4 + t).field(j / 2 * 4, 0, 4, flip);
+                match bits {
+                    5 => low.xor(self.word::<V>(8 + t / 2).field(j / 2 * 4 + t % 2 * 2 + j % 2, 4, 1, 0)),
+                    6 => low.xor(self.word::<V>(8 + t).field(2 * j, 4, 2, 0)),
+                    _ => low,
+                }
+            }
         }
     }
 
@@ -257,12 +247,12 @@ impl<'a, const F: u32> Tile<'a, F> {
     }
 }
 
-/// The weights of a float tile, input by input.
+/// The weights of a float tile, input by input. It prefetches those `lead` bytes on.
 #[inline(always)]
-pub(super) fn float_tile<V: Lanes>(format: Format, tile: &[u8], weights: &mut [Vector; WIDTH]) {
+pub(super) fn float_tile<V: Lanes>(format: Format, tile: &[u8], lead: usize, weights: &mut [Vector; WIDTH]) {
     let inputs = if format == Format::F32 { 8 } else { 16 };
     for (piece, weights) in tile.as_chunks::<512>().0.iter().zip(weights.chunks_exact_mut(inputs)) {
-        V::prefetch_beyond(piece);
+        V::prefetch_beyond(piece, lead);
         match format {
             Format::F32 => float_piece::<V, { Format::F32 as u32 }>(piece, weights),
             Format::F16 => float_piece::<V, { Format::F16 as u32 }>(piece, weights),

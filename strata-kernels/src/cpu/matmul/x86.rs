@@ -1,4 +1,4 @@
-//! [`Lanes`] in AVX2, AVX-VNNI and AVX-512 VNNI.
+//! [`Lanes`] in AVX2, AVX-VNNI and AVX-512 VNNI. The last two come with GFNI, which decodes a code in one step.
 //!
 //! The vector types are private, and named only by the functions that enable their instructions. That is what makes
 //! their methods safe.
@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{cast, pod_read_unaligned as load};
 
-use super::lanes::{Kernel, Lanes, four};
+use super::lanes::{Kernel, Lanes, ONES, four, nibble_shifts, shifted_field};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Extension {
@@ -20,8 +20,9 @@ impl Extension {
     pub(super) fn detect() -> impl Iterator<Item = Extension> {
         use std::arch::is_x86_feature_detected as has;
         let avx2 = has!("avx2") && has!("fma") && has!("f16c");
-        let avx512 = has!("avx512f") && has!("avx512bw") && has!("avx512vnni");
-        let found = [(Self::Avx2, avx2), (Self::AvxVnni, avx2 && has!("avxvnni")), (Self::Avx512Vnni, avx512)];
+        let avx512 = has!("avx512bw") && has!("avx512vnni") && has!("avx512vbmi") && has!("gfni");
+        let found =
+            [(Self::Avx2, avx2), (Self::AvxVnni, avx2 && has!("avxvnni") && has!("gfni")), (Self::Avx512Vnni, avx512)];
         found.into_iter().filter_map(|(extension, present)| present.then_some(extension))
     }
 
@@ -40,11 +41,11 @@ impl Extension {
         fn avx2(kernel: impl Kernel) {
             kernel.run::<Avx2<false>>();
         }
-        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni,gfni")]
         fn avx_vnni(kernel: impl Kernel) {
             kernel.run::<Avx2<true>>();
         }
-        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni,avx512vbmi,gfni")]
         fn avx512_vnni(kernel: impl Kernel) {
             kernel.run::<Avx512>();
         }
@@ -78,10 +79,24 @@ macro_rules! halves {
     };
 }
 
-/// The byte shuffle behind [`Lanes::two_bytes`].
+/// [`Lanes::field`] as an affine map of each byte. The flip must be a literal, and each format has a power of two.
+macro_rules! affine_field {
+    ($affine:ident($word:expr, $matrix:expr), $flip:expr) => {
+        affine_field!($affine($word, $matrix), $flip; 0 2 8 16 32)
+    };
+    ($affine:ident($word:expr, $matrix:expr), $flip:expr; $($value:literal)*) => {
+        match $flip {
+            $($value => $affine::<$value>($word, $matrix),)*
+            _ => unreachable!("no format flips these bits"),
+        }
+    };
+}
+
+/// The bit matrix of that map: byte `7 - i` says which bit becomes bit `i`.
 #[inline(always)]
-fn two_bytes_pattern(low: usize, high: usize) -> __m128i {
-    cast(four!(lane => [(4 * lane + low) as u8, 128, (4 * lane + high) as u8, 128]))
+fn field_matrix(from: usize, to: usize, bits: usize) -> i64 {
+    const IDENTITY: u64 = 0x0102_0408_1020_4080;
+    ((IDENTITY & !(u64::MAX >> (8 * bits))) << from >> (8 * to)) as i64
 }
 
 /// Of a float tile's piece, both words at place `t` of outputs `4 quad` and the three after it.
@@ -117,9 +132,17 @@ impl Lanes for Avx512 {
         fn shl(self, bits: usize) -> Self = Self(_mm512_sll_epi32(self.0, _mm_cvtsi32_si128(bits as i32)));
         fn shr(self, bits: usize) -> Self = Self(_mm512_srl_epi32(self.0, _mm_cvtsi32_si128(bits as i32)));
         fn shr_signed(self, bits: usize) -> Self = Self(_mm512_sra_epi32(self.0, _mm_cvtsi32_si128(bits as i32)));
-        fn two_bytes(self, low: usize, high: usize) -> Self =
-            Self(_mm512_shuffle_epi8(self.0, _mm512_broadcast_i32x4(two_bytes_pattern(low, high))));
-        fn look_up(self, table: &[u8; 16]) -> Self = Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0));
+        fn field(self, from: usize, to: usize, bits: usize, flip: u8) -> Self = {
+            let matrix = _mm512_set1_epi64(field_matrix(from, to, bits));
+            Self(affine_field!(_mm512_gf2p8affine_epi64_epi8(self.0, matrix), flip))
+        };
+        fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) -> Self = {
+            // The permutation reads six bits, so the table stands four times.
+            let shifts = i64::from(u32::from_le_bytes(nibble_shifts(low, high)));
+            let both_lanes = _mm512_set1_epi64(shifts | (shifts + i64::from(32 * ONES)) << 32);
+            let nibbles = _mm512_multishift_epi64_epi8(both_lanes, self.0);
+            Self(_mm512_permutexvar_epi8(nibbles, _mm512_broadcast_i32x4(cast(*table))))
+        };
         fn gather(self, table: &[u32]) -> Self =
             Self(_mm512_i32gather_epi32::<4>(self.mask(table.len() as u32 - 1).0, table.as_ptr().cast()));
 
@@ -169,10 +192,18 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
         fn shl(self, bits: usize) -> Self = halves!(h => _mm256_sll_epi32(self.0[h], _mm_cvtsi32_si128(bits as i32)));
         fn shr(self, bits: usize) -> Self = halves!(h => _mm256_srl_epi32(self.0[h], _mm_cvtsi32_si128(bits as i32)));
         fn shr_signed(self, bits: usize) -> Self = halves!(h => _mm256_sra_epi32(self.0[h], _mm_cvtsi32_si128(bits as i32)));
-        fn two_bytes(self, low: usize, high: usize) -> Self =
-            halves!(h => _mm256_shuffle_epi8(self.0[h], _mm256_broadcastsi128_si256(two_bytes_pattern(low, high))));
-        fn look_up(self, table: &[u8; 16]) -> Self =
-            halves!(h => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), self.0[h]));
+        fn field(self, from: usize, to: usize, bits: usize, flip: u8) -> Self = if VNNI {
+            let matrix = _mm256_set1_epi64x(field_matrix(from, to, bits));
+            halves!(h => affine_field!(_mm256_gf2p8affine_epi64_epi8(self.0[h], matrix), flip))
+        } else {
+            shifted_field(self, from, to, bits, flip)
+        };
+        fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) -> Self = {
+            let widen = cast(four!(lane => [(4 * lane + low) as u8, 128, (4 * lane + high) as u8, 128]));
+            let bytes = halves!(h => _mm256_shuffle_epi8(self.0[h], _mm256_broadcastsi128_si256(widen)));
+            let nibbles = bytes.or(bytes.shl(4)).mask(15 * ONES);
+            halves!(h => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), nibbles.0[h]))
+        };
         fn gather(self, table: &[u32]) -> Self = {
             let indices = self.mask(table.len() as u32 - 1);
             halves!(h => _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices.0[h]))
