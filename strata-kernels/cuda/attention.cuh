@@ -5,8 +5,8 @@
 #pragma once
 
 #include "launch.cuh"
+#include "slice.cuh"
 
-constexpr uint32_t SLICE_VALUES = 8;
 constexpr uint32_t CHUNK_SLICES = 4;
 constexpr uint32_t PAGE_BLOCKS = PAGE_TOKENS / BLOCK_TOKENS;
 /// Blocks whose best score stands for them in the first round of a deep selection.
@@ -78,21 +78,6 @@ DEVICE uint32_t scales_offset(uint32_t width, uint32_t token) {
 DEVICE uint4* block_address(const Attention& op, const Page* pages, uint32_t block) {
     uint4* page = reinterpret_cast<uint4*>(pages[block / PAGE_BLOCKS].keys_values + op.page_offset);
     return page + block % PAGE_BLOCKS * 2 * half_block(op.head_width, op.cache);
-}
-
-struct Slice {
-    float values[SLICE_VALUES];
-};
-
-DEVICE Slice unpack_slice(uint4 halves) {
-    const float2 a = unpack_halves(halves.x), b = unpack_halves(halves.y);
-    const float2 c = unpack_halves(halves.z), d = unpack_halves(halves.w);
-    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
-}
-
-DEVICE uint4 pack_slice(const Slice& slice) {
-    const float* v = slice.values;
-    return {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
 }
 
 /// The `index`th head of `width` values.

@@ -78,7 +78,7 @@ DEVICE void prepare_indexer_queries(const Attention& op, uint32_t at, uint4* til
 
 /// Stores a lane's slice of a key or value among its block's, as one pair in each of its chunk's slices. The whole
 /// warp calls it.
-DEVICE void store_slice(const Attention& op, uint4* block, uint32_t token, uint32_t slice, uint4 pairs) {
+DEVICE void cache_slice(const Attention& op, uint4* block, uint32_t token, uint32_t slice, uint4 pairs) {
     const uint32_t chunk = slice / CHUNK_SLICES;
     uint4* start = block + token % BLOCK_TOKENS * CHUNK_SLICES;
     if (op.cache == CACHE_FORMAT_F16) {
@@ -120,8 +120,8 @@ DEVICE void append_heads(const Attention& op, uint32_t at, uint32_t part) {
     const size_t head = size_t(at) * op.kv_heads + kv_head;
     const uint4 value = slices_of(op.value, head, width)[slice];
     const uint4 key = prepare(unpack_slice(slices_of(op.key, head, width)[slice]), op.epsilon);
-    store_slice(op, block, token, slice, key);
-    store_slice(op, block + half_block(width, op.cache), token, slice, value);
+    cache_slice(op, block, token, slice, key);
+    cache_slice(op, block + half_block(width, op.cache), token, slice, value);
 }
 
 /// A block that the run completes is pooled by its first row in the run. So only a run's first row reads the ring,

@@ -74,15 +74,7 @@ DEVICE uint32_t sum_of_lower_warps(uint32_t total, Workspace& shared) {
     return warp_total(lane < warp ? shared.warp_totals[lane] : 0);
 }
 
-DEVICE uint32_t sum_of_lower_lanes(uint32_t value) {
-    uint32_t sum = value;
-#pragma unroll
-    for (uint32_t distance = 1; distance < WARP; distance *= 2) {
-        const uint32_t lower = __shfl_up_sync(~0u, sum, distance);
-        if (threadIdx.x % WARP >= distance) sum += lower;
-    }
-    return sum - value;
-}
+DEVICE uint32_t sum_of_lower_lanes(uint32_t value) { return running_sum(value) - value; }
 
 /// Finds the bin that holds the `wanted`th entry of the histogram, and clears it.
 DEVICE Cut cut_histogram(uint32_t wanted, Workspace& shared) {

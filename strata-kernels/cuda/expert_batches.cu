@@ -20,7 +20,9 @@ constexpr uint32_t TILE_BYTES = BATCH_ROWS * TILE_WIDTH, RING_BYTES = STAGES * S
 /// all fetched at the start.
 class BatchRows {
   public:
-    static size_t shared_bytes(uint32_t tiles) { return RING_BYTES + tiles * BATCH_ROWS * sizeof(float); }
+    static __host__ __device__ uint32_t shared_bytes(uint32_t tiles) {
+        return RING_BYTES + tiles * BATCH_ROWS * sizeof(float);
+    }
 
     /// `source_row` gives the row of `blocks` for a row of the batch.
     template <typename SourceRow>
@@ -103,8 +105,8 @@ DEVICE void prefetch_stretch(const uint8_t* my_strip, uint32_t from, uint32_t to
 }
 
 template <Format F>
-DEVICE void multiply_strips(Sums& sums, const uint8_t* matrix, uint32_t strip_bytes, uint32_t first_strip,
-                            uint32_t last_strip, BatchRows& activations) {
+DEVICE void multiply_strips(Sums& sums, const uint8_t* matrix, Codebook codebook, uint32_t strip_bytes,
+                            uint32_t first_strip, uint32_t last_strip, BatchRows& activations) {
     constexpr uint32_t STRETCH_BYTES = STRETCH_TILES * Tile<F>::bytes;
     const uint32_t lane = threadIdx.x % WARP, tiles = activations.tiles;
     const auto strip = [&](uint32_t s) { return matrix + min(first_strip + s, last_strip) * strip_bytes; };
@@ -124,7 +126,7 @@ DEVICE void multiply_strips(Sums& sums, const uint8_t* matrix, uint32_t strip_by
             Codes weights[WARP_STRIPS];
 #pragma unroll
             for (uint32_t s = 0; s < WARP_STRIPS; ++s) {
-                weights[s] = Tile<F>::decode(raw[s], tile, lane);
+                weights[s] = Tile<F>::decode(raw[s], tile, lane, codebook);
                 raw[s] = Tile<F>::load(strip(s), min(tile + 1, tiles - 1), tiles, lane);
             }
             if (tile % STEP_TILES == 0) activations.reach(tile);
@@ -136,10 +138,12 @@ DEVICE void multiply_strips(Sums& sums, const uint8_t* matrix, uint32_t strip_by
                 const uint4 low = codes[2 * pair * WARP], high = codes[(2 * pair + 1) * WARP];
                 const float4 scales = all_scales[4 * pair];
 #pragma unroll
-                for (uint32_t s = 0; s < WARP_STRIPS; ++s) {
+                for (uint32_t s = 0; s < WARP_STRIPS; ++s)
                     accumulate<F, false>(sums[2 * pair][s], weights[s], low, {scales.x, scales.y});
+                if (16 * pair + 8 >= activations.rows) break;
+#pragma unroll
+                for (uint32_t s = 0; s < WARP_STRIPS; ++s)
                     accumulate<F, false>(sums[2 * pair + 1][s], weights[s], high, {scales.z, scales.w});
-                }
             }
         }
     }
@@ -149,10 +153,10 @@ DEVICE void multiply_strips(Sums& sums, const uint8_t* matrix, uint32_t strip_by
 constexpr uint32_t MEETING_ROWS = 32, MEETING_PITCH = BLOCK_OUTPUTS + 8;
 
 DEVICE void write_hidden(const Sums& sums, const Experts& op, const Blocks& hidden, const Batch& batch) {
-    constexpr uint32_t OCTETS = BLOCK_OUTPUTS / 2 / 8;
+    constexpr uint32_t SLICES = BLOCK_OUTPUTS / 2 / 8;
     float(*meeting)[MEETING_PITCH] = reinterpret_cast<float(*)[MEETING_PITCH]>(dynamic_shared());
     const uint32_t warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
-    const uint32_t within = threadIdx.x % OCTETS * 8, column = blockIdx.x * (BLOCK_OUTPUTS / 2) + within;
+    const uint32_t within = threadIdx.x % SLICES * 8, column = blockIdx.x * (BLOCK_OUTPUTS / 2) + within;
 #pragma unroll
     for (uint32_t first = 0; first < BATCH_ROWS; first += MEETING_ROWS) {
         if (first >= batch.rows) break;
@@ -169,11 +173,11 @@ DEVICE void write_hidden(const Sums& sums, const Experts& op, const Blocks& hidd
             }
         sync_roles();
 #pragma unroll 1
-        for (uint32_t row = threadIdx.x / OCTETS; row < MEETING_ROWS && first + (row & ~3) < batch.rows;
-             row += THREADS / OCTETS) {
-            const Octet product = column < op.hidden
+        for (uint32_t row = threadIdx.x / SLICES; row < MEETING_ROWS && first + (row & ~3) < batch.rows;
+             row += THREADS / SLICES) {
+            const Slice product = column < op.hidden
                                       ? activate(&meeting[row][within], &meeting[row][BLOCK_OUTPUTS / 2 + within])
-                                      : Octet{};
+                                      : Slice{};
             hidden.put(batch.first_slot + first + row, column, product, first + row < batch.rows);
         }
     }
@@ -198,7 +202,7 @@ DEVICE void write_outputs(const Sums& sums, const Experts& op, Activation* outpu
 /// Either stage of the experts: one kernel for both halves the code, which has a copy for each format.
 __global__ void __launch_bounds__(THREADS, 2)
     multiply_batches(const __grid_constant__ Experts op, const __grid_constant__ ExpertBatches work, bool down) {
-    if (down && is_collector(op)) return collect_from_host(op);
+    if (down && is_collector(op)) return collect_from_host(op, blockIdx.x == 0);
     wait_for_inputs();
     const Batch batch = work.batches[blockIdx.y];
     if (batch.rows == 0) return;
@@ -210,11 +214,15 @@ __global__ void __launch_bounds__(THREADS, 2)
     BatchRows activations(down ? work.hidden : work.input, batch.rows, [&](uint32_t row) {
         return down ? batch.first_slot + row : work.members[batch.first_member + row];
     });
+    const uint32_t room = BatchRows::shared_bytes(activations.tiles);
+    const Codebook codebook = down ? Codebook::copy(op.down.format, room)
+                                   : Codebook::copy_pair(op.gate.format, op.up.format, warp >= WARPS / 2, room);
+    __syncthreads();
     // The sums live within a format's copy, so that a format that runs out of registers slows no other.
     dispatch_format(matrix.format, [&]<Format F>() {
         if constexpr (!is_float(F)) {
             Sums sums = {};
-            multiply_strips<F>(sums, batch.blob + matrix.offset, matrix.strip_bytes, first_strip, last_strip,
+            multiply_strips<F>(sums, batch.blob + matrix.offset, codebook, matrix.strip_bytes, first_strip, last_strip,
                                activations);
             if (down)
                 write_outputs(sums, op, work.outputs, batch);
@@ -226,17 +234,21 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 }  // namespace
 
-void multiply_experts(const Experts& op, const ExpertBatches& work, Launch& launch) {
-    constexpr size_t MEETING_BYTES = MEETING_ROWS * MEETING_PITCH * sizeof(float);
+void make_batch_hidden(const Experts& op, const ExpertBatches& work, Launch& launch) {
+    constexpr uint32_t MEETING_BYTES = MEETING_ROWS * MEETING_PITCH * sizeof(float);
     // The other half holds the scales of rows up to about 8,000 wide.
     static_assert(MEETING_BYTES <= TURING_SHARED_BYTES && RING_BYTES <= TURING_SHARED_BYTES / 2);
     start(launch, multiply_batches,
           {{divide_up(op.hidden, BLOCK_OUTPUTS / 2), work.batch_limit},
            THREADS,
-           max(BatchRows::shared_bytes(work.input.tiles), MEETING_BYTES)},
+           max(BatchRows::shared_bytes(work.input.tiles) + Codebook::pair_bytes(op.gate.format, op.up.format),
+               MEETING_BYTES)},
           op, work, false);
+}
+
+void make_batch_outputs(const Experts& op, const ExpertBatches& work, Launch& launch) {
     start(launch, multiply_batches,
           {with_collector(op, {divide_up(op.width, BLOCK_OUTPUTS), work.batch_limit}), THREADS,
-           BatchRows::shared_bytes(work.hidden.tiles)},
+           BatchRows::shared_bytes(work.hidden.tiles) + Codebook::bytes(op.down.format)},
           op, work, true);
 }

@@ -31,10 +31,10 @@ struct Blocks {
         scales = take_scratch<float>(launch, rows * tiles);
     }
 
-    /// Quantises the octet that starts at `column`, if `active`. The whole warp calls it.
-    DEVICE void put(size_t row, uint32_t column, const Octet& octet, bool active) const {
+    /// Quantises the slice that starts at `column`, if `active`. The whole warp calls it.
+    DEVICE void put(size_t row, uint32_t column, const Slice& slice, bool active) const {
         const size_t block = row * tiles + column / TILE_WIDTH;
-        quantise(octet, codes + block * TILE_WIDTH, scales + block, active && column / TILE_WIDTH < tiles, for_wgmma);
+        quantise(slice, codes + block * TILE_WIDTH, scales + block, active && column / TILE_WIDTH < tiles, for_wgmma);
     }
 };
 
@@ -51,18 +51,27 @@ struct ExpertBatches {
     uint32_t batch_limit;
 };
 
+/// Adds a row of blocks to a grid, if the host may have experts.
+inline dim3 with_collector(const Experts& op, dim3 grid) { return {grid.x, grid.y + (op.tiers.mailbox != nullptr)}; }
+
+DEVICE bool is_collector(const Experts& op) { return op.tiers.mailbox && blockIdx.y + 1 == gridDim.y; }
+
 /// An expert's hidden values from eight gates and ups.
-DEVICE Octet activate(const float* gates, const float* ups) {
-    Octet hidden = load_octet(ups);
-    const Octet gate = load_octet(gates);
+DEVICE Slice activate(const float* gates, const float* ups) {
+    Slice hidden = load_slice(ups);
+    const Slice gate = load_slice(gates);
 #pragma unroll
     for (int i = 0; i < 8; ++i) hidden.values[i] *= silu(gate.values[i]);
     return hidden;
 }
 
-/// Takes `work.input` through both stages of the experts to `work.outputs`.
-void multiply_experts(const Experts& op, const ExpertBatches& work, Launch& launch);
+/// The experts' two stages: from `work.input` to `work.hidden`, and from there to `work.outputs`.
+void make_batch_hidden(const Experts& op, const ExpertBatches& work, Launch& launch);
+void make_batch_outputs(const Experts& op, const ExpertBatches& work, Launch& launch);
 
-/// The same with wgmma, for batches of `HOPPER_BATCH_ROWS` and blocks laid out for it, if the layer `suits_hopper`.
-void multiply_experts_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch);
-bool suits_hopper(const Experts& op, const Launch& launch);
+/// The same with wgmma, for batches of up to `HOPPER_BATCH_ROWS` and blocks laid out for it.
+void make_batch_hidden_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch);
+void make_batch_outputs_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch);
+
+/// Whether those can take a matrix with so many inputs and outputs.
+bool suits_hopper(const ExpertMatrix& matrix, uint32_t inputs, uint32_t outputs, const Launch& launch);

@@ -214,7 +214,7 @@ template <bool DOWN>
 __global__ void __launch_bounds__(THREADS, 2)
     multiply_q2_0(const __grid_constant__ Experts op, const __grid_constant__ ExpertBatches work) {
 #if __CUDA_ARCH__ == 900
-    if (DOWN && is_collector(op)) return collect_from_host(op);
+    if (DOWN && is_collector(op)) return collect_from_host(op, blockIdx.x == 0);
     wait_for_inputs();
     const Batch batch = work.batches[blockIdx.y];
     // The shuffles tell the compiler that these are the same throughout the warp.
@@ -250,16 +250,16 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 }  // namespace
 
-bool suits_hopper(const Experts& op, const Launch& launch) {
-    const auto fits = [](const ExpertMatrix& matrix, uint32_t inputs) {
-        return matrix.format == FORMAT_Q2_0 && inputs % STEP_WIDTH == 0 &&
-               matrix.strip_bytes == inputs / TILE_WIDTH * Weights::bytes;
-    };
-    return launch.architecture == 90 && fits(op.gate, op.width) && fits(op.up, op.width) && fits(op.down, op.hidden);
+bool suits_hopper(const ExpertMatrix& matrix, uint32_t inputs, uint32_t outputs, const Launch& launch) {
+    return launch.architecture == 90 && matrix.format == FORMAT_Q2_0 && inputs % STEP_WIDTH == 0 &&
+           outputs % BLOCK_OUTPUTS == 0 && matrix.strip_bytes == inputs / TILE_WIDTH * Weights::bytes;
 }
 
-void multiply_experts_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch) {
-    const dim3 down_grid{divide_up(op.width, DOWN_PASSES * BLOCK_OUTPUTS), work.batch_limit};
+void make_batch_hidden_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch) {
     start(launch, multiply_q2_0<false>, {{op.hidden / TILE_WIDTH, work.batch_limit}, THREADS, SHARED_BYTES}, op, work);
-    start(launch, multiply_q2_0<true>, {with_collector(op, down_grid), THREADS, SHARED_BYTES}, op, work);
+}
+
+void make_batch_outputs_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch) {
+    const dim3 grid{divide_up(op.width, DOWN_PASSES * BLOCK_OUTPUTS), work.batch_limit};
+    start(launch, multiply_q2_0<true>, {with_collector(op, grid), THREADS, SHARED_BYTES}, op, work);
 }

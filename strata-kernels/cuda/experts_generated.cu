@@ -2,6 +2,8 @@
 // combine. Rows go in tiles of eight, and an expert that several rows of a tile chose is read once.
 #include "experts_plan.cuh"
 #include "host_experts.cuh"
+#include "link.cuh"
+#include "residual_generated.cuh"
 #include "strip.cuh"
 
 namespace {
@@ -76,6 +78,7 @@ constexpr uint32_t RINGS_BYTES = rings_bytes(ARCHITECTURE);
 struct HiddenShape {
     /// Where things lie in shared memory, after gate's operand.
     uint32_t up_operand;
+    uint32_t codebooks;
     uint32_t rings;
     /// Blocks of 64 in a routed and in the shared expert's hidden values.
     uint32_t blocks;
@@ -94,7 +97,6 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
     constexpr uint32_t RING_BYTES = RINGS_BYTES / (CREWS * WARPS);
     __shared__ __align__(16) float sums_of[CREWS][2][ROW_TILE][TILE_WIDTH];
     __shared__ TilePlan plan;
-    if (is_collector(op)) return collect_from_host(op);
     const RowTile tile{op, work, blockIdx.y};
     const uint32_t crew = CREWS == 1 ? 0 : warp_index() / WARPS;
     auto& sums = sums_of[crew];
@@ -113,6 +115,7 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
         operand_for(second ? up_format : gate_format, rows, op.width, dynamic_shared() + second * up_operand)
             .copy_from(RowTeam::of<CREWS * THREADS>(rows), op.input + size_t(tile.first_row()) * op.width, op.width);
     const Operand operand = operand_for(format, rows, op.width, dynamic_shared() + is_up * up_operand);
+    const Codebook codebook = Codebook::copy_pair<SET>(gate_format, up_format, is_up, shape.codebooks);
     const uint32_t routed = blockIdx.x - shape.shared_blocks, first_entry = is_shared ? 0 : routed / shape.blocks;
     const uint32_t block = is_shared ? blockIdx.x : routed % shape.blocks,
                    strip = block * TILE_STRIPS + warp % TILE_STRIPS;
@@ -123,13 +126,16 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
     const uint32_t down_strips = divide_up(op.width, STRIP_ROWS),
                    down_share = divide_up(down_strips, shape.blocks * WARPS);
     const uint32_t first_down = min((block * WARPS + warp) * down_share, down_strips);
+    const uint32_t down_offset = op.down.offset + first_down * op.down.strip_bytes,
+                   down_bytes = min(down_share, down_strips - first_down) * op.down.strip_bytes;
     plan.clear();
     __syncthreads();
 
     // The shared expert needs no routing, so it waits only before it writes.
-    uint32_t count = 1, own_entry = TilePlan::NO_ENTRY;
+    uint32_t count = 1, fetches = 0, own_entry = TilePlan::NO_ENTRY;
     if (!is_shared) {
         wait_for_inputs();
+        if (op.tiers.defers_fetches) fetches = op.tiers.plan->fetch_count;
         own_entry = plan.make(op, tile.first_row(), rows);
         count = first_entry < shape.entries_at_once ? plan.count : 0;
     }
@@ -137,15 +143,19 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
          entry += CREWS * shape.entries_at_once) {
         const uint8_t* blob = is_shared ? shared.data : plan.blobs[entry];
         const uint32_t choosers = is_shared ? (1u << rows) - 1 : plan.rows[entry];
+        if (const Fetch* fetch = find_fetch(op.tiers.plan, fetches, blob)) {
+            // A warp brings the strip that it alone reads, and its share of what the next launch does.
+#pragma unroll 1
+            for (uint32_t is_down = strip * STRIP_ROWS >= width; is_down < 2; ++is_down)
+                copy_over_link(*fetch, is_down ? down_offset : offset, is_down ? down_bytes : matrix.strip_bytes);
+        }
         if (strip * STRIP_ROWS < width)
             stream_strip<SET, RING_BYTES>(
-                blob + offset, format, dynamic_shared() + shape.rings + (crew * WARPS + warp) * RING_BYTES, operand,
-                choosers,
+                blob + offset, format, codebook, dynamic_shared() + shape.rings + (crew * WARPS + warp) * RING_BYTES,
+                operand, choosers,
                 // The memory would otherwise idle until the next launch has read its entry.
                 [&] {
-                    if (shape.prefetches && !is_shared)
-                        prefetch(blob + op.down.offset + first_down * op.down.strip_bytes,
-                                 min(down_share, down_strips - first_down) * op.down.strip_bytes, lane, WARP);
+                    if (shape.prefetches && !is_shared) prefetch(blob + down_offset, down_bytes, lane, WARP);
                 },
                 [&](uint32_t row, uint32_t pair, float2 values) {
                     reinterpret_cast<float2*>(sums[is_up][row] + warp % TILE_STRIPS * STRIP_ROWS)[pair] = values;
@@ -171,16 +181,21 @@ __global__ __launch_bounds__(CREWS* THREADS, 2) void expert_hidden(const __grid_
     if constexpr (CREWS == 1 || ARCHITECTURE == 90) make_hidden<SET, CREWS>(op, work, shape);
 }
 
-/// A warp makes one strip of one entry's output. Turn 0 is the shared expert.
+/// A warp makes one strip of one entry's output. Turn 0 is the shared expert. If the host may have experts, a turn
+/// after the entries' collects them.
 template <FormatSet SET>
 __global__ __launch_bounds__(THREADS, 4) void expert_output(const __grid_constant__ Experts op,
                                                             const __grid_constant__ Work work) {
+    if (blockIdx.z > work.entries_a_tile) return collect_from_host(op, blockIdx.x + blockIdx.y == 0);
     const RowTile tile{op, work, blockIdx.y};
     const uint32_t strip = blockIdx.x * WARPS + warp_index(), turn = blockIdx.z, first_row = tile.first_row();
     const Operand operand = turn ? tile.hidden(turn - 1) : tile.shared_hidden();
     const uint8_t* weights = op.shared_down.data + size_t(strip) * op.shared_down.strip_bytes;
     const bool inside = strip * STRIP_ROWS < op.width;
     if (!turn && inside) prefetch(weights, op.shared_down.strip_bytes, threadIdx.x % WARP, WARP);
+    const Format format = turn ? op.down.format : op.shared_down.format;
+    const Codebook codebook = Codebook::copy<SET>(format, 0);
+    if (Codebook::bytes<SET>(format)) __syncthreads();
     wait_for_inputs();
 
     Entry entry{nullptr, (1u << operand.rows) - 1, 0};
@@ -191,8 +206,7 @@ __global__ __launch_bounds__(THREADS, 4) void expert_output(const __grid_constan
     if (!inside || !entry.rows) return;
     // The real hidden width is ten tiles.
     multiply_strip<SET, 10>(
-        weights, turn ? op.down.format : op.shared_down.format, operand, entry.rows,
-        [&](uint32_t row, uint32_t pair, float2 sums) {
+        weights, format, codebook, operand, entry.rows, [&](uint32_t row, uint32_t pair, float2 sums) {
             const uint32_t column = strip * STRIP_ROWS + 2 * pair;
             const size_t place =
                 turn ? size_t(first_row + row) * op.active + (entry.ranks >> 4 * row & 15) : first_row + row;
@@ -244,8 +258,11 @@ void experts_generated(const Experts& op, Launch& launch) {
         const auto end = [&](Format gate, Format up) {
             return (is_float(gate) == is_float(up) ? 0 : up_operand) + bytes(up);
         };
-        return HiddenShape{up_operand,
-                           max(end(op.gate.format, op.up.format), end(op.shared_gate.format, op.shared_up.format))};
+        const uint32_t codebooks =
+            max(end(op.gate.format, op.up.format), end(op.shared_gate.format, op.shared_up.format));
+        return HiddenShape{up_operand, codebooks,
+                           codebooks + max(Codebook::pair_bytes(op.gate.format, op.up.format),
+                                           Codebook::pair_bytes(op.shared_gate.format, op.shared_up.format))};
     };
     constexpr uint32_t STATIC_BYTES = 11 * 1024;
     const uint32_t ring_bytes = rings_bytes(launch.architecture);
@@ -277,17 +294,17 @@ void experts_generated(const Experts& op, Launch& launch) {
     const bool two_crews = launch.architecture == 90 && shape.entries_at_once < work.entries_a_tile;
     const dim3 grid(shape.entries_at_once * shape.blocks + others, tiles);
     uint32_t shared_bytes = shape.rings + ring_bytes;
-    if (grid.x * tiles <= launch.multiprocessors && !op.tiers.mailbox)
-        shared_bytes = one_block_each(launch, shared_bytes, STATIC_BYTES / 2);
+    if (grid.x * tiles <= launch.multiprocessors) shared_bytes = one_block_each(launch, shared_bytes, STATIC_BYTES / 2);
     const auto hidden_kernel = smallest_kernel<set_of(FORMAT_Q8_0), COMMONEST, COMMON>(
         set_of(op.gate.format, op.up.format, op.shared_gate.format, op.shared_up.format),
         [&]<FormatSet SET>() { return two_crews ? expert_hidden<SET, 2> : expert_hidden<SET, 1>; });
     constexpr FormatSet COMMON_DOWN = set_of(FORMAT_Q2_0, FORMAT_Q4_0, FORMAT_Q5_0, FORMAT_Q8_0, FORMAT_IQ4_NL);
     const auto output_kernel = smallest_kernel<COMMON_DOWN>(set_of(op.down.format, op.shared_down.format),
                                                             [&]<FormatSet SET>() { return expert_output<SET>; });
-    start(launch, hidden_kernel, {with_collector(op, grid), two_crews ? 2 * THREADS : THREADS, shared_bytes}, op, work,
-          shape);
+    start(launch, hidden_kernel, {grid, two_crews ? 2 * THREADS : THREADS, shared_bytes}, op, work, shape);
     start(launch, output_kernel,
-          {dim3(divide_up(op.width, WARPS * STRIP_ROWS), tiles, work.entries_a_tile + 1), THREADS}, op, work);
+          {dim3(divide_up(op.width, WARPS * STRIP_ROWS), tiles, work.entries_a_tile + (op.tiers.mailbox ? 2 : 1)),
+           THREADS, max(Codebook::bytes(op.down.format), Codebook::bytes(op.shared_down.format))},
+          op, work);
     start(launch, combine_experts, {dim3(op.rows, divide_up(op.width, THREADS)), THREADS}, op, work);
 }

@@ -41,11 +41,7 @@ struct TilePlan {
         __syncthreads();
         uint32_t entry = NO_ENTRY;
         if (row < row_count) {
-            const uint32_t own = __popc(has_entry[rank]);
-            uint32_t through = own;
-#pragma unroll
-            for (uint32_t distance = 1; distance < WARP; distance *= 2)
-                if (const uint32_t lower = __shfl_up_sync(~0u, through, distance); rank >= distance) through += lower;
+            const uint32_t own = __popc(has_entry[rank]), through = running_sum(own);
             const uint32_t before = __shfl_sync(~0u, through - own, expert / WARP);
             if (blob) entry = before + __popc(has_entry[expert / WARP] & ((1u << expert % WARP) - 1));
             const uint32_t choosers = rows_of[expert / 4] >> expert % 4 * 8 & 255;

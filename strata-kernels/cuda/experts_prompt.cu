@@ -38,12 +38,12 @@ __global__ void __launch_bounds__(THREADS) route_rows(Experts op, ExpertBatches 
     }
     constexpr uint32_t AT_ONCE = 5, SWEEP = 8 * WARP;
     for (uint32_t first = 0; first < op.width; first += AT_ONCE * SWEEP) {
-        Octet octets[AT_ONCE];
+        Slice slices[AT_ONCE];
 #pragma unroll
         for (uint32_t i = 0, column = first + 8 * lane; i < AT_ONCE; ++i, column += SWEEP)
-            octets[i] = column < op.width ? load_octet(op.input + size_t(row) * op.width + column) : Octet{};
+            slices[i] = column < op.width ? load_slice(op.input + size_t(row) * op.width + column) : Slice{};
 #pragma unroll
-        for (uint32_t i = 0; i < AT_ONCE; ++i) work.input.put(row, first + i * SWEEP + 8 * lane, octets[i], true);
+        for (uint32_t i = 0; i < AT_ONCE; ++i) work.input.put(row, first + i * SWEEP + 8 * lane, slices[i], true);
     }
 }
 
@@ -51,11 +51,7 @@ __global__ void __launch_bounds__(THREADS) route_rows(Experts op, ExpertBatches 
 DEVICE uint64_t sum_before(uint64_t value, uint64_t& total) {
     __shared__ uint64_t warp_totals[MAX_EXPERTS / WARP];
     const uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    uint64_t sum = value;
-    for (uint32_t distance = 1; distance < WARP; distance *= 2) {
-        const uint64_t earlier = __shfl_up_sync(~0u, sum, distance);
-        if (lane >= distance) sum += earlier;
-    }
+    uint64_t sum = running_sum(value);
     if (lane == WARP - 1) warp_totals[warp] = sum;
     __syncthreads();
     total = 0;
@@ -145,12 +141,14 @@ void experts_prompt(const Experts& op, Launch& launch) {
         return normalise_streams(op.residual, op.rows, op.width, launch);
     }
     const size_t rows = op.rows, slot_count = rows * op.active;
-    const bool wgmma = suits_hopper(op, launch);
-    const uint32_t batch_rows = wgmma ? HOPPER_BATCH_ROWS : BATCH_ROWS;
+    const bool hopper_hidden =
+        suits_hopper(op.gate, op.width, op.hidden, launch) && suits_hopper(op.up, op.width, op.hidden, launch);
+    const bool hopper_outputs = suits_hopper(op.down, op.hidden, op.width, launch);
+    const uint32_t batch_rows = hopper_hidden && hopper_outputs ? HOPPER_BATCH_ROWS : BATCH_ROWS;
     const uint32_t batch_limit = uint32_t(min(slot_count, size_t(op.count)) + slot_count / batch_rows);
     const uint32_t planners = divide_up(op.count, WARP) * WARP;
-    const ExpertBatches work{.input = Blocks(launch, rows, op.width, wgmma),
-                             .hidden = Blocks(launch, slot_count, op.hidden, wgmma),
+    const ExpertBatches work{.input = Blocks(launch, rows, op.width, hopper_hidden),
+                             .hidden = Blocks(launch, slot_count, op.hidden, hopper_outputs),
                              .outputs = take_scratch<Activation>(launch, slot_count * op.width),
                              .members = take_scratch<uint32_t>(launch, rows * op.count),
                              .batches = take_scratch<Batch>(launch, batch_limit),
@@ -160,6 +158,7 @@ void experts_prompt(const Experts& op, Launch& launch) {
     const Activation* shared_output = run_shared_expert(op, launch);
     start(launch, route_rows, {2 * divide_up(op.rows, WARPS), THREADS}, op, work, slots, launch.counters);
     start(launch, plan_batches, {1, planners}, op, work, slots, launch.counters);
-    (wgmma ? multiply_experts_on_hopper : multiply_experts)(op, work, launch);
+    (hopper_hidden ? make_batch_hidden_on_hopper : make_batch_hidden)(op, work, launch);
+    (hopper_outputs ? make_batch_outputs_on_hopper : make_batch_outputs)(op, work, launch);
     start_residual_pass(op.residual, op.rows, op.width, Combination{op, slots, work.outputs, shared_output}, launch);
 }

@@ -147,16 +147,9 @@ struct GateInputs {
 };
 
 DEVICE Gates gates_of(const GateInputs& inputs) {
-    const int i = threadIdx.x % CHUNK;
     const float alpha = __half2float(inputs.alpha) + inputs.bias;
     const float softplus = fmaxf(alpha, 0.f) + log1pf(fast_exp(-fabsf(alpha)));
-    Gates gates{inputs.rate * softplus, fast_sigmoid(__half2float(inputs.beta))};
-#pragma unroll
-    for (int distance = 1; distance < CHUNK; distance *= 2) {
-        const float earlier = __shfl_up_sync(~0u, gates.log_decay, distance);
-        if (i >= distance) gates.log_decay += earlier;
-    }
-    return gates;
+    return {running_sum<CHUNK>(inputs.rate * softplus), fast_sigmoid(__half2float(inputs.beta))};
 }
 
 /// This lane's address for loading 16 x 16 values from `column` on. Plain, the first two words are the second operand

@@ -8,11 +8,6 @@
 /// Well under a display watchdog's two seconds.
 constexpr uint64_t HOST_WAIT_NANOSECONDS = 1'000'000'000;
 
-/// Adds a row of blocks to a grid, if the host may have experts.
-inline dim3 with_collector(const Experts& op, dim3 grid) { return {grid.x, grid.y + (op.tiers.mailbox != nullptr)}; }
-
-DEVICE bool is_collector(const Experts& op) { return op.tiers.mailbox && blockIdx.y + 1 == gridDim.y; }
-
 /// A bit for each of a row's ranks whose output is `collected`.
 DEVICE uint32_t host_ranks(const Experts& op, uint32_t row) {
     return op.tiers.mailbox && op.tiers.plan->is_waiting ? op.tiers.plan->host_ranks[row] : 0;
@@ -22,13 +17,13 @@ DEVICE const __half* collected(const Experts& op, uint32_t row, uint32_t rank) {
     return op.tiers.collected + (size_t(row) * op.active + rank) * op.width;
 }
 
-/// The whole work of a collector's blocks. Only one polls, since each poll crosses the link.
-DEVICE void collect_from_host(const Experts& op) {
+/// The whole work of a collector's blocks. Only the first polls, since each poll crosses the link.
+DEVICE void collect_from_host(const Experts& op, bool is_first) {
     __shared__ uint32_t pair_count;
     __shared__ uint16_t pairs[ROW_TILE * MAX_ACTIVE_EXPERTS];
     wait_for_inputs();
     TierPlan& plan = *op.tiers.plan;
-    if (blockIdx.x != 0 || !plan.is_waiting) return;
+    if (!is_first || !plan.is_waiting) return;
     if (threadIdx.x == 0 && !plan.gave_up) {
         volatile Mailbox& mailbox = *op.tiers.mailbox;
         const uint32_t request = plan.request;

@@ -67,6 +67,15 @@ DEVICE float warp_sum(float value) {
     return value;
 }
 
+/// The sum over this lane and those below it, in its aligned group of `LANES`. The whole warp calls it.
+template <int LANES = WARP, typename T>
+DEVICE T running_sum(T value) {
+#pragma unroll
+    for (uint32_t distance = 1; distance < LANES; distance *= 2)
+        if (const T lower = __shfl_up_sync(~0u, value, distance); threadIdx.x % LANES >= distance) value += lower;
+    return value;
+}
+
 /// Integers that sort as the floats do.
 DEVICE uint32_t ordered_bits(float value) {
     const uint32_t bits = __float_as_uint(value);

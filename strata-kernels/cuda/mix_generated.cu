@@ -5,7 +5,7 @@
 // take f16 weights only, and the row count is a constant. A jump to code that has not run yet costs 300 cycles.
 #include "fetch.cuh"
 #include "products.cuh"
-#include "quantise.cuh"
+#include "slice.cuh"
 #include "tile.cuh"
 
 namespace {
@@ -71,9 +71,9 @@ __global__ __launch_bounds__(DOWN_WARPS* WARP, 2) void mix_down(const __grid_con
     __syncwarp();
     const auto load = [&](const float* row) {
         const uint32_t at = tile * TILE_WIDTH + 8 * lane;
-        return at - start < width ? load_octet(row + at) : Octet{};
+        return at - start < width ? load_slice(row + at) : Slice{};
     };
-    Octet norm = load(op.norm);
+    Slice norm = load(op.norm);
     const uint32_t first_row = blockIdx.y * ROW_TILE;
     wait_for_inputs();
 
@@ -81,7 +81,7 @@ __global__ __launch_bounds__(DOWN_WARPS* WARP, 2) void mix_down(const __grid_con
     float square[ROWS] = {};
 #pragma unroll 1
     for (uint32_t segment = warp; tile < end_tile; segment += DOWN_WARPS) {
-        Octet values[ROWS];
+        Slice values[ROWS];
 #pragma unroll
         for (uint32_t row = 0; row < ROWS; ++row)
             values[row] = load(op.streams + size_t(min(first_row + row, op.rows - 1)) * op.down.inputs);
@@ -100,7 +100,7 @@ __global__ __launch_bounds__(DOWN_WARPS* WARP, 2) void mix_down(const __grid_con
                 square[row] = fmaf(value, value, square[row]);
                 value *= SHRINK * norm.values[i];
             }
-            store_octet(inputs + row * (SEGMENT + PADDING) + 8 * lane, values[row]);
+            store_slice(inputs + row * (SEGMENT + PADDING) + 8 * lane, values[row]);
         }
         __syncwarp();
 #pragma unroll

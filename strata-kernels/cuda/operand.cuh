@@ -42,13 +42,13 @@ struct Operand {
 
     DEVICE uint8_t* row(uint32_t row) const { return data + (scale_bytes() + row * row_bytes()); }
 
-    /// Writes octet `index` of a row. A whole warp calls it, with the octets of each block in neighbouring lanes.
-    DEVICE void put(uint32_t to_row, uint32_t index, const Octet& octet, bool active) const {
+    /// Writes slice `index` of a row. A whole warp calls it, with the slices of each block in neighbouring lanes.
+    DEVICE void put(uint32_t to_row, uint32_t index, const Slice& slice, bool active) const {
         if (halves) {
-            if (active) store_octet(reinterpret_cast<__half*>(row(to_row)) + 8 * index, octet);
+            if (active) store_slice(reinterpret_cast<__half*>(row(to_row)) + 8 * index, slice);
         } else {
             const uint32_t tile = index / BLOCK_LANES;
-            quantise(octet, row(to_row) + tile * TILE_WIDTH, scales() + tile * ROW_TILE + to_row, active);
+            quantise(slice, row(to_row) + tile * TILE_WIDTH, scales() + tile * ROW_TILE + to_row, active);
         }
     }
 
@@ -65,15 +65,15 @@ struct Operand {
     /// Fills a team's row with `make(index)`, which is also called for indices a little past the last.
     template <typename Make>
     DEVICE void fill(const RowTeam& team, Make make) const {
-        const uint32_t octets = team.row < rows ? tiles * BLOCK_LANES : 0;
+        const uint32_t slices = team.row < rows ? tiles * BLOCK_LANES : 0;
 #pragma unroll 1
-        for (uint32_t index = team.member; team.warp_start(index) < octets; index += team.size)
-            put(team.row, index, make(index), index < octets);
+        for (uint32_t index = team.member; team.warp_start(index) < slices; index += team.size)
+            put(team.row, index, make(index), index < slices);
     }
 
     /// Fills the operand from rows of `width` activations.
     DEVICE void copy_from(const RowTeam& team, const __half* input, uint32_t width) const {
-        const uint4* octets = reinterpret_cast<const uint4*>(input + team.row * width);
+        const uint4* slices = reinterpret_cast<const uint4*>(input + team.row * width);
         const uint32_t count = team.row < rows ? tiles * BLOCK_LANES : 0;
         constexpr uint32_t IN_FLIGHT = 6;
 #pragma unroll 1
@@ -81,11 +81,11 @@ struct Operand {
             uint4 loaded[IN_FLIGHT] = {};
 #pragma unroll
             for (uint32_t i = 0, index = first; i < IN_FLIGHT; ++i, index += team.size)
-                if (8 * index < width) loaded[i] = octets[index];
+                if (8 * index < width) loaded[i] = slices[index];
 #pragma unroll
             for (uint32_t i = 0, index = first; i < IN_FLIGHT && team.warp_start(index) < count;
                  ++i, index += team.size)
-                put(team.row, index, unpack_octet(loaded[i]), index < count);
+                put(team.row, index, unpack_slice(loaded[i]), index < count);
         }
     }
 };

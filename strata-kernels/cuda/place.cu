@@ -1,12 +1,13 @@
 // Decides where a layer's experts are computed, in one block, and then fetches the chosen ones over the link.
 // `src/cpu/place.rs` states the same policy plainly.
 #include "launch.cuh"
+#include "link.cuh"
 #include "routing.cuh"
 
 namespace {
 
 constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP;
-constexpr uint32_t HOST_LATENCY = 8000, ROWS_AT_MEMORY_SPEED = 4, FORGET_AFTER = 64;
+constexpr uint32_t ROWS_AT_MEMORY_SPEED = 4, FORGET_AFTER = 64;
 constexpr uint16_t NO_SLOT = 0xFFFF;
 
 using Key = unsigned long long;
@@ -44,7 +45,7 @@ DEVICE void sort_keys(const Key* keys, uint32_t count, uint16_t* sorted) {
 DEVICE uint32_t gpu_share(const Place& op, const Ledger& ledger) {
     if (!op.fetch_time || !op.host_time) return op.fetch_time ? ledger.miss_count : 0;
     uint32_t share = ledger.miss_count;
-    for (Key host_time = HOST_LATENCY; share > ledger.overdue_count; --share) {
+    for (Key host_time = 0; share > ledger.overdue_count; --share) {
         host_time += Key(op.host_time) * divide_up(ledger.rows_of[ledger.misses[share - 1]], ROWS_AT_MEMORY_SPEED);
         if (host_time >= Key(op.fetch_time) * share) break;
     }
@@ -163,23 +164,15 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
     ask_host(op, ledger);
 }
 
-/// Enough loads in flight to fill the link, on few enough blocks to leave room for the launches that follow.
-constexpr uint32_t FETCH_BLOCKS = 32, FETCH_THREADS = 256, FETCH_LOADS = 4;
+/// Enough warps to fill the link, on few enough blocks to leave room for the launches that follow.
+constexpr uint32_t FETCH_BLOCKS = 32, FETCH_WARPS = 8;
 
-__global__ __launch_bounds__(FETCH_THREADS) void fetch_experts(const TierPlan* plan, uint32_t blob_bytes) {
+__global__ __launch_bounds__(FETCH_WARPS* WARP) void fetch_experts(const TierPlan* plan, uint32_t blob_bytes) {
     wait_for_inputs();
-    constexpr uint32_t PIECE = FETCH_THREADS * FETCH_LOADS;
-    const uint32_t words = blob_bytes / sizeof(uint4), pieces = divide_up(words, PIECE);
-    for (uint32_t piece = blockIdx.x, total = plan->fetch_count * pieces; piece < total; piece += gridDim.x) {
-        const Fetch fetch = plan->fetches[piece / pieces];
-        const uint32_t first = piece % pieces * PIECE + threadIdx.x;
-        uint4 loaded[FETCH_LOADS];
-#pragma unroll
-        for (uint32_t i = 0, word = first; i < FETCH_LOADS; ++i, word += FETCH_THREADS)
-            if (word < words) loaded[i] = __ldcs(reinterpret_cast<const uint4*>(fetch.from) + word);
-#pragma unroll
-        for (uint32_t i = 0, word = first; i < FETCH_LOADS; ++i, word += FETCH_THREADS)
-            if (word < words) reinterpret_cast<uint4*>(fetch.to)[word] = loaded[i];
+    const uint32_t pieces = divide_up(blob_bytes, LINK_PIECE), total = plan->fetch_count * pieces;
+    for (uint32_t piece = blockIdx.x * FETCH_WARPS + warp_index(); piece < total; piece += FETCH_BLOCKS * FETCH_WARPS) {
+        const uint32_t offset = piece % pieces * LINK_PIECE;
+        copy_over_link(plan->fetches[piece / pieces], offset, min(LINK_PIECE, blob_bytes - offset));
     }
 }
 
@@ -187,5 +180,6 @@ __global__ __launch_bounds__(FETCH_THREADS) void fetch_experts(const TierPlan* p
 
 void strata_place(const Place* op, Launch* launch) {
     start(*launch, place_experts, {1, THREADS}, *op);
-    start(*launch, fetch_experts, {FETCH_BLOCKS, FETCH_THREADS}, op->tiers.plan, op->blob_bytes);
+    if (!op->tiers.defers_fetches)
+        start(*launch, fetch_experts, {FETCH_BLOCKS, FETCH_WARPS * WARP}, op->tiers.plan, op->blob_bytes);
 }

@@ -2,7 +2,8 @@
 //
 // There is about one block for each multiprocessor. It takes a range of one matrix's strips, sized so that all blocks
 // end together, and quantises the input for itself while its weights arrive.
-#include "strip.cuh"
+#include "panel.cuh"
+#include "residual_generated.cuh"
 
 namespace {
 
@@ -19,6 +20,7 @@ struct Plan {
     uint32_t rows_a_block;
     /// Strips between barriers.
     uint32_t strips_a_round;
+    /// With the codebook that follows it.
     uint32_t operand_bytes;
 };
 
@@ -37,7 +39,12 @@ __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Pr
 
     const uint32_t first_strip = block * share.strips_a_block;
     const uint32_t strips = min(share.strips_a_block, divide_up(matrix.outputs, STRIP_ROWS) - first_strip);
-    Panel panel{matrix.data + size_t(first_strip) * matrix.strip_bytes, matrix.format, matrix.strip_bytes, 0,
+    const Codebook codebook = Codebook::copy<SET>(matrix.format, operand.bytes());
+    Panel panel{matrix.data + size_t(first_strip) * matrix.strip_bytes,
+                matrix.format,
+                codebook,
+                matrix.strip_bytes,
+                0,
                 share.held};
     if (const uint32_t strip = WARPS - 1 - warp_index(); strip < strips && threadIdx.x % WARP == 0)
         share.held.send_for(strip, panel.data + strip * matrix.strip_bytes);
@@ -105,7 +112,9 @@ void project_generated(const Project& op, Launch& launch) {
         return most;
     };
     const auto operand_bytes = [&](uint32_t rows) {
-        return largest([&](const Matrix& m, Share&) { return operand_for(m.format, rows, m.inputs).bytes(); });
+        return largest([&](const Matrix& m, Share&) {
+            return operand_for(m.format, rows, m.inputs).bytes() + Codebook::bytes(m.format);
+        });
     };
     const uint32_t tiles = divide_up(op.parts[0].weights.inputs, TILE_WIDTH);
     const uint32_t rows = plan.rows_a_block = rows_that_fit(

@@ -206,6 +206,14 @@ DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t places) {
     return bytes;
 }
 
+/// The bits of `chosen` where `mask` is set, and of `other` elsewhere. The compiler would take two instructions for two
+/// constants.
+DEVICE uint32_t select_bits(uint32_t chosen, uint32_t other, uint32_t mask) {
+    uint32_t bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(bits) : "r"(chosen), "r"(other), "r"(mask));
+    return bits;
+}
+
 /// The largest of a full warp's values.
 DEVICE uint32_t warp_max(uint32_t value) {
 #if __CUDA_ARCH__ >= 800

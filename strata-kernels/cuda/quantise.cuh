@@ -3,42 +3,10 @@
 // Byte 16 t + 4 j + b of a block holds input 16 j + 2 t + b % 2 + 8 (b / 2), so a lane reads its 16 bytes at once.
 #pragma once
 
-#include "math.cuh"
+#include "slice.cuh"
 
-/// Neighbouring lanes that share a block. Each brings eight consecutive values, an *octet*.
+/// Neighbouring lanes that share a block. Each brings a slice.
 constexpr int BLOCK_LANES = 8;
-
-struct Octet {
-    float values[8];
-};
-
-DEVICE Octet operator+(Octet a, const Octet& b) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) a.values[i] += b.values[i];
-    return a;
-}
-
-DEVICE Octet unpack_octet(const uint4& words) {
-    const float2 a = unpack_halves(words.x), b = unpack_halves(words.y);
-    const float2 c = unpack_halves(words.z), d = unpack_halves(words.w);
-    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
-}
-
-DEVICE Octet load_octet(const __half* from) {
-    const uint4 words = *reinterpret_cast<const uint4*>(from);
-    return unpack_octet(words);
-}
-
-DEVICE Octet load_octet(const float* from) {
-    const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
-    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-}
-
-DEVICE void store_octet(__half* to, const Octet& octet) {
-    const float* v = octet.values;
-    *reinterpret_cast<uint4*>(to) = {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]),
-                                     pack_halves(v[6], v[7])};
-}
 
 /// How a block's values become codes, given the largest magnitude among them.
 struct Quantiser {
@@ -64,15 +32,15 @@ DEVICE void quantise(float2 values, uint8_t* codes, float* scale) {
 
 /// Quantises four blocks a warp, and all lanes call it. Those that are `active` write their block.
 /// `for_wgmma` swaps t and j in the layout, as that instruction reads its inputs in order.
-DEVICE void quantise(const Octet& octet, uint8_t* codes, float* scale, bool active = true, bool for_wgmma = false) {
+DEVICE void quantise(const Slice& slice, uint8_t* codes, float* scale, bool active = true, bool for_wgmma = false) {
     float largest = 0.f;
 #pragma unroll
-    for (const float value : octet.values) largest = fmaxf(largest, fabsf(value));
+    for (const float value : slice.values) largest = fmaxf(largest, fabsf(value));
 #pragma unroll
     for (int distance = 1; distance < BLOCK_LANES; distance *= 2)
         largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
     const Quantiser quantiser(largest);
-    const float* v = octet.values;
+    const float* v = slice.values;
     const uint32_t low = __byte_perm(quantiser.pair(v[0], v[1]), quantiser.pair(v[2], v[3]), 0x5410);
     const uint32_t high = __byte_perm(quantiser.pair(v[4], v[5]), quantiser.pair(v[6], v[7]), 0x5410);
 

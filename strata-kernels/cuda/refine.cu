@@ -57,9 +57,7 @@ __global__ __launch_bounds__(THREADS, 2) void refine(Refine op) {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-        sums[row] += __shfl_xor_sync(~0u, sums[row], 1);
-        sums[row] += __shfl_xor_sync(~0u, sums[row], 2);
-        if (lane % 4 == 0) by_warp[warp][lane / 4 * 2 + row] = sums[row];
+        if (const float sum = warp_sum<4>(sums[row]); lane % 4 == 0) by_warp[warp][lane / 4 * 2 + row] = sum;
     }
     __syncthreads();
     if (const uint32_t output = chosen * STRIP_ROWS + place; threadIdx.x < STRIP_ROWS && output < weights.outputs) {

@@ -300,6 +300,9 @@ typedef struct Tiers {
     const Activation* host_outputs;
     /// Device memory for a copy of `host_outputs`.
     Activation* collected;
+    /// Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. Only for generated
+    /// rows, and worthwhile up to [`ROW_TILE`] of them: each tile of rows fetches for itself.
+    uint32_t defers_fetches;
 } Tiers;
 
 /// What the cache remembers of an expert.

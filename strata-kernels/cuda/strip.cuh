@@ -30,11 +30,13 @@ struct StripProduct {
 
     const uint8_t* inputs;
     const float* scales;
+    Codebook codebook;
     uint32_t rows;
     float total[4];
 
     /// `rows` has a bit for each row that is wanted. Idle columns repeat one, so they read no further memory.
-    DEVICE StripProduct(const Operand& operand, uint32_t rows) : rows(rows), total{} {
+    DEVICE StripProduct(const Operand& operand, Codebook codebook, uint32_t rows)
+        : codebook(codebook), rows(rows), total{} {
         const uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
         const Operand known{operand.data, operand.rows, operand.tiles, Tile<F>::is_float};
         inputs = known.row(rows >> g & 1 ? g : __ffs(rows) - 1) + t * (known.halves ? 4 : 16);
@@ -79,7 +81,7 @@ struct StripProduct {
                 for (int j = 0; j < 4; ++j)
                     mma_f16(j % 2 ? other : total, weights[j], halves[8 * j], halves[8 * j + 4]);
             } else {
-                accumulate<F>(total, Tile<F>::decode(run.raw[i], i, lane),
+                accumulate<F>(total, Tile<F>::decode(run.raw[i], i, lane, codebook),
                               *reinterpret_cast<const uint4*>(from + i * TILE_WIDTH), pairs[i * ROW_TILE / 2]);
             }
         }
@@ -111,13 +113,14 @@ struct StripProduct {
 /// One warp's product of a whole strip, as a single segment, in runs of `PREFERRED` tiles, or fewer if the
 /// format needs more registers.
 template <FormatSet SET, int PREFERRED, typename Place>
-DEVICE void multiply_strip(const uint8_t* strip, Format format, const Operand& operand, uint32_t rows, Place place) {
+DEVICE void multiply_strip(const uint8_t* strip, Format format, Codebook codebook, const Operand& operand,
+                           uint32_t rows, Place place) {
     dispatch_format<SET>(format, [&]<Format F>() {
         constexpr int LENGTH = Tile<F>::is_float                     ? 2
                                : Tile<F>::has_block_scales           ? 4
                                : sizeof(typename Tile<F>::Raw) <= 12 ? PREFERRED
                                                                      : PREFERRED / 2;
-        StripProduct<F> product(operand, rows);
+        StripProduct<F> product(operand, codebook, rows);
         const uint32_t tiles = operand.tiles;
         uint32_t first = 0;
 #pragma unroll 1
@@ -132,10 +135,10 @@ DEVICE void multiply_strip(const uint8_t* strip, Format format, const Operand& o
 /// has a ring of runs on their way. Turing cannot copy in the background, and reads longer runs instead.
 /// `on_all_sent` is called once the last run is on its way.
 template <FormatSet SET, uint32_t RING_BYTES, typename Sent, typename Place>
-DEVICE void stream_strip(const uint8_t* strip, Format format, uint8_t* ring, const Operand& operand, uint32_t rows,
-                         Sent on_all_sent, Place place) {
+DEVICE void stream_strip(const uint8_t* strip, Format format, Codebook codebook, uint8_t* ring, const Operand& operand,
+                         uint32_t rows, Sent on_all_sent, Place place) {
     if constexpr (RING_BYTES == 0) {
-        multiply_strip<SET, 8>(strip, format, operand, rows, place);
+        multiply_strip<SET, 8>(strip, format, codebook, operand, rows, place);
         on_all_sent();
     } else {
         dispatch_format<SET>(format, [&]<Format F>() {
@@ -165,7 +168,7 @@ DEVICE void stream_strip(const uint8_t* strip, Format format, uint8_t* ring, con
             };
 #pragma unroll 1
             for (uint32_t run = 0; run < STAGES; ++run) send_for(run, ring + run * STAGE_BYTES);
-            StripProduct<F> product(operand, rows);
+            StripProduct<F> product(operand, codebook, rows);
             uint8_t* stage = ring;
 #pragma unroll 1
             for (uint32_t run = 0; run < runs; ++run) {
@@ -183,84 +186,3 @@ DEVICE void stream_strip(const uint8_t* strip, Format format, uint8_t* ring, con
         });
     }
 }
-
-/// Adds `count` values that are `step` apart, with their loads in flight together.
-DEVICE float sum_in_order(const float* from, uint32_t count, uint32_t step) {
-    float total = 0.f;
-#pragma unroll 1
-    for (; count >= 5; count -= 5, from += 5 * step)
-        total = total + from[0] + from[step] + from[2 * step] + from[3 * step] + from[4 * step];
-#pragma unroll
-    for (uint32_t i = 0; i < 4; ++i) total += i < count ? from[i * step] : 0.f;
-    return total;
-}
-
-/// Consecutive strips, which a block's warps share a segment at a time. A segment is four tiles, and
-/// segments add in order, so a row's sums never depend on the grid or on other rows.
-struct Panel {
-    static constexpr uint32_t SEGMENT = 4;
-
-    const uint8_t* data;
-    Format format;
-    uint32_t strip_bytes;
-    uint32_t strips;
-    Held held;
-
-    static __host__ __device__ uint32_t partial_bytes(uint32_t strips, uint32_t tiles, uint32_t rows) {
-        return strips * divide_up(tiles, SEGMENT) * rows * STRIP_ROWS * sizeof(float);
-    }
-
-    /// Writes every segment's sums, and waits for the whole block.
-    template <FormatSet SET, uint32_t WARPS>
-    DEVICE void multiply(const Operand& operand, float* partials) const {
-        const uint32_t warp = warp_index(), span = divide_up(operand.tiles, SEGMENT) * SEGMENT;
-        dispatch_format<SET>(format, [&]<Format F>() {
-            StripProduct<F> product(operand, (1u << operand.rows) - 1);
-            float* sums = partials + warp * operand.rows * STRIP_ROWS;
-            // Quantised segments are loaded a turn ahead. Floats have no registers for that, and little to decode.
-            constexpr bool AHEAD = !Tile<F>::is_float;
-            constexpr int LENGTH = F == FORMAT_F32 ? 2 : SEGMENT;
-            uint32_t strip = 0, at = warp * SEGMENT;
-            const uint8_t* weights = nullptr;
-            typename StripProduct<F>::template Run<LENGTH> next = {};
-            const auto is_whole = [&](uint32_t first) {
-                return Tile<F>::has_block_scales || first + SEGMENT <= operand.tiles;
-            };
-            const auto seek = [&] {
-                while (at >= span) at -= span, ++strip;
-                if (strip >= strips) return;
-                weights = held.get(strip, data + strip * strip_bytes);
-                if (AHEAD && is_whole(at)) next = StripProduct<F>::template load<LENGTH>(weights, at, operand.tiles);
-            };
-#pragma unroll 1
-            for (seek(); strip < strips;) {
-                const auto run = next;
-                const uint8_t* from = weights;
-                const uint32_t first = at;
-                at += WARPS * SEGMENT;
-                seek();
-                if (!is_whole(first)) {
-                    product.add_singly(from, first, operand.tiles);
-                } else if constexpr (AHEAD) {
-                    product.add(run, first);
-                } else {
-#pragma unroll 1
-                    for (uint32_t tile = first; tile < first + SEGMENT; tile += LENGTH)
-                        product.add(StripProduct<F>::template load<LENGTH>(from, tile, operand.tiles), tile);
-                }
-                product.store([&](uint32_t row, uint32_t pair, float2 values) {
-                    reinterpret_cast<float2*>(sums + row * STRIP_ROWS)[pair] = values;
-                });
-                sums += WARPS * operand.rows * STRIP_ROWS;
-            }
-        });
-        __syncthreads();
-    }
-
-    /// The product for one of the outputs that `multiply` made.
-    static DEVICE float sum(const Operand& operand, const float* partials, uint32_t output, uint32_t row) {
-        const uint32_t segments = divide_up(operand.tiles, SEGMENT), step = operand.rows * STRIP_ROWS;
-        const float* from = partials + output / STRIP_ROWS * segments * step + row * STRIP_ROWS + output % STRIP_ROWS;
-        return sum_in_order(from, segments, step);
-    }
-};

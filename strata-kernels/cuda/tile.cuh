@@ -2,9 +2,14 @@
 //
 // Lane (g = lane / 4, t = lane % 4) holds outputs 2g and 2g + 1, called its *rows*, and for each j in 0..4 the inputs
 // 16 j + {2t, 2t + 1, 2t + 8, 2t + 9}. A whole warp decodes together, since the codebook formats exchange values.
+//
+// Shifts, masks and permutations share one pipe, which limits the decoders. Multiplications and dot products have
+// another, so they stand in where they can.
 #pragma once
 
-#include "tile_layout.cuh"
+#include <type_traits>
+
+#include "codebook.cuh"
 
 /// A lane's share of a quantised tile. Each weight is `scale * (code >> code_shift) + offset`.
 ///
@@ -47,14 +52,16 @@ struct Tile {
     static constexpr int groups = layout_of(F).groups;
     /// From one tile of a strip to the next.
     static constexpr int bytes = 16 * (4 * CODE_WORDS + SCALE_BYTES);
-    /// Centred codes go to the top of their bytes, which extends their sign for free.
-    static constexpr int code_shift = CODING == Coding::CENTRED && F != FORMAT_Q3_K ? 8 - BITS : 0;
+    /// Centred codes go to the top of their bytes, which extends their sign for free. IQ3_S's are those of five bits.
+    static constexpr int code_shift = F == FORMAT_IQ3_S                               ? 3
+                                      : CODING == Coding::CENTRED && F != FORMAT_Q3_K ? 8 - BITS
+                                                                                      : 0;
 
     /// Whether scales are a block's scale times one byte for each group, which products apply as integers.
     static constexpr bool has_multipliers =
         F == FORMAT_Q4_K || F == FORMAT_Q5_K || F == FORMAT_Q6_K || F == FORMAT_IQ4_XS;
     static constexpr bool has_summands =
-        F == FORMAT_Q3_K || F == FORMAT_IQ4_NL || F == FORMAT_IQ4_XS || F == FORMAT_IQ3_XXS || F == FORMAT_IQ3_S;
+        F == FORMAT_Q3_K || F == FORMAT_IQ4_NL || F == FORMAT_IQ4_XS || F == FORMAT_IQ3_XXS;
 
     struct Raw {
         uint32_t words[is_float ? BITS : BLOCK_SCALE + BLOCK_SCALE_BYTES / 2];
@@ -87,29 +94,31 @@ struct Tile {
             constexpr int FIRST_HIGH = VECTORS ? BITS : 4 * LOW_PLANES, HIGH_COUNT = CODE_WORDS - FIRST_HIGH;
 #pragma unroll
             for (int plane = 0; plane < LOW_PLANES; ++plane)
-                load_planes<4>(raw.words + 2 * plane, start + 64 * (4 * plane + (VECTORS ? t * BITS / 4 : t)), g);
-            if constexpr (HIGH_PLANES > 0) {
-                const uint32_t plane = FIRST_HIGH + (SCALES_IN_SIGNS ? 0 : t * HIGH_COUNT / 4);
-                load_planes<4 * HIGH_PLANES>(raw.words + HIGH, start + 64 * plane, g);
-            }
+                load_planes<4>(raw.words + 2 * plane, start + 256 * plane, g + 8 * (VECTORS ? t * BITS / 4 : t));
+            if constexpr (HIGH_PLANES > 0)
+                load_planes<4 * HIGH_PLANES>(raw.words + HIGH, start + 64 * FIRST_HIGH,
+                                             g + 8 * (SCALES_IN_SIGNS ? 0 : t * HIGH_COUNT / 4));
             load_planes<SCALE_BYTES>(raw.words + SCALES, start + 64 * CODE_WORDS, g);
             load_planes<BLOCK_SCALE_BYTES>(raw.words + BLOCK_SCALE, block_scales, g);
         }
         return raw;
     }
 
-    static DEVICE Codes decode(const Raw& raw, uint32_t tile, uint32_t lane) {
+    static DEVICE Codes decode(const Raw& raw, uint32_t tile, uint32_t lane, Codebook codebook = Codebook::global(F)) {
         static_assert(!is_float, "floats have no codes");
         Codes weights;
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             // For codebook formats, the nibbles of j = 0 and 2, and of j = 1 and 3.
             uint2 nibbles{};
-            if constexpr (CODING == Coding::VECTORS) nibbles = exchange(vectors(raw, row, lane % 4), lane % 4);
+            if constexpr (CODING == Coding::VECTORS)
+                nibbles = exchange(vectors(raw, row, lane % 4, codebook), lane % 4);
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 Quad quad;
-                if constexpr (CODING == Coding::VECTORS)
+                if constexpr (F == FORMAT_IQ3_S)
+                    quad = {odd_codes(j % 2 ? nibbles.y : nibbles.x, j / 2)};
+                else if constexpr (CODING == Coding::VECTORS)
                     quad = look_up(j % 2 ? nibbles.y : nibbles.x, j / 2, lane);
                 else if constexpr (CODING == Coding::LEVELS)
                     quad = look_up(raw.words[j / 2 * 2 + row], j % 2, lane);
@@ -124,7 +133,6 @@ struct Tile {
             for (int group = 0; group < groups; ++group) {
                 weights.scale[group][row] = scale(raw, row, group, tile % 4);
                 if constexpr (has_offset) weights.offset[group][row] = offset(raw, row, group);
-                // A dot product picks the byte on another pipe than the one that decoding keeps busy.
                 if constexpr (has_multipliers)
                     weights.multiplier[group][row] = __dp4a(int(scale_bits(raw, row)), 1 << 8 * group, 0);
                 if constexpr (has_multipliers && has_offset)
@@ -142,7 +150,7 @@ struct Tile {
         uint32_t codes, first, second;
     };
 
-    /// Both rows' part of planes of 4, 2 and 1 bytes that add up to `SIZE`.
+    /// Both rows' part of planes of 4, 2 and 1 bytes that add up to `SIZE`. Eight more in `g` skip a plane of words.
     template <int SIZE>
     static DEVICE void load_planes(uint32_t* words, const uint8_t* planes, uint32_t g) {
         if constexpr (SIZE >= 4) {
@@ -227,7 +235,8 @@ struct Tile {
 
     /// The levels that the four nibbles in one `half` of a word choose.
     static DEVICE Quad look_up(uint32_t word, int half, uint32_t lane) {
-        const uint32_t low = word >> 16 * half, high = (word ^ 0x88888888) >> 16 * half;
+        const auto take_half = [&](uint32_t bits) { return half ? __dp2a_lo(bits, 0x100u, 0u) : bits; };
+        const uint32_t low = take_half(word), high = take_half(word ^ 0x88888888);
         if constexpr (level_word(LEVELS, 2) == 0) return {look_up_part<0, 1, 0>(low, lane)};
         // Of sixteen levels, one part is positive and the other negative. Magnitudes give zero for the other part's
         // nibbles; negative levels give -1, which the positive ones make up for.
@@ -237,40 +246,46 @@ struct Tile {
                 look_up_part<1, 1, (SIGN < 0)>(high, lane)};
     }
 
-    /// A row's places among the levels, a nibble each, for inputs `16 t` to `16 t + 15`.
-    static DEVICE uint2 vectors(const Raw& raw, int row, uint32_t t) {
+    /// The odd numbers `2 n + 1`, shifted, for the four signed nibbles `n` in one `half` of a word.
+    static DEVICE uint32_t odd_codes(uint32_t word, int half) {
+        const auto code = [](uint32_t bits) { return select_bits(bits, 8 * ONES, 0xf0 * ONES); };
+        return permute_bytes(code(word * 16), code(word), half ? 0x7362 : 0x5140);
+    }
+
+    /// A row's places among the levels, a nibble each, for inputs `16 t` to `16 t + 15`. IQ3_S's are for `odd_codes`.
+    static DEVICE uint2 vectors(const Raw& raw, int row, uint32_t t, Codebook codebook) {
         const uint32_t indices = raw.words[row], extra = scale_bits(raw, row);
         uint32_t signs = 0;
         if constexpr (HIGH_PLANES == 1) signs = raw.words[HIGH + row];
         if constexpr (HIGH_PLANES == 2) signs = t < 2 ? raw.words[HIGH + row] : raw.words[HIGH + 2 + row];
+        // The bits above the eighth of the lane's indices, `STEP` apart.
+        const uint32_t tops = F == FORMAT_IQ3_S    ? extra >> 4 * t
+                              : F == FORMAT_IQ2_XS ? signs >> (28 + t % 2 * 2)
+                              : F == FORMAT_IQ2_S  ? extra >> (16 + 4 * t)
+                              : F == FORMAT_IQ1_S  ? extra >> 6 * t
+                                                   : signs >> 8 * t;
+        using Entry = std::conditional_t<BITS == 4, uint16_t, uint32_t>;
+        constexpr uint32_t SIZE = sizeof(Entry), TOP_MASK = Codebook::bytes(F) / SIZE / 256 - 1;
+        constexpr uint32_t STEP = F == FORMAT_IQ1_M ? 4 : F == FORMAT_IQ1_S ? 3 : F == FORMAT_IQ2_S ? 2 : 1;
+        const auto entry = [&](int i) {
+            uint32_t offset = codebook.origin;
+            if constexpr (TOP_MASK != 0)
+                offset = __dp2a_lo(256 * SIZE >> STEP * i, tops & TOP_MASK << STEP * i, offset);
+            offset = __dp4a(indices, SIZE << 8 * (BITS == 4 ? i : t % 2 * 2 + i), offset);
+            return uint32_t(*reinterpret_cast<const Entry*>(codebook.memory + offset));
+        };
         uint32_t entries[2];
 #pragma unroll
-        for (int v = 0; v < 2; ++v) {
-            if constexpr (BITS == 4) {
-                // The multiplication moves the four ninth bits to a byte each.
-                const uint32_t high = (extra >> 4 * t & 15) * 0x00204081 & ONES;
-                const auto entry = [&](int i) {
-                    return vector_entry<F>(permute_bytes(indices, high, 0xcc40 + 0x11 * i));
-                };
-                entries[v] = entry(2 * v) + (entry(2 * v + 1) << 16);
-            } else {
-                const uint32_t high = F == FORMAT_IQ2_XS  ? signs >> (28 + t % 2 * 2 + v)
-                                      : F == FORMAT_IQ2_S ? extra >> (16 + 4 * t + 2 * v)
-                                      : F == FORMAT_IQ1_S ? extra >> (6 * t + 3 * v)
-                                                          : signs >> (8 * t + 4 * v);
-                entries[v] = vector_entry<F>(permute_bytes(indices, high, 0x40 + t % 2 * 2 + v));
-            }
-        }
-        if constexpr (SCALES_IN_SIGNS || F == FORMAT_IQ2_XS) {
-            // Each vector's eighth sign makes its count of negative weights even.
-            uint32_t parity = signs &= 0x0fffffff;
-#pragma unroll
-            for (int distance = 4; distance < 32; distance *= 2) parity ^= parity << distance;
-            signs |= parity & 0xf0000000;
-        }
+        for (int v = 0; v < 2; ++v) entries[v] = BITS == 4 ? entry(2 * v) + entry(2 * v + 1) * 0x10000 : entry(v);
+        // These store running parities, the last of which is zero.
+        if constexpr (SCALES_IN_SIGNS || F == FORMAT_IQ2_XS) signs = signs & 0x0fffffff ^ signs * 16;
         constexpr int SIGN_BIT = BITS == 4 ? 3 : 2;
 #pragma unroll
         for (int v = 0; v < 2; ++v) {
+            if constexpr (F == FORMAT_IQ3_S) {
+                entries[v] ^= (signs >> (t % 2 * 2 + v) & 0x11111111u) * 15;
+                continue;
+            }
             const uint32_t bits = F == FORMAT_IQ1_S   ? int32_t(extra << (1 - t / 2)) >> 31
                                   : F == FORMAT_IQ1_M ? int32_t(signs << (28 - 8 * t - 4 * v)) >> 31
                                                       : move(signs >> t % 2 * 2, v, SIGN_BIT);
@@ -292,10 +307,17 @@ struct Tile {
 
     static DEVICE float low_half(uint32_t bits) { return __half2float(__ushort_as_half(uint16_t(bits))); }
 
+    /// `unit * (2 a + 1)`, exactly, for the `a` that `mask` finds at bit `from`. Under 2^23's exponent, bits are a
+    /// float.
+    static DEVICE float odd_multiple(float unit, uint32_t bits, int from, uint32_t mask) {
+        const float raised = __uint_as_float(select_bits(bits, __float_as_uint(0x1p23f), mask << from));
+        const float factor = 2.f / float(1 << from);
+        return unit * fmaf(raised, factor, 1.f - 0x1p23f * factor);
+    }
+
     static DEVICE float scale(const Raw& raw, int row, int group, uint32_t quarter) {
         const uint32_t bits = scale_bits(raw, row), block = block_bits(raw, row);
         const float d = low_half(block);
-        const auto odd = [&](uint32_t multiplier, float unit) { return d * unit * float(2 * multiplier + 1); };
         if constexpr (F == FORMAT_Q3_K) {
             return d;
         } else if constexpr (F == FORMAT_MXFP4) {
@@ -311,15 +333,16 @@ struct Tile {
         } else if constexpr (CODING != Coding::VECTORS) {
             return d * float(int8_t(bits >> 8 * group));
         } else if constexpr (SCALES_IN_SIGNS) {
-            return odd(raw.words[HIGH + 2 * group + row] >> 28, F == FORMAT_IQ2_XXS ? 0.125f : 0.25f);
+            return odd_multiple(d * (F == FORMAT_IQ2_XXS ? 0.125f : 0.25f), raw.words[HIGH + 2 * group + row] >> 28, 0,
+                                15);
         } else if constexpr (F == FORMAT_IQ3_S) {
-            return odd(bits >> (16 + 4 * group) & 15, 1.f);
+            return odd_multiple(d, raw.words[SCALES + 1], 8 * row + 4 * group, 15);
         } else if constexpr (F == FORMAT_IQ1_S) {
-            return odd(bits >> (24 + 3 * group) & 7, 0.125f);
+            return odd_multiple(d * 0.125f, bits >> 24, 3 * group, 7);
         } else if constexpr (F == FORMAT_IQ1_M) {
-            return odd((bits >> 2 * group & 3) | (block >> (14 + 4 * quarter + group) & 4), 0.125f);
+            return odd_multiple(d * 0.125f, (bits >> 2 * group & 3) | (block >> (14 + 4 * quarter + group) & 4), 0, 7);
         } else {
-            return odd(bits >> 4 * group & 15, 0.125f);
+            return odd_multiple(d * 0.125f, bits, 4 * group, 15);
         }
     }
 

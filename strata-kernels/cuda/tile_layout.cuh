@@ -1,4 +1,4 @@
-// What each format's tiles hold, and the tables of those that have them. `src/pack.rs` writes this layout.
+// What each format's tiles hold. `src/pack.rs` writes this layout.
 #pragma once
 
 #include "ptx.cuh"
@@ -100,34 +100,4 @@ __host__ __device__ constexpr uint32_t level_word(Levels levels, int word, int f
     for (int b = 0; b < 4; ++b)
         bytes |= uint32_t((all[16 * int(levels) + 4 * word + b] * factor + addend) & 255) << 8 * b;
     return bytes;
-}
-
-static __device__ const uint32_t IQ1_VECTORS[2048] = {
-#include "codebooks/iq1.inc"
-};
-static __device__ const uint32_t IQ2_XXS_VECTORS[256] = {
-#include "codebooks/iq2_xxs.inc"
-};
-static __device__ const uint32_t IQ2_XS_VECTORS[512] = {
-#include "codebooks/iq2_xs.inc"
-};
-static __device__ const uint32_t IQ2_S_VECTORS[1024] = {
-#include "codebooks/iq2_s.inc"
-};
-static __device__ const uint16_t IQ3_XXS_VECTORS[256] = {
-#include "codebooks/iq3_xxs.inc"
-};
-static __device__ const uint16_t IQ3_S_VECTORS[512] = {
-#include "codebooks/iq3_s.inc"
-};
-
-/// A vector's places among its format's levels, a nibble each. For vectors of eight, surplus index bits are ignored.
-template <Format F>
-DEVICE uint32_t vector_entry(uint32_t index) {
-    if constexpr (F == FORMAT_IQ2_XXS) return IQ2_XXS_VECTORS[index % 256];
-    if constexpr (F == FORMAT_IQ2_XS) return IQ2_XS_VECTORS[index % 512];
-    if constexpr (F == FORMAT_IQ2_S) return IQ2_S_VECTORS[index % 1024];
-    if constexpr (F == FORMAT_IQ3_XXS) return IQ3_XXS_VECTORS[index];
-    if constexpr (F == FORMAT_IQ3_S) return IQ3_S_VECTORS[index];
-    if constexpr (F == FORMAT_IQ1_S || F == FORMAT_IQ1_M) return IQ1_VECTORS[index % 2048];
 }

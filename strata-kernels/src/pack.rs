@@ -257,8 +257,8 @@ fn code_words(format: Format, span: &Span, quarter: usize) -> [u32; 16] {
     words
 }
 
-/// For each 32 weights, a word whose bit `4 e + v` is the sign of weight `8 v + e`. A format that implies each eighth
-/// sign keeps something else in the top nibble.
+/// For each 32 weights, a word whose bit `4 e + v` is the sign of weight `8 v + e`. Where signs come in even
+/// numbers, the bit says instead whether they are odd up to there. That frees the top nibble for something else.
 #[inline(always)]
 fn sign_words(format: Format, span: &Span, quarter: usize) -> [u32; 2] {
     fn to_nibbles(byte: u8) -> u32 {
@@ -273,9 +273,10 @@ fn sign_words(format: Format, span: &Span, quarter: usize) -> [u32; 2] {
     let mut words = [0; 2];
     for (word, g) in words.iter_mut().zip(2 * quarter..) {
         let signs = (0..4).map(|v| to_nibbles(span.signs[4 * g + v]) << v).sum::<u32>();
+        let parities = [4, 8, 16].into_iter().fold(signs, |bits, distance| bits ^ bits << distance) & 0x0fff_ffff;
         *word = match format {
-            Format::IQ2_XXS | Format::IQ3_XXS => signs & 0x0fff_ffff | u32::from(span.a[g]) << 28,
-            Format::IQ2_XS => signs & 0x0fff_ffff | (join(&span.high[4 * g..][..4], 1) as u32) << 28,
+            Format::IQ2_XXS | Format::IQ3_XXS => parities | u32::from(span.a[g]) << 28,
+            Format::IQ2_XS => parities | (join(&span.high[4 * g..][..4], 1) as u32) << 28,
             _ => signs,
         };
     }

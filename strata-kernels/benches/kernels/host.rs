@@ -20,7 +20,7 @@ const HIDDEN: usize = 640;
 /// Far more than any cache holds.
 const RING_BYTES: usize = 1 << 30;
 /// What one timed step reads of it.
-const STEP_BYTES: usize = 128 << 20;
+const STEP_BYTES: usize = 512 << 20;
 
 /// The types that published files give to experts, and those of their large dense matrices.
 const FORMATS: [Format; 15] = {
@@ -59,30 +59,23 @@ fn checked_expert(rig: &Rig, format: Format, input: &[f32]) -> (ExpertShape, Vec
     (shape, blob)
 }
 
-/// Reads one word of each cache line. Eight streams at once keep more reads in flight than one would.
-fn touch_lines(words: &[u64]) -> u64 {
-    let length = words.len() / 8;
-    let across = |line: usize| (0..8).fold(0, |sum, stream| sum ^ words[stream * length + line]);
-    (0..length).step_by(8).fold(0, |sum, line| sum ^ across(line))
-}
-
 pub fn experts(criterion: &mut Criterion, rig: &Rig) {
     let buffer = Device::cpu(1).unwrap().allocate(RING_BYTES).unwrap();
     // SAFETY: the buffer is in RAM, and nothing else uses it.
     let ring = unsafe { std::slice::from_raw_parts_mut(buffer.pointer::<u8>(), RING_BYTES) };
     let part = |step: usize| step % (RING_BYTES / STEP_BYTES) * STEP_BYTES;
-    ring.par_chunks_mut(1 << 21).for_each(|page| page.fill(1));
-    let read = time(criterion, "host/read", |step| {
-        let words: &[u64] = bytemuck::cast_slice(&ring[part(step)..][..STEP_BYTES]);
-        black_box(words.par_chunks(1 << 16).map(touch_lines).reduce(|| 0, |a, b| a ^ b));
-    });
-    let ram_rate = read.map(|seconds| STEP_BYTES as f64 / seconds);
-    ram_rate.inspect(|rate| println!("=> host/read: {:.1} GB/s, {} threads", rate / 1e9, rayon::current_num_threads()));
+    let threads = rayon::current_num_threads();
+    let ram_rate = Device::cpu(threads).unwrap().peaks().unwrap().bytes;
+    println!("=> host/read: {:.1} GB/s, {threads} threads", ram_rate / 1e9);
 
     let input = rig.random(WIDTH, 1.0);
     for format in FORMATS {
         let mut expert = None;
         for (set, rows) in InstructionSet::available().flat_map(|set| [1, 4, 48].map(|rows| (set, rows))) {
+            // The portable form takes seconds for one row.
+            if set == InstructionSet::PORTABLE && rows > 1 {
+                continue;
+            }
             let name = format!("host/{format}/{set}/{rows}");
             let halves = Vec::from_f32_slice(&input.repeat(rows));
             let seconds = time(criterion, &name, |step| {
@@ -99,9 +92,8 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
                 let each_second = (STEP_BYTES / size) as f64 / seconds;
                 let (rate, operations) =
                     (each_second * size as f64, each_second * (6 * WIDTH * shape.hidden * rows) as f64);
-                let share =
-                    ram_rate.map_or(String::new(), |ram| format!(", {:.0}% of the RAM rate", 100.0 * rate / ram));
-                println!("=> {name}: {:.1} GB/s, {:.2} TOP/s{share}", rate / 1e9, operations / 1e12);
+                let (share, operations) = (100.0 * rate / ram_rate, operations / 1e12);
+                println!("=> {name}: {:.1} GB/s, {operations:.2} TOP/s, {share:.0}% of the RAM rate", rate / 1e9);
             }
         }
     }

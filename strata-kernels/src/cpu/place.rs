@@ -7,8 +7,6 @@ use std::slice;
 use super::experts::route;
 use crate::ops::{ExpertUse, Place};
 
-/// Nanoseconds that a request to the host and its answer take, whatever they hold.
-const HOST_LATENCY: u64 = 8000;
 /// The host computes an expert for this many rows in the time that it takes to read it.
 const ROWS_AT_MEMORY_SPEED: u32 = 4;
 /// Windows after which an expert's runs on the host no longer count.
@@ -77,7 +75,8 @@ fn gpu_share(op: &Place, misses: &[(u32, u32)]) -> usize {
     // Over a slow link the host always wins the one window, and the cache would never learn. So an expert is fetched
     // regardless once the host has spent the time of two fetches on it.
     let overdue = misses.iter().filter(|&&(_, runs)| u64::from(runs) * host_time >= 2 * fetch_time).count();
-    let (mut share, mut host_total) = (misses.len(), HOST_LATENCY);
+    // Asking the host takes about as long as the GPU then needs for a fetched expert, so neither counts.
+    let (mut share, mut host_total) = (misses.len(), 0);
     while share > overdue {
         host_total += host_time * u64::from(misses[share - 1].0.div_ceil(ROWS_AT_MEMORY_SPEED));
         if host_total >= fetch_time * share as u64 {

@@ -444,6 +444,8 @@ pub struct Tiers {
     pub host_outputs: *const Activation,
     #[doc = " Device memory for a copy of `host_outputs`."]
     pub collected: *mut Activation,
+    #[doc = " Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. Only for generated\n rows, and worthwhile up to [`ROW_TILE`] of them: each tile of rows fetches for itself."]
+    pub defers_fetches: u32,
 }
 impl Default for Tiers {
     fn default() -> Self {

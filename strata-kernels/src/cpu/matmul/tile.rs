@@ -186,12 +186,7 @@ impl<'a, const F: u32> Tile<'a, F> {
             IQ1_S => signed(extra, 30 + v / 4, 1),
             IQ1_M => signed(signs, 4 * v + 3, 1),
             IQ2_S | IQ3_S => signs,
-            _ => {
-                let seven = signs.mask(0x0fff_ffff);
-                let mut parity = seven;
-                four!(step => parity = parity.xor(parity.shl(4 << step)); 0 1 2);
-                seven.or(parity.mask(0xf000_0000))
-            }
+            _ => signs.mask(0x0fff_ffff).xor(signs.shl(4)),
         };
         entry.or(signs.shr(v % 4).mask(0x1111_1111).shl(book.sign_bit as usize))
     }

@@ -153,8 +153,10 @@ impl Tiered {
         Place { fetch_time, host_time, tiers: Tiers { collected, ..place.tiers }, ..place }
     }
 
-    fn run(&self, rig: &Rig, cache: Place, kind: RowKind, rows: std::ops::Range<usize>) -> Vec<f32> {
+    fn run(&self, rig: &Rig, mut cache: Place, kind: RowKind, rows: std::ops::Range<usize>) -> Vec<f32> {
         let blobs = cache.tiers.plan.wrapping_byte_add(std::mem::offset_of!(TierPlan, blobs)).cast();
+        // Both ways of fetching, and the deferred one with several tiles of rows too.
+        cache.tiers.defers_fetches = (kind == RowKind::Generated && rows.len() % 2 == 1).into();
         let op = Experts { blobs, tiers: cache.tiers, ..self.case.operation(rig, kind, rows) };
         let Experts { rows, input, logits, active, width, .. } = op;
         rig.run(&[Place { rows, input, logits, active, width, ..cache }.into(), op.into()]);
@@ -170,7 +172,11 @@ fn cuda_gives_the_same_bits_from_every_tier() {
     let _awake = tiered.crew.wake();
     for (slots, times) in [(0, [0, 1]), (1, [1, 0]), (5, [40_000, 10_000])] {
         let cache = tiered.cache(&rig, slots, times);
-        for (kind, rows) in [(RowKind::Generated, 0..1), (RowKind::Generated, 1..20), (RowKind::Prompt, 0..150)] {
+        for (kind, rows) in [0..1, 1..20, 20..24, 24..31]
+            .map(|rows| (RowKind::Generated, rows))
+            .into_iter()
+            .chain([(RowKind::Prompt, 0..150)])
+        {
             let what = format!("{slots} slots, times {times:?}, {kind:?} rows {rows:?}");
             assert_same(&tiered.run(&rig, cache, kind, rows.clone()), &tiered.case.run(&rig, kind, rows), &what);
         }

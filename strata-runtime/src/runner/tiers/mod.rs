@@ -160,6 +160,7 @@ impl Cache {
         if op.rows > MAX_HOST_ROWS || place.host_time == 0 {
             (place.host_time, place.tiers) = (0, Tiers { plan: place.tiers.plan, ..Tiers::default() });
         }
+        place.tiers.defers_fetches = (op.kind == ops::RowKind::Generated && op.rows <= ops::ROW_TILE).into();
         (op.blobs, op.tiers) = (self.plan.range(offset_of!(TierPlan, blobs), 0), place.tiers);
         let overflow_count = (overflow_bytes / place.blob_bytes as usize) as u32;
         Some(Place { rows: op.rows, input: op.input, logits: op.logits, overflow, overflow_count, ..place })
