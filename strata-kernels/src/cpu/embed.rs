@@ -2,9 +2,7 @@
 
 use std::slice;
 
-use rayon::prelude::*;
-
-use super::norm::TASK_VALUES;
+use super::team;
 use crate::ops::Embed;
 use crate::pack::{packed_bytes, unpack_row};
 
@@ -26,7 +24,7 @@ pub(crate) unsafe fn run(op: &Embed) {
         let table = slice::from_raw_parts(op.table.data, packed_bytes(format, width, op.table.outputs as usize));
         (table, slice::from_raw_parts_mut(op.streams, count * wide), (0..count).map(source).collect::<Vec<_>>())
     };
-    streams.par_chunks_mut(wide).zip(sources).with_min_len(TASK_VALUES.div_ceil(wide)).for_each(|(streams, source)| {
+    team::for_each_of(streams.chunks_mut(wide).zip(sources), |(streams, source)| {
         let (first, others) = streams.split_at_mut(width);
         match source {
             Source::Token(token) => unpack_row(format, table, token as usize, first),

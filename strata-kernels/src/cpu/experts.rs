@@ -13,8 +13,9 @@ use super::team;
 use super::vector::vectorised;
 use crate::ops::Experts;
 
-/// From this many rows on, experts are many and each is left to one thread, whose cache then holds its values.
+/// With this many rows, and experts for each thread, an expert is left to one thread, whose cache then holds its values.
 const MANY_ROWS: usize = 32;
+const MANY_EXPERTS: usize = 3;
 /// The values of a row that one task sums over its experts.
 const SPAN: usize = 256;
 
@@ -70,7 +71,7 @@ pub(crate) unsafe fn run(op: &Experts) {
         Input::gather(formats, groups[group].len(), width, |pair| &input[groups[group][pair].1 / active * width..])
     };
     // The outputs of each group, and then of the shared expert.
-    let outputs = if rows < MANY_ROWS {
+    let outputs = if rows < MANY_ROWS || groups.len() < MANY_EXPERTS * rayon::current_num_threads() {
         let gathered = team::map(if rows > 1 { groups.len() } else { 0 }, gather);
         let inputs = gathered.iter().chain(std::iter::repeat(&all_rows));
         feed_forward(&routed.into_iter().chain([shared]).zip(inputs).collect::<Vec<_>>())
@@ -105,9 +106,11 @@ fn feed_forward(experts: &[([Weights; 3], &Input)]) -> Vec<Vec<f32>> {
     let factors: Vec<_> = experts.iter().flat_map(|&([gate, up, _], input)| [(gate, input), (up, input)]).collect();
     let products = multiply_each(InstructionSet::best(), &factors);
     let hidden = team::map(experts.len(), |expert| {
-        let ([gate, _, down], mut hidden) = (experts[expert].0, vec![0.0; products[2 * expert].len()]);
-        gate_values(&products[2 * expert], &products[2 * expert + 1], &mut hidden);
-        Input::new([down.format], &hidden, gate.outputs)
+        let ([gate, _, down], gates, ups) = (experts[expert].0, &products[2 * expert], &products[2 * expert + 1]);
+        Input::from_fn([down.format], gates.len() / gate.outputs, gate.outputs, |row, first, hidden| {
+            let at = row * gate.outputs + first;
+            gate_values(&gates[at..], &ups[at..], hidden);
+        })
     });
     let factors: Vec<_> = experts.iter().zip(&hidden).map(|(&([.., down], _), hidden)| (down, hidden)).collect();
     multiply_each(InstructionSet::best(), &factors)

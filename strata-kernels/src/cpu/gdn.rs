@@ -49,7 +49,7 @@ unsafe impl Sync for Run<'_> {}
 pub(crate) unsafe fn run(op: &Gdn) {
     // SAFETY: the caller vouches for the operation's pointers.
     let runs: Vec<_> = unsafe { op.window.runs() }.map(|(place, rows)| Run { op, rows, place }).collect();
-    team::for_each(runs.len(), |run| {
+    team::for_each_outer(runs.len(), |run| {
         let run = &runs[run];
         team::for_each(run.op.value_heads as usize, |head| {
             vectorised(

@@ -3,9 +3,8 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 use std::slice;
 
-use rayon::prelude::*;
-
 use super::math::{exp, sigmoid};
+use super::team;
 use super::vector::vectorised;
 use crate::ops::Gelu;
 
@@ -18,7 +17,7 @@ pub(crate) unsafe fn run(op: &Gelu) {
             slice::from_raw_parts(op.bias, width),
         )
     };
-    values.par_chunks_mut(width).for_each(|row| {
+    team::for_each_of(values.chunks_mut(width), |row| {
         vectorised(
             #[inline(always)]
             || {

@@ -2,8 +2,7 @@
 
 use std::slice;
 
-use rayon::prelude::*;
-
+use super::team;
 use super::vector::{inverse_rms, vectorised};
 use crate::ops::LayerNorm;
 
@@ -16,7 +15,7 @@ pub(crate) unsafe fn run(op: &LayerNorm) {
             [op.stream_bias, op.weight, op.bias].map(|vector| slice::from_raw_parts(vector, width)),
         )
     };
-    stream.par_chunks_mut(width).zip(output.par_chunks_mut(width)).for_each(|(stream, output)| {
+    team::for_each_of(stream.chunks_mut(width).zip(output.chunks_mut(width)), |(stream, output)| {
         stream.iter_mut().zip(stream_bias).for_each(|(value, bias)| *value += bias);
         let mean = stream.iter().sum::<f32>() / width as f32;
         output.iter_mut().zip(&*stream).for_each(|(output, value)| *output = value - mean);

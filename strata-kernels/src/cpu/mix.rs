@@ -2,12 +2,10 @@
 
 use std::slice;
 
-use rayon::prelude::*;
-
 use super::math::{sigmoid, silu};
 use super::matmul::{Input, InstructionSet, Scatter, Weights, for_each_piece, multiply_each};
-use super::norm::{TASK_VALUES, normalise_row};
-use super::vector::vectorised;
+use super::team;
+use super::vector::{inverse_rms, vectorised};
 use crate::ops::{self, Mix, RowKind};
 
 const STREAMS: usize = ops::STREAMS as usize;
@@ -25,9 +23,29 @@ pub(crate) unsafe fn run(op: &Mix) {
         (slice::from_raw_parts(op.streams, rows * all), slice::from_raw_parts(op.norm, all), output, matrices)
     };
 
-    let normalised = normalise(streams, norm, op.epsilon);
+    let epsilon = op.epsilon;
+    let scales = team::map(rows * STREAMS, |at| {
+        vectorised(
+            #[inline(always)]
+            || inverse_rms(&streams[at * width..][..width], epsilon),
+        )
+    });
+    let normalised = Normalised { streams, scales: &scales, norm };
     let formats = [down, inject].into_iter().filter(|matrix| matrix.outputs > 0).map(|matrix| matrix.format);
-    let input = Input::new(formats, &normalised, all);
+    let input = Input::from_fn(
+        formats,
+        rows,
+        all,
+        #[inline(always)]
+        |row, first, values| {
+            // A tile may span streams, but eight values do not.
+            let mut stream = first / width;
+            for (values, at) in values.as_chunks_mut::<8>().0.iter_mut().zip((first..).step_by(8)) {
+                stream += usize::from(at == (stream + 1) * width);
+                *values = normalised.values(row, stream, at);
+            }
+        },
+    );
     let segments = if op.kind == RowKind::Generated { SEGMENTS } else { 1 };
     let factors: Vec<_> =
         [down, inject].iter().flat_map(|matrix| matrix.segments(segments)).map(|part| (part, &input)).collect();
@@ -59,7 +77,7 @@ pub(crate) unsafe fn run(op: &Mix) {
             let first = piece.output / STREAMS;
             let mut sums = [0.0; 16 / STREAMS];
             for stream in 0..STREAMS {
-                let values = &normalised[piece.row * all + stream * width + first..][..sums.len()];
+                let values = normalised.values::<{ 16 / STREAMS }>(piece.row, stream, stream * width + first);
                 for (place, sum) in sums.iter_mut().enumerate() {
                     *sum = gates[STREAMS * place + stream].mul_add(values[place], *sum);
                 }
@@ -71,19 +89,25 @@ pub(crate) unsafe fn run(op: &Mix) {
     );
 }
 
+/// The RMS norm of each stream, with its own part of `norm`. Making a value twice costs less than storing it.
+struct Normalised<'a> {
+    streams: &'a [f32],
+    scales: &'a [f32],
+    norm: &'a [f32],
+}
+
+impl Normalised<'_> {
+    /// Values of one stream, from place `at` of the whole row on.
+    #[inline(always)]
+    fn values<const N: usize>(&self, row: usize, stream: usize, at: usize) -> [f32; N] {
+        let (values, norm) = (&self.streams[row * self.norm.len() + at..][..N], &self.norm[at..][..N]);
+        let scale = self.scales[row * STREAMS + stream];
+        std::array::from_fn(|place| values[place] * scale * norm[place])
+    }
+}
+
 fn add_up(mut terms: impl Iterator<Item = Vec<f32>>) -> Vec<f32> {
     let mut sums = terms.next().unwrap_or_default();
     terms.for_each(|term| sums.iter_mut().zip(term).for_each(|(sum, value)| *sum += value));
     sums
-}
-
-/// The RMS norm of each stream, with its own part of `norm`.
-fn normalise(streams: &[f32], norm: &[f32], epsilon: f32) -> Vec<f32> {
-    let width = norm.len() / STREAMS;
-    let mut normalised = vec![0.0; streams.len()];
-    let pairs = normalised.par_chunks_mut(width).zip(streams.par_chunks(width)).enumerate();
-    pairs.with_min_len(TASK_VALUES.div_ceil(width)).for_each(|(stream, (output, input))| {
-        normalise_row(input, &norm[stream % STREAMS * width..], epsilon, output);
-    });
-    normalised
 }

@@ -2,13 +2,9 @@
 
 use std::slice;
 
-use rayon::prelude::*;
-
+use super::team;
 use super::vector::{inverse_rms, vectorised};
 use crate::ops::Norm;
-
-/// Fewer values than this are not worth handing to another thread.
-pub(super) const TASK_VALUES: usize = 1 << 15;
 
 pub(crate) unsafe fn run(op: &Norm) {
     let (width, count) = (op.width as usize, op.rows as usize * op.width as usize);
@@ -18,16 +14,16 @@ pub(crate) unsafe fn run(op: &Norm) {
         (slice::from_raw_parts(op.input, count), slice::from_raw_parts(op.weight, width), output)
     };
     let epsilon = op.epsilon;
-    let rows = output.par_chunks_mut(width).zip(input.par_chunks(width));
-    rows.with_min_len(TASK_VALUES.div_ceil(width))
-        .for_each(|(output, input)| normalise_row(input, weight, epsilon, output));
+    team::for_each_of(output.chunks_mut(width).zip(input.chunks(width)), |(output, input)| {
+        normalise_row(input, weight, epsilon, output)
+    });
     if !op.floats.is_null() {
         // SAFETY: as above. The input, which this may overwrite, is not used again.
         unsafe { slice::from_raw_parts_mut(op.floats, count) }.copy_from_slice(output);
     }
 }
 
-pub(super) fn normalise_row(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]) {
+fn normalise_row(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]) {
     vectorised(
         #[inline(always)]
         || {

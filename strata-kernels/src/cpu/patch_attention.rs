@@ -5,9 +5,8 @@
 
 use std::slice;
 
-use rayon::prelude::*;
-
 use super::math::exp;
+use super::team;
 use super::vector::{SPAN, add_weighted, rotate, vectorised};
 use crate::ops::PatchAttention;
 
@@ -31,23 +30,22 @@ pub(crate) unsafe fn run(op: &PatchAttention) {
             move |at: usize, pair: usize| (at as f32 * rope_base.powf(-(pair as f32) / quarter as f32)).sin_cos();
         grid.place(patch).into_iter().flat_map(move |at| (0..quarter).map(move |pair| turn(at, pair)))
     };
-    let turns: Vec<_> = (0..count).into_par_iter().flat_map_iter(angles).collect();
+    let turns = team::map(count, |patch| angles(patch).collect::<Vec<_>>());
     // Queries, keys or values of one patch and head.
     let read = |part: usize, head: usize, patch: usize| {
         let start = (part * heads + head) * width;
         let values = qkv[patch * bias.len() + start..][..width].iter().zip(&bias[start..]);
         let mut values: Vec<_> = values.map(|(value, bias)| value + bias).collect();
         if part < 2 {
-            rotate(&mut values, &turns[patch * width / 2..][..width / 2]);
+            rotate(&mut values, &turns[patch]);
         }
         values
     };
 
     for head in 0..heads {
-        let [keys, values] =
-            [1, 2].map(|part| (0..count).into_par_iter().map(|patch| read(part, head, patch)).collect::<Vec<_>>());
-        let values: Vec<_> = values.par_chunks(PIECE).map(|piece| transpose::<PIECE>(piece, width)).collect();
-        output.par_chunks_mut(SPAN * heads * width).enumerate().for_each(|(span, output)| {
+        let [keys, values] = [1, 2].map(|part| team::map(count, |patch| read(part, head, patch)));
+        let values = team::map(count.div_ceil(PIECE), |piece| transpose::<PIECE>(&values[piece * PIECE..], width));
+        team::for_each_of(output.chunks_mut(SPAN * heads * width).enumerate(), |(span, output)| {
             let queries: Vec<_> = (span * SPAN..count).take(SPAN).map(|patch| read(0, head, patch)).collect();
             let queries = transpose::<SPAN>(&queries, width);
             let results = vectorised(

@@ -2,8 +2,7 @@
 
 use std::slice;
 
-use rayon::prelude::*;
-
+use super::team;
 use crate::ops::{PatchGrid, Patches};
 
 impl PatchGrid {
@@ -38,8 +37,8 @@ pub(crate) unsafe fn run(op: &Patches) {
         let past = (scaled % steps) as f32 / steps as f32;
         [(scaled / steps, 1.0 - past), (scaled.div_ceil(steps), past)]
     };
-    let patches = output.par_chunks_mut(patch_values).zip(stream.par_chunks_mut(width));
-    patches.enumerate().for_each(|(patch, (output, stream))| {
+    let patches = output.chunks_mut(patch_values).zip(stream.chunks_mut(width));
+    team::for_each_of(patches.enumerate(), |(patch, (output, stream))| {
         let [row, column] = grid.place(patch);
         for (at, output) in output.iter_mut().enumerate() {
             let (colour, y, x) = (at / (side * side), row * side + at / side % side, column * side + at % side);

@@ -5,9 +5,8 @@
 
 use std::slice;
 
-use rayon::prelude::*;
-
 use super::math::{sigmoid, silu};
+use super::team;
 use super::vector::{dot, inverse_rms, vectorised};
 use crate::ops::{CONV_TAPS, Ple, STREAMS};
 
@@ -42,16 +41,16 @@ pub(crate) unsafe fn run(op: &Ple) {
         };
         let (start, value) = (rows[0].index as usize, |row: usize| &values[row * width..][..width]);
 
-        let factors = streams.par_chunks(width).zip(keys.par_chunks(width)).enumerate().map(|(at, (stream, key))| {
+        let factors = team::map(rows.len() * COUNT, |at| {
+            let (stream, key) = (&streams[at * width..][..width], &keys[at * width..][..width]);
             let norms = [key_norm, query_norm].map(|norm| &norm[at % COUNT * width..][..width]);
             vectorised(
                 #[inline(always)]
                 || weigh(stream, key, value(at / COUNT), norms, epsilon),
             )
         });
-        let factors: Vec<_> = factors.collect();
 
-        streams.par_chunks_mut(width).enumerate().for_each(|(at, stream)| {
+        team::for_each_of(streams.chunks_mut(width).enumerate(), |(at, stream)| {
             let (row, which) = (at / COUNT, at % COUNT);
             let taps = std::array::from_fn(|tap| match (start + row).checked_sub((TAPS - 1 - tap) * dilation) {
                 None => (value(row), 0.0),

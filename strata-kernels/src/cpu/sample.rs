@@ -26,7 +26,7 @@ unsafe impl Sync for Rows<'_> {}
 pub(crate) unsafe fn run(op: &Sample) {
     let rows = Rows(op);
     // SAFETY: the caller vouches for the operation's pointers.
-    team::for_each(op.rows as usize, |row| unsafe { rows.sample(row) });
+    team::for_each_outer(op.rows as usize, |row| unsafe { rows.sample(row) });
 }
 
 impl Rows<'_> {

@@ -1,11 +1,12 @@
 //! The gated activation of a dense feed-forward block.
 
-use rayon::prelude::*;
-
 use super::math::silu;
-use super::norm::TASK_VALUES;
+use super::team;
 use super::vector::vectorised;
 use crate::ops::Swiglu;
+
+/// Fewer values than this are not worth handing to another thread.
+const TASK_VALUES: usize = 2048;
 
 pub(crate) unsafe fn run(op: &Swiglu) {
     // SAFETY: the caller vouches for the operation's pointers, and the CPU's activations are f32.
@@ -13,8 +14,9 @@ pub(crate) unsafe fn run(op: &Swiglu) {
         let input = |values: *const _| std::slice::from_raw_parts(values as *const f32, op.count);
         (input(op.gate), input(op.up), std::slice::from_raw_parts_mut(op.output.cast::<f32>(), op.count))
     };
-    let tasks = (output.par_chunks_mut(TASK_VALUES), gate.par_chunks(TASK_VALUES), up.par_chunks(TASK_VALUES));
-    tasks.into_par_iter().for_each(|(output, gate, up)| gate_values(gate, up, output));
+    team::for_each_of(output.chunks_mut(TASK_VALUES).zip((0..).step_by(TASK_VALUES)), |(output, first)| {
+        gate_values(&gate[first..], &up[first..], output)
+    });
 }
 
 pub(super) fn gate_values(gate: &[f32], up: &[f32], output: &mut [f32]) {

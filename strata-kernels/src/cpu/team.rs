@@ -1,9 +1,8 @@
 //! Parallel loops for operations that last microseconds.
 //!
 //! Waking a pool's threads, and splitting a loop among them by work stealing, each take longer than a small product.
-//! So while a list of operations runs, one thread leads and the others poll: for a range of the leader's loop, which
-//! is handed to all at once, and for rayon's jobs. A loop within a task stays on its thread if the outer loop has
-//! tasks enough for all. Loops that start anywhere else go to rayon.
+//! So while a list of operations runs, one thread leads and the others poll for a range of the leader's loop, which is
+//! handed to all at once. A loop within a task stays on its thread, and one that starts outside a team goes to rayon.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -14,9 +13,6 @@ use std::{hint, thread};
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
-
-/// With this many tasks for each thread, a loop evens out without splitting them further.
-const CROWD: u64 = 4;
 
 type Body<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -37,32 +33,36 @@ struct Team {
     is_dismissed: Apart<AtomicBool>,
 }
 
+/// What a thread is to a team.
+enum Role {
+    Outsider,
+    /// It leads this one, and is in no loop.
+    Leader(Arc<Team>),
+    Worker,
+}
+
 thread_local! {
-    /// The team that this thread leads, while it is in no loop.
-    static IDLE_TEAM: Cell<Option<Arc<Team>>> = const { Cell::new(None) };
-    /// Whether this thread is in a task of a loop that keeps the whole team busy.
-    static IS_CROWDED: Cell<bool> = const { Cell::new(false) };
+    static ROLE: Cell<Role> = const { Cell::new(Role::Outsider) };
 }
 
 /// Runs `work` on one thread of the pool, with the others as its team.
 pub(crate) fn lead<R: Send>(pool: &ThreadPool, work: impl Fn() -> R + Sync) -> R {
     let ranges = (0..pool.current_num_threads()).map(|_| Apart::default()).collect();
     let team = Arc::new(Team { ranges, ..Team::default() });
-    let results = pool.broadcast(|context| {
-        // A thread that had not arrived could take one of the work's rayon jobs, and arrive while waiting within it.
-        // Its polling would then never end. So the last to arrive leads.
-        let member = team.arrived.fetch_add(1, Ordering::AcqRel);
-        if member + 1 < context.num_threads() {
-            team.follow(member);
-            return None;
+    let results = pool.broadcast(|_| {
+        // The first to wake leads, and takes the tasks of those that are late.
+        let member = team.arrived.fetch_add(1, Ordering::Relaxed);
+        let outer = ROLE.replace(if member == 0 { Role::Leader(team.clone()) } else { Role::Worker });
+        let result = (member == 0).then(|| catch_unwind(AssertUnwindSafe(&work)));
+        match result {
+            Some(_) => team.is_dismissed.0.store(true, Ordering::Release),
+            None => team.follow(member),
         }
-        let outer = IDLE_TEAM.replace(Some(team.clone()));
-        let result = catch_unwind(AssertUnwindSafe(&work));
-        IDLE_TEAM.set(outer);
-        team.is_dismissed.0.store(true, Ordering::Release);
-        Some(result.unwrap_or_else(|panic| resume_unwind(panic)))
+        ROLE.set(outer);
+        result
     });
-    results.into_iter().flatten().next().expect("one thread arrives last")
+    let result = results.into_iter().flatten().next().expect("one thread arrives first");
+    result.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// Calls `body` with each of `0..count`, in parallel. Neighbouring tasks tend to run in order on one thread.
@@ -79,23 +79,42 @@ pub(crate) fn map<R: Send + Sync>(count: usize, body: impl Fn(usize) -> R + Sync
     results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
+/// As [`for_each`], with a task for each item.
+pub(crate) fn for_each_of<T: Send>(items: impl Iterator<Item = T>, body: impl Fn(T) + Sync) {
+    let items: Vec<_> = items.map(|item| Mutex::new(Some(item))).collect();
+    for_each(items.len(), |task| {
+        let item = items[task].lock().unwrap_or_else(PoisonError::into_inner).take();
+        item.into_iter().for_each(&body);
+    });
+}
+
+/// As [`for_each`], for tasks that have loops of their own. If the tasks are few, those loops are shared out instead.
+pub(crate) fn for_each_outer(count: usize, body: impl Fn(usize) + Sync) {
+    if count < rayon::current_num_threads() { (0..count).for_each(body) } else { for_each(count, body) }
+}
+
 fn run_loop(count: usize, body: Body) {
-    if count <= 1 || IS_CROWDED.get() {
+    if count <= 1 {
         // The team stays free for a loop within.
         return (0..count).for_each(body);
     }
-    let Some(team) = IDLE_TEAM.take() else { return (0..count).into_par_iter().for_each(body) };
+    let role = ROLE.replace(Role::Worker);
+    let Role::Leader(team) = &role else {
+        let is_worker = matches!(role, Role::Worker);
+        ROLE.set(role);
+        return if is_worker { (0..count).for_each(body) } else { (0..count).into_par_iter().for_each(body) };
+    };
     team.share(count, body);
     let panic = team.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
-    IDLE_TEAM.set(Some(team));
+    ROLE.set(role);
     if let Some(panic) = panic {
         resume_unwind(panic);
     }
 }
 
-/// Spins until `is_ready`, and meanwhile takes rayon's jobs and lets other threads have the core.
+/// Spins until `is_ready`, and now and then lets another thread have the core.
 fn poll(is_ready: impl Fn() -> bool) {
-    const SPINS: usize = 64;
+    const SPINS: usize = 256;
     loop {
         for _ in 0..SPINS {
             if is_ready() {
@@ -103,7 +122,6 @@ fn poll(is_ready: impl Fn() -> bool) {
             }
             hint::spin_loop();
         }
-        while rayon::yield_now() == Some(rayon::Yield::Executed) {}
         thread::yield_now();
     }
 }
@@ -113,18 +131,13 @@ impl Team {
 
     fn share(&self, count: usize, body: Body) {
         let (tasks, members) = (u64::from(u32::try_from(count).expect("a loop's length")), self.ranges.len() as u64);
-        let is_crowded = tasks >= CROWD * members;
-        let body: Body = &|task| {
-            IS_CROWDED.set(is_crowded);
-            body(task);
-        };
         self.body.0.store((&raw const body).cast_mut().cast(), Ordering::Relaxed);
         self.done.0.store(0, Ordering::Relaxed);
         for (range, member) in self.ranges.iter().zip(0..) {
             let (first, end) = (tasks * member / members, tasks * (member + 1) / members);
             range.0.store(first + (end - first) * Self::ONE_TASK, Ordering::Release);
         }
-        self.work(self.ranges.len() - 1);
+        self.work(0);
         poll(|| self.done.0.load(Ordering::Acquire) == count);
     }
 
@@ -148,7 +161,6 @@ impl Team {
                 if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(task as usize))) {
                     *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
                 }
-                IS_CROWDED.set(false);
                 done += 1;
             }
             if done > 0 {

@@ -2,14 +2,13 @@
 
 use std::slice;
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-use rayon::prelude::*;
-
 use super::Layer;
 use super::head::{Rotation, store};
+use crate::cpu::team;
 use crate::cpu::vector::{dot, vectorised};
 use crate::ops::{BLOCK_TOKENS, INDEXER_WIDTH, PAGE_TOKENS, RECENT_KEYS, RecentKey, Row};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 const WIDTH: usize = INDEXER_WIDTH as usize;
 const PAGE_BLOCKS: usize = (PAGE_TOKENS / BLOCK_TOKENS) as usize;
@@ -83,7 +82,7 @@ impl Layer<'_> {
             .map(|head| self.prepare(self.input(indexer.query, head, WIDTH), indexer.query_norm, rotation))
             .collect();
         let mut ranks = vec![0; blocks as usize];
-        ranks.par_chunks_mut(PAGE_BLOCKS).enumerate().with_min_len(4).for_each(|(page, ranks)| {
+        team::for_each_of(ranks.chunks_mut(PAGE_BLOCKS).enumerate(), |(page, ranks)| {
             vectorised(
                 #[inline(always)]
                 || self.rank_blocks(&self.rows[at], &queries, page * PAGE_BLOCKS, ranks),

@@ -11,8 +11,6 @@ mod softmax;
 use std::ops::Range;
 use std::slice;
 
-use rayon::prelude::*;
-
 use super::math::sigmoid;
 use super::matmul::floats::Vector;
 use super::matmul::{InstructionSet, Scatter};
@@ -42,7 +40,7 @@ pub(crate) unsafe fn run(op: &Attention) {
     // SAFETY: passed on from the caller.
     let rows = unsafe { slice::from_raw_parts(op.window.rows, op.window.count as usize) };
     let layer = Layer { op, rows, width: op.head_width as usize };
-    (0..rows.len()).into_par_iter().with_min_len(8).for_each(|row| layer.append(row));
+    team::for_each(rows.len(), |row| layer.append(row));
     if op.output.is_null() {
         return;
     }
@@ -50,7 +48,7 @@ pub(crate) unsafe fn run(op: &Attention) {
     // SAFETY: as above, and no input overlaps the output.
     let output = unsafe { Scatter::from_raw(op.output.cast(), rows.len() * row_values) };
     let bundles: Vec<_> = layer.bundles().collect();
-    team::for_each(bundles.len(), |bundle| {
+    team::for_each_outer(bundles.len(), |bundle| {
         let rows = bundles[bundle].clone();
         // SAFETY: bundles do not overlap.
         layer.attend(rows.clone(), unsafe { output.range(rows.start * row_values, rows.len() * row_values) });

@@ -5,10 +5,13 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::lanes::{Kernel, Lanes};
-use super::sheaf::Sheaf;
-use super::tile::float_tile;
+use super::sheaf::{SHEAF_STRIPS, Sheaf};
+use super::tile::{float_piece, float_tile};
 use crate::Format;
 use crate::pack::{Layout, ROWS, WIDTH};
+
+/// Up to this many rows, weights go from their decoding straight into the sums, and not through memory.
+const FEW_ROWS: usize = 4;
 
 /// One value for each lane.
 #[derive(Clone, Copy, Default)]
@@ -34,11 +37,48 @@ impl Kernel for FloatProduct<'_> {
     fn run<V: Lanes>(self) {
         let tile_bytes = Layout::of(self.format).tile_bytes();
         let (rows, lead) = (self.sums.len() / self.sheaf.strips().len(), self.sheaf.lead(tile_bytes));
+        match self.format {
+            _ if rows > FEW_ROWS => {}
+            Format::F32 => return self.run_few::<V, { Format::F32 as u32 }, 8>(rows, lead),
+            Format::F16 => return self.run_few::<V, { Format::F16 as u32 }, 16>(rows, lead),
+            _ => return self.run_few::<V, { Format::BF16 as u32 }, 16>(rows, lead),
+        }
         let mut weights = [Vector::default(); WIDTH];
         for place in self.tiles {
             for (strip, sums) in self.sheaf.strips().iter().zip(self.sums.chunks_mut(rows)) {
                 float_tile::<V>(self.format, &strip[place * tile_bytes..][..tile_bytes], lead, &mut weights);
                 add_products::<V, false>(&weights, &self.panel[place * rows..][..rows], sums);
+            }
+        }
+    }
+}
+
+impl FloatProduct<'_> {
+    /// Gives the bits of [`add_products`], piece by piece of `INPUTS` inputs. Each sum is a chain of dependent steps,
+    /// so the strips take turns.
+    #[inline(always)]
+    fn run_few<V: Lanes, const F: u32, const INPUTS: usize>(self, rows: usize, lead: usize) {
+        let mut totals = [[V::splat(0); FEW_ROWS]; SHEAF_STRIPS];
+        for tile in self.tiles {
+            let blocks = &self.panel[tile * rows..][..rows];
+            for place in 0..WIDTH / INPUTS {
+                for (strip, totals) in self.sheaf.strips().iter().zip(&mut totals) {
+                    let piece = &strip.as_chunks().0[tile * (WIDTH / INPUTS) + place];
+                    let mut weights = [Vector::default(); INPUTS];
+                    V::prefetch_beyond(piece, lead);
+                    float_piece::<V, F>(piece, &mut weights);
+                    for (block, total) in blocks.iter().zip(totals) {
+                        for (weight, &value) in weights.iter().zip(&block.0.as_chunks::<INPUTS>().0[place]) {
+                            *total = V::from_floats(&weight.0).float_mul_add(V::float(value), *total);
+                        }
+                    }
+                }
+            }
+            for (sums, totals) in self.sums.chunks_mut(rows).zip(&mut totals) {
+                for (sum, total) in sums.iter_mut().zip(totals) {
+                    sum.0 = total.float_mul_add(V::float(1.0), V::from_floats(&sum.0)).to_floats();
+                    *total = V::splat(0);
+                }
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Rows of activations in the form that the kernels read: 8-bit blocks for quantised weights, floats for the others.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::floats::FloatBlock;
@@ -10,6 +12,10 @@ use crate::pack::WIDTH;
 
 /// Rows that share one decoding of each tile. Their sums and one tile of their blocks stay in the first-level cache.
 pub(super) const PANEL_ROWS: usize = 48;
+
+/// The fewest blocks that are worth handing to another thread, and about the most tasks that are made of many.
+const TASK_BLOCKS: usize = 16;
+const MOST_TASKS: usize = 256;
 
 /// 64 activations as 8-bit codes with one scale: the same bits that the GPU makes of them.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -64,12 +70,12 @@ impl Block {
     }
 }
 
-/// Panels of up to [`PANEL_ROWS`] rows. Each holds, tile by tile, a block for each of its rows.
+/// Panels of up to [`PANEL_ROWS`] rows, one after another. Each holds, tile by tile, a block for each of its rows.
 pub(crate) struct Input {
     pub(super) rows: usize,
     pub(super) tiles: usize,
-    pub(super) blocks: Vec<Vec<Block>>,
-    pub(super) floats: Vec<Vec<FloatBlock>>,
+    pub(super) blocks: Vec<Block>,
+    pub(super) floats: Vec<FloatBlock>,
 }
 
 impl Input {
@@ -85,18 +91,38 @@ impl Input {
         width: usize,
         row: impl Fn(usize) -> &'a [f32] + Sync,
     ) -> Input {
+        Input::from_fn(
+            formats,
+            rows,
+            width,
+            #[inline(always)]
+            |place, first, values| values.copy_from_slice(&row(place)[first..][..values.len()]),
+        )
+    }
+
+    /// The same for values that are made on the way. `fill` is given a row, an input, and room for some from it on.
+    pub(crate) fn from_fn(
+        formats: impl IntoIterator<Item = Format>,
+        rows: usize,
+        width: usize,
+        fill: impl Fn(usize, usize, &mut [f32]) + Sync,
+    ) -> Input {
         let mut input = Input { rows, tiles: width.div_ceil(WIDTH), blocks: Vec::new(), floats: Vec::new() };
-        let padded = |place: usize, tile: usize| {
-            let rest = &row(place)[tile * WIDTH..width];
-            rest.first_chunk()
-                .copied()
-                .unwrap_or_else(|| std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0.0)))
-        };
         for format in formats {
             if format.is_float() && input.floats.is_empty() {
-                input.floats = input.panels(|row, tile| FloatBlock(padded(row, tile)));
+                input.floats = input.panels(
+                    width,
+                    &fill,
+                    #[inline(always)]
+                    |values| FloatBlock(*values),
+                );
             } else if !format.is_float() && input.blocks.is_empty() {
-                input.blocks = input.panels(|row, tile| quantise(&padded(row, tile)));
+                input.blocks = input.panels(
+                    width,
+                    &fill,
+                    #[inline(always)]
+                    |values| Block::quantise(values),
+                );
             }
         }
         input
@@ -106,19 +132,44 @@ impl Input {
         self.rows.div_ceil(PANEL_ROWS)
     }
 
-    fn panels<B: Send + Sync>(&self, block: impl Fn(usize, usize) -> B + Sync) -> Vec<Vec<B>> {
-        team::map(self.panel_count(), |panel| {
-            let rows = panel * PANEL_ROWS..self.rows.min((panel + 1) * PANEL_ROWS);
-            let mut blocks = Vec::with_capacity(self.tiles * rows.len());
-            (0..self.tiles).for_each(|tile| blocks.extend(rows.clone().map(|row| block(row, tile))));
-            blocks
-        })
+    pub(super) fn panel_rows(&self, panel: usize) -> usize {
+        PANEL_ROWS.min(self.rows - panel * PANEL_ROWS)
     }
-}
 
-fn quantise(values: &[f32; WIDTH]) -> Block {
-    vectorised(
-        #[inline(always)]
-        || Block::quantise(values),
-    )
+    /// Where a panel's blocks are.
+    pub(super) fn panel(&self, panel: usize) -> Range<usize> {
+        let first = panel * PANEL_ROWS * self.tiles;
+        first..first + self.panel_rows(panel) * self.tiles
+    }
+
+    fn panels<B: Copy + Send>(
+        &self,
+        width: usize,
+        fill: impl Fn(usize, usize, &mut [f32]) + Sync,
+        block: impl Fn(&[f32; WIDTH]) -> B + Sync,
+    ) -> Vec<B> {
+        let (count, tiles) = (self.rows * self.tiles, self.tiles);
+        let (mut blocks, step) = (Vec::with_capacity(count), TASK_BLOCKS.max(count / MOST_TASKS));
+        team::for_each_of(blocks.spare_capacity_mut()[..count].chunks_mut(step).enumerate(), |(task, blocks)| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (slot, place) in blocks.iter_mut().zip(task * step..) {
+                        let (panel, place) = (place / (PANEL_ROWS * tiles), place % (PANEL_ROWS * tiles));
+                        let (rows, mut values) = (self.panel_rows(panel), [0.0; WIDTH]);
+                        let (row, first) = (panel * PANEL_ROWS + place % rows, place / rows * WIDTH);
+                        // A whole tile has a constant size, which needs no call.
+                        match width - first {
+                            WIDTH.. => fill(row, first, &mut values),
+                            rest => fill(row, first, &mut values[..rest]),
+                        }
+                        slot.write(block(&values));
+                    }
+                },
+            );
+        });
+        // SAFETY: the tasks have written that many.
+        unsafe { blocks.set_len(count) };
+        blocks
+    }
 }

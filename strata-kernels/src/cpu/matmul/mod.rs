@@ -25,6 +25,8 @@ mod tile;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::cell::Cell;
+
 use rayon::prelude::*;
 
 pub use crew::{Awake, Crew, HostLayer};
@@ -47,6 +49,11 @@ use sheaf::{SHEAF_STRIPS, Sheaf};
 const TASK_BYTES: usize = 32 << 10;
 /// Sheaves are made thinner until each thread has this many.
 const SHEAVES_A_THREAD: usize = 4;
+
+thread_local! {
+    /// A task's sums, which it leaves at zero. Allocating aligned memory takes a lock, and longer than a small task.
+    static SUMS: Cell<Vec<Vector>> = const { Cell::new(Vec::new()) };
+}
 
 /// A matrix that owns its pack.
 pub struct PackedMatrix {
@@ -134,8 +141,8 @@ impl<'a> Weights<'a> {
     fn add_products(self, set: InstructionSet, sheaf: &Sheaf, input: &Input, panel: usize, sums: &mut [Vector]) {
         let (format, tiles) = (self.format, self.segment.0..self.segment.1);
         match format.is_float() {
-            true => set.run(FloatProduct { format, sheaf, tiles, panel: &input.floats[panel], sums }),
-            false => integers::multiply_blocks(set, format, sheaf, tiles, &input.blocks[panel], sums),
+            true => set.run(FloatProduct { format, sheaf, tiles, panel: &input.floats[input.panel(panel)], sums }),
+            false => integers::multiply_blocks(set, format, sheaf, tiles, &input.blocks[input.panel(panel)], sums),
         }
     }
 }
@@ -204,8 +211,8 @@ pub(crate) fn for_each_piece(set: InstructionSet, factors: &[(Weights, &Input)],
         let matrix = first_tasks.partition_point(|&first| first <= task) - 1;
         let ((weights, input), cut, task) = (factors[matrix], cuts[matrix], task - first_tasks[matrix]);
         let (panel, first) = (task / cut.tasks, task % cut.tasks * cut.task_sheaves);
-        let rows = PANEL_ROWS.min(input.rows - panel * PANEL_ROWS);
-        let mut sums = vec![Vector::default(); sheaf_strips * rows];
+        let (rows, mut sums) = (input.panel_rows(panel), SUMS.take());
+        sums.resize(SHEAF_STRIPS * PANEL_ROWS, Vector::default());
         for place in first..cut.sheaves.min(first + cut.task_sheaves) {
             let sheaf = Sheaf::new(weights, 0..weights.strips(), place, cut.sheaves);
             weights.add_products(set, &sheaf, input, panel, &mut sums[..sheaf.strips().len() * rows]);
@@ -222,5 +229,6 @@ pub(crate) fn for_each_piece(set: InstructionSet, factors: &[(Weights, &Input)],
                 },
             );
         }
+        SUMS.set(sums);
     });
 }

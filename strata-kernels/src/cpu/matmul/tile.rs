@@ -257,7 +257,7 @@ pub(super) fn float_tile<V: Lanes>(format: Format, tile: &[u8], lead: usize, wei
 }
 
 #[inline(always)]
-fn float_piece<V: Lanes, const F: u32>(piece: &[u8; 512], weights: &mut [Vector]) {
+pub(super) fn float_piece<V: Lanes, const F: u32>(piece: &[u8; 512], weights: &mut [Vector]) {
     four!(t => {
         let words = V::from_float_piece(piece, t);
         four!(second => {
