@@ -32,9 +32,9 @@ impl Row {
         self.decoding.iter().chain(&self.prompts)
     }
 
-    /// The geometric mean of its shares.
+    /// The harmonic mean of its shares, in which one very low share is not hidden.
     fn mean_share(&self) -> f64 {
-        self.figures().map(|figure| figure.share).product::<f64>().powf(1.0 / self.figures().count() as f64)
+        self.figures().count() as f64 / self.figures().map(|figure| figure.share.recip()).sum::<f64>()
     }
 }
 
@@ -53,5 +53,5 @@ pub fn worst(rows: &[Row], device: &str) -> String {
     rows.sort_by(|a, b| a.mean_share().total_cmp(&b.mean_share()));
     let named: Vec<_> =
         rows.iter().take(WORST).map(|row| format!("{} ({:.0}%)", row.case, 100.0 * row.mean_share())).collect();
-    format!("Worst on {device}, by the geometric mean of a row's shares: {}.", named.join(", "))
+    format!("Worst on {device}, by the harmonic mean of a row's shares: {}.", named.join(", "))
 }
