@@ -18,23 +18,34 @@ struct Batch {
     uint32_t rows;
 };
 
-/// Rows of 8-bit blocks.
+/// What activations are stored for. Float weights take f16, and a tile of those counts as two.
+enum class Layout { MMA, WGMMA, HALVES };
+
+/// Rows of 8-bit blocks, or of halves.
 struct Blocks {
     uint8_t* codes;
     float* scales;
     uint32_t tiles;
-    bool for_wgmma;
+    Layout layout;
 
-    Blocks(Launch& launch, size_t rows, uint32_t width, bool for_wgmma)
-        : tiles(divide_up(width, TILE_WIDTH)), for_wgmma(for_wgmma) {
+    Blocks(Launch& launch, size_t rows, uint32_t width, Layout layout)
+        : tiles(divide_up(width, TILE_WIDTH) * (layout == Layout::HALVES ? 2 : 1)), layout(layout) {
         codes = take_scratch<uint8_t>(launch, rows * tiles * TILE_WIDTH);
         scales = take_scratch<float>(launch, rows * tiles);
     }
 
-    /// Quantises the slice that starts at `column`, if `active`. The whole warp calls it.
+    /// Stores the slice that starts at `column`, if `active`. The whole warp calls it.
     DEVICE void put(size_t row, uint32_t column, const Slice& slice, bool active) const {
-        const size_t block = row * tiles + column / TILE_WIDTH;
-        quantise(slice, codes + block * TILE_WIDTH, scales + block, active && column / TILE_WIDTH < tiles, for_wgmma);
+        const uint32_t tile = column / (layout == Layout::HALVES ? TILE_WIDTH / 2 : TILE_WIDTH);
+        const size_t block = row * tiles + tile;
+        if (layout != Layout::HALVES)
+            return quantise(slice, codes + block * TILE_WIDTH, scales + block, active && tile < tiles,
+                            layout == Layout::WGMMA);
+        if (!active || tile >= tiles) return;
+        // Lane t reads 16 bytes: pair t of each of four slices.
+        uint32_t* const words = reinterpret_cast<uint32_t*>(codes + block * TILE_WIDTH) + column / SLICE_VALUES % 4;
+        const uint4 pairs = pack_slice(slice);
+        words[0] = pairs.x, words[4] = pairs.y, words[8] = pairs.z, words[12] = pairs.w;
     }
 };
 

@@ -136,7 +136,8 @@ const Activation* run_shared_expert(const Experts& op, Launch& launch) {
 
 void experts_prompt(const Experts& op, Launch& launch) {
     if (op.rows == 0) return;
-    if (is_float(op.gate.format) || is_float(op.up.format) || is_float(op.down.format)) {
+    if (is_float(op.gate.format) != is_float(op.up.format)) {
+        // These would need the input in two forms.
         experts_generated(op, launch);
         return normalise_streams(op.residual, op.rows, op.width, launch);
     }
@@ -144,11 +145,14 @@ void experts_prompt(const Experts& op, Launch& launch) {
     const bool hopper_hidden =
         suits_hopper(op.gate, op.width, op.hidden, launch) && suits_hopper(op.up, op.width, op.hidden, launch);
     const bool hopper_outputs = suits_hopper(op.down, op.hidden, op.width, launch);
+    const auto layout = [](const ExpertMatrix& matrix, bool on_hopper) {
+        return is_float(matrix.format) ? Layout::HALVES : on_hopper ? Layout::WGMMA : Layout::MMA;
+    };
     const uint32_t batch_rows = hopper_hidden && hopper_outputs ? HOPPER_BATCH_ROWS : BATCH_ROWS;
     const uint32_t batch_limit = uint32_t(min(slot_count, size_t(op.count)) + slot_count / batch_rows);
     const uint32_t planners = divide_up(op.count, WARP) * WARP;
-    const ExpertBatches work{.input = Blocks(launch, rows, op.width, hopper_hidden),
-                             .hidden = Blocks(launch, slot_count, op.hidden, hopper_outputs),
+    const ExpertBatches work{.input = Blocks(launch, rows, op.width, layout(op.gate, hopper_hidden)),
+                             .hidden = Blocks(launch, slot_count, op.hidden, layout(op.down, hopper_outputs)),
                              .outputs = take_scratch<Activation>(launch, slot_count * op.width),
                              .members = take_scratch<uint32_t>(launch, rows * op.count),
                              .batches = take_scratch<Batch>(launch, batch_limit),

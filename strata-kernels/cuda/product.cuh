@@ -79,12 +79,21 @@ template <Format F, bool ONCE>
 DEVICE void multiplied_terms(float (&terms)[4], const Codes& weights, const uint32_t (&block)[4]) {
     constexpr int GROUPS = Tile<F>::groups;
     int totals[4] = {};
+    if constexpr (F == FORMAT_Q2_K) {
+        // Its codes have room for their multipliers, which leaves one group.
+        uint32_t codes[4][2];
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group) {
-        int sums[4] = {};
-        add_codes<F, ONCE>(sums, weights, block, group);
+        for (int i = 0; i < 8; ++i)
+            codes[i / 2][i % 2] = weights.codes[i / 2][i % 2] * weights.multiplier[i / 2][i % 2];
+        add_group<1>(totals, codes, block, 0);
+    } else {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) totals[i] += weights.multiplier[group][i / 2] * sums[i];
+        for (int group = 0; group < GROUPS; ++group) {
+            int sums[4] = {};
+            add_codes<F, ONCE>(sums, weights, block, group);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) totals[i] += weights.multiplier[group][i / 2] * sums[i];
+        }
     }
     FloatSums<0> offsets;
     if constexpr (Tile<F>::has_offset) {

@@ -87,6 +87,17 @@ DEVICE void copy_async(void* to, const void* from, bool valid = true) {
 #endif
 }
 
+/// As `copy_async`, for four bytes.
+DEVICE void copy_word_async(void* to, const void* from, bool present = true) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(present ? 4 : 0)
+                 : "memory");
+#else
+    *static_cast<uint32_t*>(to) = present ? *static_cast<const uint32_t*>(from) : 0;
+#endif
+}
+
 /// Closes this thread's group of copies.
 DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800

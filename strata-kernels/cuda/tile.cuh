@@ -26,7 +26,7 @@ struct Codes {
     float block_scale[2];
     int multiplier[4][2];
     float block_offset[2];
-    uint32_t offset_multiplier[2][2];
+    uint32_t offset_multiplier[4][2];
 };
 
 template <Format F>
@@ -59,7 +59,7 @@ struct Tile {
 
     /// Whether scales are a block's scale times one byte for each group, which products apply as integers.
     static constexpr bool has_multipliers =
-        F == FORMAT_Q4_K || F == FORMAT_Q5_K || F == FORMAT_Q6_K || F == FORMAT_IQ4_XS;
+        F == FORMAT_Q2_K || F == FORMAT_Q4_K || F == FORMAT_Q5_K || F == FORMAT_Q6_K || F == FORMAT_IQ4_XS;
     static constexpr bool has_summands =
         F == FORMAT_Q3_K || F == FORMAT_IQ4_NL || F == FORMAT_IQ4_XS || F == FORMAT_IQ3_XXS;
 
@@ -133,10 +133,11 @@ struct Tile {
             for (int group = 0; group < groups; ++group) {
                 weights.scale[group][row] = scale(raw, row, group, tile % 4);
                 if constexpr (has_offset) weights.offset[group][row] = offset(raw, row, group);
-                if constexpr (has_multipliers)
-                    weights.multiplier[group][row] = __dp4a(int(scale_bits(raw, row)), 1 << 8 * group, 0);
-                if constexpr (has_multipliers && has_offset)
-                    weights.offset_multiplier[group][row] = __byte_perm(scale_bits(raw, row), 0, 0x1111 * (2 + group));
+                if constexpr (has_multipliers) {
+                    weights.multiplier[group][row] = __dp4a(int(multipliers(raw, row, false)), 1 << 8 * group, 0);
+                    weights.offset_multiplier[group][row] =
+                        __byte_perm(multipliers(raw, row, true), 0, 0x1111 * (4 - groups + group));
+                }
             }
             weights.block_scale[row] = low_half(block_bits(raw, row));
             weights.block_offset[row] = low_half(block_bits(raw, row) >> 16);
@@ -180,6 +181,13 @@ struct Tile {
 
     static DEVICE uint32_t block_bits(const Raw& raw, int row) {
         return row_bits<BLOCK_SCALE_BYTES>(raw.words + BLOCK_SCALE, row);
+    }
+
+    /// A word that starts with the bytes which multiply a row's scales, or one that ends with those of its `offsets`.
+    static DEVICE uint32_t multipliers(const Raw& raw, int row, bool offsets) {
+        const uint32_t bits = scale_bits(raw, row);
+        if constexpr (F != FORMAT_Q2_K) return bits;
+        return __byte_perm(bits, bits >> 4, offsets ? 0x7362 : 0x5140) & 15 * ONES;
     }
 
     static DEVICE uint32_t move(uint32_t word, int from, int to) {

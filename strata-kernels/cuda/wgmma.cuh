@@ -81,11 +81,6 @@ DEVICE T* keep_shared(T* place) {
     return static_cast<T*>(__cvta_shared_to_generic(__shfl_xor_sync(~0u, shared_address(place), 0)));
 }
 
-/// As `copy_async`, for four bytes.
-DEVICE void copy_word_async(void* to, const void* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
 /// Comes between a thread's own writes to shared memory and the barrier after which wgmma reads them.
 DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

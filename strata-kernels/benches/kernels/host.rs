@@ -65,8 +65,12 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
     let ring = unsafe { std::slice::from_raw_parts_mut(buffer.pointer::<u8>(), RING_BYTES) };
     let part = |step: usize| step % (RING_BYTES / STEP_BYTES) * STEP_BYTES;
     let threads = rayon::current_num_threads();
-    let ram_rate = Device::cpu(threads).unwrap().peaks().unwrap().bytes;
-    println!("=> host/read: {:.1} GB/s, {threads} threads", ram_rate / 1e9);
+    let peaks = Device::cpu(threads).unwrap().peaks().unwrap();
+    println!(
+        "=> host: {:.1} GB/s and {:.2} TOP/s at most, {threads} threads",
+        peaks.bytes / 1e9,
+        peaks.integer_operations / 1e12
+    );
 
     let input = rig.random(WIDTH, 1.0);
     for format in FORMATS {
@@ -92,8 +96,14 @@ pub fn experts(criterion: &mut Criterion, rig: &Rig) {
                 let each_second = (STEP_BYTES / size) as f64 / seconds;
                 let (rate, operations) =
                     (each_second * size as f64, each_second * (6 * WIDTH * shape.hidden * rows) as f64);
-                let (share, operations) = (100.0 * rate / ram_rate, operations / 1e12);
-                println!("=> {name}: {:.1} GB/s, {operations:.2} TOP/s, {share:.0}% of the RAM rate", rate / 1e9);
+                let shares = [rate / peaks.bytes, operations / peaks.integer_operations].map(|share| 100.0 * share);
+                println!(
+                    "=> {name}: {:.1} GB/s ({:.0}%), {:.2} TOP/s ({:.0}%)",
+                    rate / 1e9,
+                    shares[0],
+                    operations / 1e12,
+                    shares[1]
+                );
             }
         }
     }

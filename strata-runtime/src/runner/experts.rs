@@ -10,14 +10,11 @@ use strata_model::layers::{Ffn, Moe, Routed};
 use strata_model::{Blobs, Model};
 
 use super::blueprint::Blueprint;
-use super::error::{Result, RunnerError};
+use super::error::Result;
 use super::tiers::{Cache, Supply};
 
 /// Layers start on pages of their own, so that each can be pinned alone.
 const LAYER_ALIGNMENT: usize = 64 << 10;
-
-/// A prompt's kernel keeps a scale for each 64 inputs of 64 rows in half of Turing's 64 KiB of shared memory.
-const TURING_WIDTH: usize = 8192;
 
 /// What becomes of experts that are in a pack file. Any others are always copied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -117,21 +114,6 @@ impl Experts {
         });
     }
 
-    /// Refuses experts that a GPU of this compute capability could not run.
-    pub fn check_width(&self, architecture: u32) -> Result<()> {
-        let widths = self
-            .layers
-            .iter()
-            .filter(|layer| layer.is_quantised())
-            .map(|layer| layer.shape.width.max(layer.shape.hidden));
-        match widths.max() {
-            Some(width) if width > TURING_WIDTH && architecture < 80 => Err(RunnerError::Unsupported(format!(
-                "its experts are {width} wide, and a Turing GPU takes {TURING_WIDTH} at most; pass `--device cpu`"
-            ))),
-            _ => Ok(()),
-        }
-    }
-
     /// The memory that they hold, which leaves out any that are paged.
     pub fn bytes(&self) -> usize {
         self.layers.last().map_or(0, |layer| layer.copied.end) + self.mapped_bytes() - self.paged_bytes()
@@ -172,22 +154,5 @@ impl Experts {
         (op.gate, op.up, op.down) = (shape.gate, shape.up, shape.down);
         op.blobs = super::base_of(&self.table).cast::<*const u8>().wrapping_add(first);
         self.cache.as_ref()?.supply(index, op, supply)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use strata_tests::{MINI_NEXT, fixture};
-
-    use super::*;
-
-    #[test]
-    fn only_turing_refuses_very_wide_experts() {
-        let model = Model::open(fixture(MINI_NEXT)).unwrap();
-        let mut experts = Experts::plan(&model, Keeping::Copied);
-        for (width, architecture, fits) in [(8192, 75, true), (8256, 75, false), (8256, 86, true)] {
-            experts.layers[1].shape.width = width;
-            assert_eq!(experts.check_width(architecture).is_ok(), fits, "{width} on sm_{architecture}");
-        }
     }
 }

@@ -25,9 +25,6 @@ impl Program {
         if let Some(tokens) = options.gpu_context {
             layout.keep_near(pages_for(tokens));
         }
-        if let Some(gpu) = device.gpu() {
-            experts.check_width(gpu.architecture)?;
-        }
         let (weights, activation_bytes) = (Weights::plan(&model, device), device.activation_bytes());
         Ok(Self { model, weights, experts, layout, activation_bytes })
     }

@@ -56,7 +56,8 @@ impl Coding {
             }
         };
         let (layout, has_offset, codes) = (Layout::of(format), facts.has_offset, facts.codes);
-        let has_multipliers = matches!(format, Format::Q4_K | Format::Q5_K | Format::Q6_K | Format::IQ4_XS);
+        let has_multipliers =
+            matches!(format, Format::Q2_K | Format::Q4_K | Format::Q5_K | Format::Q6_K | Format::IQ4_XS);
         Coding { format, layout, groups, has_offset, has_multipliers, zero, largest, codes, table }
     }
 }
@@ -208,10 +209,10 @@ impl<'a, const F: u32> Tile<'a, F> {
         use Format::*;
         let Coding { format, layout, .. } = Self::CODING;
         let (bits, block) = (self.scale_bits::<V>(), self.block_bits::<V>());
-        let (d, m) = self.block_factors::<V>();
+        let (d, _) = self.block_factors::<V>();
         let scale = match format {
             Q3_K => d,
-            Q2_K => d.float_mul(unsigned(bits, 4 * g, 4).int_to_float()),
+            Q2_K => unsigned(bits, 4 * g, 4).int_to_float(),
             Q4_K | Q5_K | Q6_K | IQ4_XS => signed(bits, 8 * g, 8).int_to_float(),
             MXFP4 => {
                 // 2^(e - 128) may be subnormal, but is the product of two normal numbers.
@@ -234,7 +235,7 @@ impl<'a, const F: u32> Tile<'a, F> {
         };
         let offset = match format {
             Q4_1 | Q5_1 => self.word::<V>(layout.code_words + 1).shr(16 * g).half_to_float(),
-            Q2_K => m.float_mul(unsigned(bits, 16 + 4 * g, 4).int_to_float()),
+            Q2_K => unsigned(bits, 16 + 4 * g, 4).int_to_float(),
             Q4_K | Q5_K => unsigned(bits, 16 + 8 * g, 8).int_to_float(),
             _ => V::splat(0),
         };

@@ -11,6 +11,7 @@ use crate::weights::{Weights, difference, gated, sigmoid};
 const KINDS: [RowKind; 2] = [RowKind::Generated, RowKind::Prompt];
 const SHARED_HIDDEN: usize = 96;
 
+#[derive(Clone, Copy)]
 pub struct Sizes {
     pub width: usize,
     pub hidden: usize,

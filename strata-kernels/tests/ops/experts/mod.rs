@@ -30,6 +30,10 @@ fn odd_sizes_and_mixed_formats_match_the_reference(rig: &Rig) {
         ([F16, Q8_0, F32, Q4_0], 160, 96, 9, 5, 8),
         ([Q4_K, IQ3_S, Q6_K, F16], 256, 256, 4, 4, 2),
         ([Q8_0, Q4_1, IQ4_NL, Q8_0], 96, 32, 600, 16, 10),
+        ([Q4_1, Q5_1, MXFP4, Q8_0], 160, 160, 3, 2, 40),
+        ([F32, BF16, Q8_0, F16], 160, 96, 2, 2, 70),
+        ([Q2_0, Q2_0, F16, Q8_0], 256, 128, 2, 2, 70),
+        ([IQ1_M, IQ1_S, Q2_0, Q8_0], 10_240, 128, 2, 2, 3),
         ([Q2_0, Q2_0, Q2_0, IQ4_NL], 64, 64, 512, 10, 1),
     ] {
         Case::random(rig, formats, Sizes { width, hidden, count, active, rows }).check(rig);
@@ -38,12 +42,14 @@ fn odd_sizes_and_mixed_formats_match_the_reference(rig: &Rig) {
 
 fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
     let sizes = Sizes { width: 256, hidden: 128, count: 12, active: 4, rows: 300 };
-    let case = Case::random(rig, [Format::Q2_0, Format::Q2_0, Format::Q2_0, Format::Q8_0], sizes);
-    for (kind, all) in [(RowKind::Generated, 128), (RowKind::Prompt, 300)] {
-        let whole = case.run(rig, kind, 0..all);
-        for rows in [0..1, 3..5, 9..16, 20..28, 31..100] {
-            let what = format!("{kind:?} rows {rows:?}");
-            assert_same(&case.run(rig, kind, rows.clone()), &whole[rows.start * 1024..rows.end * 1024], &what);
+    for format in [Format::Q2_0, Format::BF16] {
+        let case = Case::random(rig, [format, format, format, Format::Q8_0], sizes);
+        for (kind, all) in [(RowKind::Generated, 128), (RowKind::Prompt, 300)] {
+            let whole = case.run(rig, kind, 0..all);
+            for rows in [0..1, 3..5, 9..16, 20..28, 31..100] {
+                let what = format!("{format}, {kind:?} rows {rows:?}");
+                assert_same(&case.run(rig, kind, rows.clone()), &whole[rows.start * 1024..rows.end * 1024], &what);
+            }
         }
     }
 }
@@ -62,12 +68,16 @@ fn routed_experts_give_the_bits_of_the_cpu(rig: &Rig) {
 
 /// Both experts take every row, so the row count is the height of their batches.
 fn batches_of_every_height_give_the_same_bits(rig: &Rig) {
-    let sizes = Sizes { width: 640, hidden: 384, count: 2, active: 2, rows: 145 };
-    let mut case = Case::random(rig, [Format::Q2_0, Format::Q2_0, Format::Q2_0, Format::Q8_0], sizes);
-    case.shared_up.blocks.fill(0);
-    let expected = case.run(&Rig::cpu(), RowKind::Prompt, 0..145);
-    for rows in [1, 16, 17, 47, 64, 65, 90, 112, 127, 145] {
-        assert_same(&case.run(rig, RowKind::Prompt, 0..rows), &expected[..rows * 4 * 640], &format!("{rows} rows"));
+    use Format::*;
+    for (gate, down, width) in [(Q2_0, Q2_0, 640), (IQ2_XS, Q2_0, 512), (Q2_0, IQ4_NL, 640)] {
+        let mut case =
+            Case::random(rig, [gate, gate, down, Q8_0], Sizes { width, hidden: 384, count: 2, active: 2, rows: 145 });
+        case.shared_up.blocks.fill(0);
+        let expected = case.run(&Rig::cpu(), RowKind::Prompt, 0..145);
+        for rows in [1, 8, 9, 16, 17, 47, 64, 65, 90, 112, 127, 145] {
+            let what = format!("{gate} and {down}, {rows} rows");
+            assert_same(&case.run(rig, RowKind::Prompt, 0..rows), &expected[..rows * 4 * width], &what);
+        }
     }
 }
 
