@@ -20,7 +20,7 @@ use super::pages::FarPages;
 use super::pool::Pool;
 use super::program::Program;
 use super::staging::Staging;
-use super::tiers::{Cache, Home};
+use super::tiers::Cache;
 use super::workspace::{MAX_ROWS, ngram_bytes};
 use super::{Runner, Stagings, ram};
 
@@ -58,26 +58,22 @@ impl Runner {
 
         let (done, total) = (AtomicUsize::new(0), info.dense_bytes + info.expert_bytes + info.mapped_bytes);
         let advance = |bytes| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
-        let mut load_dense = || {
-            stopwatch.lap("loading the experts");
-            program.weights.load(&device, &threads, &advance).inspect(|()| stopwatch.lap("loading the dense weights"))
-        };
+        program.weights.load(&device, &threads, &advance)?;
+        stopwatch.lap("loading the dense weights");
+
         let page_bytes = program.layout.page_bytes();
         let pool = Pool::new(&device, page_bytes, info.pool_bytes / page_bytes, program.layout.head_pages(context))?;
         if let Some(arena_bytes) = arena_bytes {
-            let home = Home::load(&mut program.experts, &device, &threads, options, &advance, load_dense)?;
-            stopwatch.lap("pinning the last experts");
             let layers = program.model.layers.len();
-            let cache = Cache::new(&program.experts, home, layers, arena_bytes, &device, &threads, options)?;
-            stopwatch.lap("making the expert cache");
+            let cache = Cache::load(&mut program.experts, layers, arena_bytes, (&device, &threads), options, &advance)?;
             // SAFETY: only this runner uses the pool's memory, and it keeps the cache out of what sequences hold.
             pool.adopt(unsafe { cache.arena.part(0, arena_bytes) });
             (info.cache, program.experts.cache) = (Some(cache.info()), Some(cache));
         } else {
             program.experts.load(&device, &threads, &advance)?;
-            load_dense()?;
         }
         progress(total as u64, total as u64);
+        stopwatch.lap("loading the experts");
 
         workspace.context = context;
         workspace.allocate(&device)?;

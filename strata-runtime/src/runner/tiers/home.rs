@@ -11,7 +11,7 @@ use crate::runner::error::Result;
 use crate::runner::experts::{Experts, Keeping, LayerExperts};
 use crate::runner::options::RunnerOptions;
 
-pub(in crate::runner) struct Home {
+pub(super) struct Home {
     /// For each layer, its pin if it has one. Dropped before the memory and the mappings.
     pins: Vec<Option<Buffer>>,
     memory: Buffer,
@@ -19,14 +19,12 @@ pub(in crate::runner) struct Home {
 }
 
 impl Home {
-    /// Loads and pins the experts. `meanwhile` runs once they are loaded, while pinning catches up.
     pub fn load(
         experts: &mut Experts,
         device: &Device,
         threads: &ThreadPool,
         options: &RunnerOptions,
         progress: &(dyn Fn(usize) + Sync),
-        meanwhile: impl FnOnce() -> Result<()>,
     ) -> Result<Self> {
         let (blueprint, keeping) = (std::mem::take(&mut experts.blueprint), experts.keeping);
         let memory = device.allocate_ram(blueprint.bytes())?;
@@ -43,7 +41,6 @@ impl Home {
             experts.check_mapped(threads, &advance)?;
             threads.install(|| blueprint.fill_ram(&home.memory, &advance))?;
             sender.send(usize::MAX).ok();
-            meanwhile()?;
             Result::<_>::Ok(pinner.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })?;
         Ok(home)

@@ -28,7 +28,7 @@ use strata_kernels::matmul::{Awake, Crew};
 use strata_kernels::ops::{self, ExpertUse, MAX_HOST_ROWS, Place, TierCounts, TierPlan, Tiers};
 use strata_kernels::{Buffer, Device};
 
-pub(super) use self::home::Home;
+use self::home::Home;
 use self::link::{Link, Transfer};
 pub(super) use self::loan::{Loan, Supply};
 pub(super) use self::shape::Shape;
@@ -77,17 +77,17 @@ struct Layer {
 }
 
 impl Cache {
-    /// Makes an empty cache of the experts in `home`, and measures the ways to serve a miss.
-    pub fn new(
-        experts: &Experts,
-        home: Home,
+    /// Puts the experts in RAM, makes an empty cache of them, and measures the ways to serve a miss.
+    pub fn load(
+        experts: &mut Experts,
         main_layers: usize,
         arena_bytes: usize,
-        device: &Device,
-        threads: &Arc<ThreadPool>,
+        (device, threads): (&Device, &Arc<ThreadPool>),
         options: &RunnerOptions,
+        progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Self> {
         let shape = Shape::new(&experts.layers, main_layers, options);
+        let home = Home::load(experts, device, threads, options, progress)?;
         let host_layers = (0..experts.layers.len()).map(|index| home.layer(index));
         // One core is left to the thread that waits for the GPU.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
