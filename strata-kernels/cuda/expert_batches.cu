@@ -10,9 +10,9 @@ namespace {
 
 constexpr uint32_t WARPS = BATCH_WARPS, THREADS = BATCH_THREADS;
 
-/// A warp decodes two tiles at a time. With these formats they are of two strips, so that each activation it reads
-/// serves twice. The others have no registers for that many sums, and take two tiles of one strip.
-constexpr FormatSet LIGHT = set_of(FORMAT_Q2_0, FORMAT_Q4_0, FORMAT_Q5_0, FORMAT_Q8_0, FORMAT_IQ4_NL);
+/// A warp decodes two tiles at a time. With Q2_0 they are of two strips, so that each activation it reads serves twice.
+/// Other decoders leave no registers for that many sums, and take two tiles of one strip.
+constexpr FormatSet LIGHT = set_of(FORMAT_Q2_0);
 
 /// `sums[n][s]` is the fragment of strip `s` and rows `8 n` to `8 n + 7`.
 template <uint32_t STRIPS>

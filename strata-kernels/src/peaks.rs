@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::device::Backend;
 use crate::matmul::InstructionSet;
-use crate::matmul::lanes::{Kernel, Lanes};
+use crate::matmul::lanes::{Kernel, Lanes, unindexed};
 use crate::{Device, Result};
 
 /// Several times the largest caches.
@@ -97,7 +97,7 @@ impl<const INTEGERS: bool> Kernel for Multiply<'_, INTEGERS> {
         let mut sums = [V::splat(0); SUMS];
         for _ in 0..PASSES {
             for step in black_box(self.0) {
-                for (sum, inputs) in sums.iter_mut().zip(step) {
+                for (sum, inputs) in sums.iter_mut().zip(unindexed(step)) {
                     if INTEGERS {
                         *sum = V::dot(&weights, *inputs, 15, *sum);
                     } else {

@@ -7,7 +7,7 @@
 pub(crate) fn vectorised<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     {
-        #[target_feature(enable = "avx512f")]
+        #[target_feature(enable = "avx512bw,avx512vl")]
         fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -15,8 +15,8 @@ pub(crate) fn vectorised<R>(body: impl FnOnce() -> R) -> R {
         fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        if is_x86_feature_detected!("avx512f") {
-            // SAFETY: the CPU has the feature.
+        if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
+            // SAFETY: the CPU has the features.
             return unsafe { with_avx512(body) };
         }
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::lanes::{Kernel, Lanes};
+use super::lanes::{Kernel, Lanes, unindexed};
 use super::sheaf::{SHEAF_STRIPS, Sheaf};
 use super::tile::{float_piece, float_tile};
 use crate::Format;
@@ -14,8 +14,8 @@ use crate::pack::{Layout, ROWS, WIDTH};
 const FEW_ROWS: usize = 4;
 
 /// One value for each lane.
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(64))]
 pub(crate) struct Vector(pub(crate) [f32; ROWS]);
 
 /// One tile's worth of a row.
@@ -113,11 +113,14 @@ fn add_some<V: Lanes, const TRANSPOSED: bool, const N: usize>(
     sums: &mut [Vector],
     first: usize,
 ) -> usize {
-    let blocks = if TRANSPOSED { &blocks[..vectors.len()] } else { &blocks[first..][..N] };
+    // From one term's factor to the next, and from one sum's to the next.
+    let (term_step, sum_step) = if TRANSPOSED { (WIDTH, 1) } else { (1, WIDTH) };
+    let values: &[f32] = &bytemuck::cast_slice(blocks)[first * sum_step..];
     let mut totals = [V::splat(0); N];
-    for (k, vector) in vectors.iter().enumerate() {
+    for (vector, factors) in vectors.iter().zip(values.windows((N - 1) * sum_step + 1).step_by(term_step)) {
+        let factors = unindexed(factors);
         for (n, total) in totals.iter_mut().enumerate() {
-            let factor = if TRANSPOSED { blocks[k].0[first..][..N][n] } else { blocks[n].0[k] };
+            let factor = factors[n * sum_step];
             *total = V::from_floats(&vector.0).float_mul_add(V::float(factor), *total);
         }
     }

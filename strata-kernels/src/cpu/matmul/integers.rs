@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::floats::Vector;
 use super::input::Block;
-use super::lanes::{InstructionSet, Kernel, Lanes, Portable, four};
+use super::lanes::{InstructionSet, Kernel, Lanes, Portable, four, unindexed};
 use super::sheaf::Sheaf;
 use super::tile::{Tile, float_tile};
 use crate::Format;
@@ -62,7 +62,8 @@ fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, blocks: &[Block], sums: &mut 
         *scale = tile.scale_and_offset(g);
     }
     let (d, m) = tile.block_factors::<V>();
-    for (block, sums) in blocks.iter().zip(sums) {
+    for (block, sums) in blocks.chunks_exact(1).zip(sums) {
+        let block = &unindexed(block)[0];
         let (mut partial, mut exact, mut totals) = (V::splat(0), V::splat(0), [V::splat(0); 2]);
         four!(j => {
             partial = V::dot(&codes[j], four!(t => block.word(j, t)), coding.largest, partial);

@@ -6,12 +6,14 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
+use bytemuck::cast_slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::floats::Vector;
 use super::input::PANEL_ROWS;
 use super::integers::multiply_blocks;
+use super::lanes::{Kernel, Lanes};
 use super::sheaf::{SHEAF_STRIPS, Sheaf};
 use super::{Block, HostLayer, InstructionSet, Scatter, Weights};
 use crate::cpu::swiglu::gate_values;
@@ -117,38 +119,38 @@ impl Job {
         }
     }
 
-    /// The sums of each of the item's rows with each of the `strips`, as (row, first output, sums).
+    /// The places of the `strips` in the order in which they were taken, and each one's sums for the item's rows.
     fn multiply(
         &self,
         item: &Item,
         weights: Weights,
         panel: &[Block],
         strips: Range<usize>,
-    ) -> impl Iterator<Item = (usize, usize, Vector)> + use<> {
+    ) -> (Vec<usize>, Vec<Vector>) {
         let (rows, sheaves) = (item.pairs.len(), strips.len().div_ceil(SHEAF_STRIPS));
-        let (mut sums, mut places) = (vec![Vector::default(); strips.len() * rows], Vec::with_capacity(strips.len()));
+        let (mut places, mut sums) = (Vec::with_capacity(strips.len()), vec![Vector::default(); strips.len() * rows]);
         for place in 0..sheaves {
             let sheaf = Sheaf::new(weights, strips.clone(), place, sheaves);
             let sums = &mut sums[places.len() * rows..][..sheaf.strips().len() * rows];
             multiply_blocks(self.set, weights.format, &sheaf, 0..panel.len() / rows, panel, sums);
             places.extend(sheaf.places());
         }
-        places
-            .into_iter()
-            .flat_map(move |strip| (0..rows).map(move |row| (row, strip * ROWS)))
-            .zip(sums)
-            .map(|((row, first), sums)| (row, first, sums))
+        (places, sums)
     }
 
     fn make_hidden(&self, item: &Item, strips: Range<usize>) {
         let [gate, up, _] = self.layer.shape.weights(self.layer.blob(item.expert));
-        let [gate, up] = [gate, up].map(|weights| self.multiply(item, weights, &item.input, strips.clone()));
+        let [(places, gate), (_, up)] =
+            [gate, up].map(|weights| self.multiply(item, weights, &item.input, strips.clone()));
+        let mut values = vec![0.0; gate.len() * ROWS];
+        gate_values(cast_slice(&gate), cast_slice(&up), &mut values);
         let pitch = item.hidden.len() / item.pairs.len();
-        for ((row, first, gate), (.., up)) in gate.zip(up) {
-            let mut values = [0.0; ROWS];
-            gate_values(&gate.0, &up.0, &mut values);
-            let targets = &item.hidden[row * pitch + first..];
-            targets.iter().zip(values).for_each(|(target, value)| target.store(value.to_bits(), Ordering::Relaxed));
+        for (strip, values) in places.iter().zip(values.as_chunks::<ROWS>().0.chunks(item.pairs.len())) {
+            for (row, values) in item.hidden.chunks(pitch).zip(values) {
+                for (target, value) in row[strip * ROWS..][..ROWS].iter().zip(values) {
+                    target.store(value.to_bits(), Ordering::Relaxed);
+                }
+            }
         }
         if item.strips_left.fetch_sub(strips.len(), Ordering::AcqRel) == strips.len() {
             let values: Vec<_> = item.hidden.iter().map(|bits| f32::from_bits(bits.load(Ordering::Relaxed))).collect();
@@ -159,12 +161,33 @@ impl Job {
 
     fn make_outputs(&self, item: &Item, hidden: &[Block], strips: Range<usize>, outputs: Scatter<f16>) {
         let (width, [.., down]) = (self.layer.shape.width, self.layer.shape.weights(self.layer.blob(item.expert)));
-        for (row, first, sums) in self.multiply(item, down, hidden, strips) {
-            let count = ROWS.min(width - first);
-            let values = sums.0.map(|sum| sum.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
-            // SAFETY: each pair belongs to one item, and each of its strips to one task.
-            let target = unsafe { outputs.range(item.pairs[row] * width + first, count) };
-            target.convert_from_f32_slice(&values[..count]);
+        let (places, sums) = self.multiply(item, down, hidden, strips);
+        let mut halves = vec![[f16::ZERO; ROWS]; sums.len()];
+        self.set.run(Rounding { sums: &sums, halves: &mut halves });
+        for (strip, halves) in places.iter().zip(halves.chunks(item.pairs.len())) {
+            let count = ROWS.min(width - strip * ROWS);
+            for (pair, halves) in item.pairs.iter().zip(halves) {
+                // SAFETY: each pair belongs to one item, and each of its strips to one task.
+                unsafe { outputs.range(pair * width + strip * ROWS, count) }.copy_from_slice(&halves[..count]);
+            }
+        }
+    }
+}
+
+/// Rounds sums to f16, saturating.
+struct Rounding<'a> {
+    sums: &'a [Vector],
+    halves: &'a mut [[f16; ROWS]],
+}
+
+impl Kernel for Rounding<'_> {
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        for (&(mut sums), halves) in self.sums.iter().zip(self.halves) {
+            for sum in &mut sums.0 {
+                *sum = sum.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+            }
+            *halves = V::from_floats(&sums.0).to_halves();
         }
     }
 }

@@ -39,6 +39,8 @@ pub(crate) trait Lanes: Copy {
     /// The two words that each output has at place `t` of a float tile's piece.
     fn from_float_piece(piece: &[u8; 512], t: usize) -> [Self; 2];
     fn to_floats(self) -> [f32; 16];
+    /// Rounds to the nearest.
+    fn to_halves(self) -> [f16; 16];
 
     fn and(self, other: Self) -> Self;
     fn or(self, other: Self) -> Self;
@@ -115,6 +117,14 @@ pub(super) fn shifted_field<V: Lanes>(word: V, from: usize, to: usize, bits: usi
 #[inline(always)]
 pub(super) fn nibble_shifts(low: usize, high: usize) -> [u8; 4] {
     [8 * low as u8, 8 * low as u8 + 4, 8 * high as u8, 8 * high as u8 + 4]
+}
+
+/// The same values, at an address that the compiler must hold in one register. Intel's cores multiply more slowly by
+/// an operand whose address has an index.
+#[inline(always)]
+pub(crate) fn unindexed<T>(values: &[T]) -> &[T] {
+    // SAFETY: the address and the length are those of `values`.
+    unsafe { std::slice::from_raw_parts(std::hint::black_box(values.as_ptr()), values.len()) }
 }
 
 /// Work that is generic over the instruction set.
@@ -225,6 +235,10 @@ impl Lanes for Portable {
 
     fn to_floats(self) -> [f32; 16] {
         bytemuck::cast(self.0)
+    }
+
+    fn to_halves(self) -> [f16; 16] {
+        self.to_floats().map(f16::from_f32)
     }
 
     #[inline(never)]

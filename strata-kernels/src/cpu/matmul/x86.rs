@@ -6,6 +6,7 @@
 use std::arch::x86_64::*;
 
 use bytemuck::{cast, pod_read_unaligned as load};
+use half::f16;
 
 use super::lanes::{Kernel, Lanes, ONES, four, nibble_shifts, shifted_field};
 
@@ -123,6 +124,7 @@ impl Lanes for Avx512 {
             [Self(_mm512_permutex2var_epi64(low, even, high)), Self(_mm512_permutex2var_epi64(low, odd, high))]
         };
         fn to_floats(self) -> [f32; 16] = cast(self.0);
+        fn to_halves(self) -> [f16; 16] = cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(self.0)));
 
         fn and(self, other: Self) -> Self = Self(_mm512_and_si512(self.0, other.0));
         fn or(self, other: Self) -> Self = Self(_mm512_or_si512(self.0, other.0));
@@ -183,6 +185,7 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
             ]
         };
         fn to_floats(self) -> [f32; 16] = cast(self.0);
+        fn to_halves(self) -> [f16; 16] = cast(four!(h => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(self.0[h])); 0 1));
 
         fn and(self, other: Self) -> Self = halves!(h => _mm256_and_si256(self.0[h], other.0[h]));
         fn or(self, other: Self) -> Self = halves!(h => _mm256_or_si256(self.0[h], other.0[h]));
