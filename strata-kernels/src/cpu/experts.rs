@@ -70,19 +70,20 @@ pub(crate) unsafe fn run(op: &Experts) {
     let gather = |group: usize| {
         Input::gather(formats, groups[group].len(), width, |pair| &input[groups[group][pair].1 / active * width..])
     };
-    // The outputs of each group, and then of the shared expert.
+    // Rows of outputs in the order of the pairs, and then the shared expert's.
     let outputs = if rows < MANY_ROWS || groups.len() < MANY_EXPERTS * rayon::current_num_threads() {
         let gathered = team::map(if rows > 1 { groups.len() } else { 0 }, gather);
         let inputs = gathered.iter().chain(std::iter::repeat(&all_rows));
-        feed_forward(&routed.into_iter().chain([shared]).zip(inputs).collect::<Vec<_>>())
+        vec![feed_forward(&routed.into_iter().chain([shared]).zip(inputs).collect::<Vec<_>>())]
     } else {
-        let mut outputs = team::map(groups.len(), |group| feed_forward(&[(routed[group], &gather(group))]).remove(0));
-        outputs.extend(feed_forward(&[(shared, &all_rows)]));
+        let mut outputs = team::map(groups.len(), |group| feed_forward(&[(routed[group], &gather(group))]));
+        outputs.push(feed_forward(&[(shared, &all_rows)]));
         outputs
     };
 
-    let mut chosen: Vec<&[f32]> = vec![&[]; pairs.len()];
-    for (&(_, place), output) in pairs.iter().zip(outputs.iter().flat_map(|outputs| outputs.chunks(width))) {
+    let mut chosen: Vec<&[f32]> = vec![&[]; pairs.len() + rows];
+    let places = pairs.iter().map(|&(_, place)| place).chain(pairs.len()..);
+    for (place, output) in places.zip(outputs.iter().flat_map(|outputs| outputs.chunks(width))) {
         chosen[place] = output;
     }
     let (spans, rounds) = (width.div_ceil(SPAN), !shape.down.format.is_float());
@@ -92,7 +93,7 @@ pub(crate) unsafe fn run(op: &Experts) {
         for (choice, output) in choices[row].iter().zip(&chosen[row * active..]) {
             add_weighted(sums, choice.weight, &output[first..], rounds);
         }
-        add_weighted(sums, sigmoid(shared_logits[row]), &outputs[groups.len()][row * width + first..], false);
+        add_weighted(sums, sigmoid(shared_logits[row]), &chosen[pairs.len() + row][first..], false);
         vectorised(
             #[inline(always)]
             // SAFETY: each span of a row has one thread.
@@ -102,7 +103,7 @@ pub(crate) unsafe fn run(op: &Experts) {
 }
 
 /// The outputs of several experts, each for its own rows. They go step by step together, so that threads meet seldom.
-fn feed_forward(experts: &[([Weights; 3], &Input)]) -> Vec<Vec<f32>> {
+fn feed_forward(experts: &[([Weights; 3], &Input)]) -> Vec<f32> {
     let factors: Vec<_> = experts.iter().flat_map(|&([gate, up, _], input)| [(gate, input), (up, input)]).collect();
     let products = multiply_each(InstructionSet::best(), &factors);
     let hidden = team::map(experts.len(), |expert| {
@@ -113,7 +114,7 @@ fn feed_forward(experts: &[([Weights; 3], &Input)]) -> Vec<Vec<f32>> {
         })
     });
     let factors: Vec<_> = experts.iter().zip(&hidden).map(|(&([.., down], _), hidden)| (down, hidden)).collect();
-    multiply_each(InstructionSet::best(), &factors)
+    multiply_each(InstructionSet::best(), &factors).values
 }
 
 /// Adds the start of `values` to `sums`. A quantised expert's values are rounded to f16 first, as they are on a GPU.

@@ -1,6 +1,6 @@
 //! The hyper-connection read.
 
-use std::slice;
+use std::{iter, slice};
 
 use super::math::{sigmoid, silu};
 use super::matmul::{Input, InstructionSet, Scatter, Weights, for_each_piece, multiply_each};
@@ -47,11 +47,12 @@ pub(crate) unsafe fn run(op: &Mix) {
         },
     );
     let segments = if op.kind == RowKind::Generated { SEGMENTS } else { 1 };
+    // The two matrices take turns, so that threads get equal shares, and each reads one part of the input.
+    let parts = down.segments(segments).zip(inject.segments(segments).map(Some).chain(iter::repeat(None)));
     let factors: Vec<_> =
-        [down, inject].iter().flat_map(|matrix| matrix.segments(segments)).map(|part| (part, &input)).collect();
-    let mut products = multiply_each(set, &factors).into_iter();
-    let [mut hidden, gates] =
-        [down, inject].map(|matrix| add_up(products.by_ref().take(matrix.segments(segments).count())));
+        parts.flat_map(|(down, inject)| iter::once(down).chain(inject)).map(|part| (part, &input)).collect();
+    let mut hidden = add_up(multiply_each(set, &factors).values, rows * (down.outputs + inject.outputs));
+    let gates = hidden.split_off(rows * down.outputs);
     for (place, gate) in gates.into_iter().enumerate() {
         // SAFETY: with an `inject`, the operation has room for its outputs.
         unsafe { op.gates.add(place).write(2.0 * sigmoid(gate * SHARE)) };
@@ -106,8 +107,17 @@ impl Normalised<'_> {
     }
 }
 
-fn add_up(mut terms: impl Iterator<Item = Vec<f32>>) -> Vec<f32> {
-    let mut sums = terms.next().unwrap_or_default();
-    terms.for_each(|term| sums.iter_mut().zip(term).for_each(|(sum, value)| *sum += value));
-    sums
+/// The sum of vectors of this length that lie end to end.
+fn add_up(mut terms: Vec<f32>, length: usize) -> Vec<f32> {
+    let (sums, others) = terms.split_at_mut(length);
+    vectorised(
+        #[inline(always)]
+        || {
+            for term in others.chunks(length) {
+                sums.iter_mut().zip(term).for_each(|(sum, value)| *sum += value);
+            }
+        },
+    );
+    terms.truncate(length);
+    terms
 }

@@ -1,5 +1,6 @@
 //! Several matrices times the same rows.
 
+use std::mem::MaybeUninit;
 use std::slice;
 
 use super::matmul::{Input, InstructionSet, Scatter, Weights, for_each_piece};
@@ -45,7 +46,7 @@ impl Streams<'_> {
 }
 
 enum Target<'a> {
-    Values(Scatter<'a>),
+    Values(Scatter<'a, MaybeUninit<f32>>),
     Streams(Streams<'a>),
 }
 

@@ -29,8 +29,9 @@ pub(crate) unsafe fn run(op: &Refine) {
         let input = Input::new([op.weights.format], input, inputs);
         let factors: Vec<_> = chosen.iter().map(|&strip| (strip_weights(strip), &input)).collect();
         logits.fill(f32::NEG_INFINITY);
-        for (strip, values) in chosen.iter().zip(multiply_each(InstructionSet::best(), &factors)) {
-            logits[strip * ROWS..][..values.len()].copy_from_slice(&values);
+        let exact = multiply_each(InstructionSet::best(), &factors);
+        for (place, strip) in chosen.iter().enumerate() {
+            logits[strip * ROWS..][..exact[place].len()].copy_from_slice(&exact[place]);
         }
     }
 }

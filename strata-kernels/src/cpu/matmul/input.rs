@@ -117,12 +117,7 @@ impl Input {
                     |values| FloatBlock(*values),
                 );
             } else if !format.is_float() && input.blocks.is_empty() {
-                input.blocks = input.panels(
-                    width,
-                    &fill,
-                    #[inline(always)]
-                    |values| Block::quantise(values),
-                );
+                input.blocks = input.panels(width, &fill, Block::quantise);
             }
         }
         input
@@ -149,7 +144,11 @@ impl Input {
         block: impl Fn(&[f32; WIDTH]) -> B + Sync,
     ) -> Vec<B> {
         let (count, tiles) = (self.rows * self.tiles, self.tiles);
-        let (mut blocks, step) = (Vec::with_capacity(count), TASK_BLOCKS.max(count / MOST_TASKS));
+        // Starting a loop takes as long as two tasks.
+        let (mut blocks, step) = (
+            Vec::with_capacity(count),
+            if count < 3 * TASK_BLOCKS { 3 * TASK_BLOCKS } else { TASK_BLOCKS.max(count / MOST_TASKS) },
+        );
         team::for_each_of(blocks.spare_capacity_mut()[..count].chunks_mut(step).enumerate(), |(task, blocks)| {
             vectorised(
                 #[inline(always)]

@@ -26,6 +26,8 @@ mod tile;
 mod x86;
 
 use std::cell::Cell;
+use std::mem::MaybeUninit;
+use std::ops::Index;
 
 use rayon::prelude::*;
 
@@ -92,7 +94,7 @@ impl PackedMatrix {
         assert!(rows.len().is_multiple_of(self.inputs), "not rows of {} values", self.inputs);
         let Self { format, inputs, outputs, ref bytes } = *self;
         let weights = Weights::whole(format, inputs, outputs, pack::strip_bytes(format, inputs), bytes);
-        weights.multiply(set, &Input::new([format], rows, inputs))
+        multiply_each(set, &[(weights, &Input::new([format], rows, inputs))]).values
     }
 }
 
@@ -120,10 +122,6 @@ impl<'a> Weights<'a> {
         // SAFETY: passed on from the caller. A matrix without outputs may have no address.
         let bytes = if size == 0 { &[] } else { unsafe { std::slice::from_raw_parts(matrix.data, size) } };
         Self::whole(matrix.format, matrix.inputs as usize, outputs, strip_bytes, bytes)
-    }
-
-    pub(crate) fn multiply(self, set: InstructionSet, input: &Input) -> Vec<f32> {
-        multiply_each(set, &[(self, input)]).remove(0)
     }
 
     fn strips(self) -> usize {
@@ -164,16 +162,48 @@ impl Cut {
     }
 }
 
+/// The products of several matrices, one after another, each row by row.
+pub(crate) struct Products {
+    pub(crate) values: Vec<f32>,
+    /// Where each starts, and the last ends.
+    starts: Vec<usize>,
+}
+
+impl Index<usize> for Products {
+    type Output = [f32];
+
+    fn index(&self, matrix: usize) -> &[f32] {
+        &self.values[self.starts[matrix]..self.starts[matrix + 1]]
+    }
+}
+
 /// The product of each matrix with its rows.
-pub(crate) fn multiply_each(set: InstructionSet, factors: &[(Weights, &Input)]) -> Vec<Vec<f32>> {
-    let mut products: Vec<_> = factors.iter().map(|(matrix, input)| vec![0.0; input.rows * matrix.outputs]).collect();
-    let outputs: Vec<_> = products.iter_mut().map(|product| Scatter::new(product)).collect();
-    for_each_piece(set, factors, |piece| {
-        let at = piece.row * factors[piece.matrix].0.outputs + piece.output;
-        // SAFETY: pieces do not overlap.
-        piece.copy_to(unsafe { outputs[piece.matrix].range(at, piece.values.len()) });
-    });
-    products
+pub(crate) fn multiply_each(set: InstructionSet, factors: &[(Weights, &Input)]) -> Products {
+    let starts = starts(factors.iter().map(|(matrix, input)| input.rows * matrix.outputs));
+    // Clearing the memory would pull it out of the caches of the threads that are about to write it.
+    let mut values = Vec::with_capacity(starts[factors.len()]);
+    let output = Scatter::new(values.spare_capacity_mut());
+    for_each_piece(
+        set,
+        factors,
+        #[inline(always)]
+        |piece| {
+            let at = starts[piece.matrix] + piece.row * factors[piece.matrix].0.outputs + piece.output;
+            // SAFETY: pieces do not overlap.
+            piece.copy_to(unsafe { output.range(at, piece.values.len()) });
+        },
+    );
+    // SAFETY: the pieces cover every product.
+    unsafe { values.set_len(starts[factors.len()]) };
+    Products { values, starts }
+}
+
+/// Where things of these sizes start when laid end to end, and where the last ends.
+fn starts(sizes: impl ExactSizeIterator<Item = usize>) -> Vec<usize> {
+    let mut starts = Vec::with_capacity(sizes.len() + 1);
+    starts.push(0);
+    sizes.for_each(|size| starts.push(starts[starts.len() - 1] + size));
+    starts
 }
 
 /// One row's products with one strip.
@@ -188,12 +218,12 @@ pub(crate) struct Piece<'a> {
 
 impl Piece<'_> {
     #[inline(always)]
-    pub(crate) fn copy_to(self, output: &mut [f32]) {
+    pub(crate) fn copy_to(self, output: &mut [MaybeUninit<f32>]) {
         // A whole strip has a constant size, which needs no call.
         match self.values.first_chunk::<ROWS>() {
-            Some(whole) => output.copy_from_slice(whole),
-            None => output.copy_from_slice(self.values),
-        }
+            Some(whole) => output.write_copy_of_slice(whole),
+            None => output.write_copy_of_slice(self.values),
+        };
     }
 }
 
@@ -203,10 +233,7 @@ pub(crate) fn for_each_piece(set: InstructionSet, factors: &[(Weights, &Input)],
     let strips: usize = factors.iter().map(|(weights, input)| weights.strips() * input.panel_count()).sum();
     let sheaf_strips = (strips / (SHEAVES_A_THREAD * rayon::current_num_threads())).clamp(1, SHEAF_STRIPS);
     let cuts: Vec<_> = factors.iter().map(|&(weights, input)| Cut::new(weights, input, sheaf_strips)).collect();
-    let mut first_tasks = vec![0];
-    for (matrix, (_, input)) in factors.iter().enumerate() {
-        first_tasks.push(first_tasks[matrix] + input.panel_count() * cuts[matrix].tasks);
-    }
+    let first_tasks = starts(factors.iter().zip(&cuts).map(|((_, input), cut)| input.panel_count() * cut.tasks));
     team::for_each(first_tasks[factors.len()], |task| {
         let matrix = first_tasks.partition_point(|&first| first <= task) - 1;
         let ((weights, input), cut, task) = (factors[matrix], cuts[matrix], task - first_tasks[matrix]);
