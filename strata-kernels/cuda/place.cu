@@ -7,14 +7,14 @@
 namespace {
 
 constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP;
-constexpr uint32_t ROWS_AT_MEMORY_SPEED = 4, FORGET_AFTER = 64;
+constexpr uint32_t ROWS_AT_MEMORY_SPEED = 4, FORGET_AFTER = 64, ONE_USE = 1024, HALF_LIFE = 32;
 constexpr uint16_t NO_SLOT = 0xFFFF;
 
 using Key = unsigned long long;
 
 /// The layer's cache and this window's demands on it.
 struct Ledger {
-    /// By expert.
+    /// By expert. Demands are as they have faded by now.
     uint32_t rows_of[MAX_EXPERTS];
     ExpertUse uses[MAX_EXPERTS];
     uint16_t slot_of[MAX_EXPERTS];
@@ -28,6 +28,11 @@ struct Ledger {
     uint32_t miss_count, victim_count, overdue_count, cached_count, fetched_count;
 };
 static_assert(sizeof(Ledger) <= 48 * 1024, "static shared memory");
+
+DEVICE uint32_t faded(uint32_t demand, uint32_t age) {
+    const uint32_t halved = demand >> min(age / HALF_LIFE, 31u);
+    return halved - halved * (age % HALF_LIFE) / (2 * HALF_LIFE);
+}
 
 /// Writes the low 16 bits of distinct keys to `sorted`, lowest key first. The whole block calls it.
 DEVICE void sort_keys(const Key* keys, uint32_t count, uint16_t* sorted) {
@@ -86,8 +91,9 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
     each(op.count, [&](uint32_t expert) {
         ledger.rows_of[expert] = ledger.on_host[expert] = 0;
         ledger.slot_of[expert] = NO_SLOT;
-        ledger.uses[expert] = op.uses[expert];
-        if (now - ledger.uses[expert].last > FORGET_AFTER) ledger.uses[expert].host_runs = 0;
+        const ExpertUse use = op.uses[expert];
+        const uint32_t age = now - use.last;
+        ledger.uses[expert] = {now, age > FORGET_AFTER ? 0 : use.host_runs, faded(use.demand, age)};
     });
     if (threadIdx.x == 0) ledger.miss_count = ledger.victim_count = ledger.overdue_count = ledger.cached_count = 0;
     __syncthreads();
@@ -111,12 +117,11 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
         plan.blobs[expert] = rows && slot != NO_SLOT ? op.slots + slot * op.slot_stride : nullptr;
         if (!rows) return;
         if (slot != NO_SLOT) {
-            op.uses[expert] = {now, 0};
+            op.uses[expert] = {now, 0, use.demand + ONE_USE};
             atomicAdd(&ledger.cached_count, 1u);
             return;
         }
-        const Key coldness = 0xFFFF - min(use.host_runs + rows, 0xFFFFu);
-        ledger.keys[atomicAdd(&ledger.miss_count, 1u)] = coldness << 48 | Key(now - use.last) << 16 | expert;
+        ledger.keys[atomicAdd(&ledger.miss_count, 1u)] = Key(~(use.demand + rows * ONE_USE)) << 16 | expert;
         if (Key(use.host_runs) * op.host_time >= 2 * Key(op.fetch_time)) atomicAdd(&ledger.overdue_count, 1u);
     });
     __syncthreads();
@@ -129,8 +134,8 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
         each(slots, [&](uint32_t slot) {
             const uint32_t owner = ledger.owners[slot];
             if (owner && ledger.rows_of[owner - 1]) return;
-            const Key freshness = owner ? ~(now - ledger.uses[owner - 1].last) : 0;
-            ledger.keys[atomicAdd(&ledger.victim_count, 1u)] = freshness << 16 | slot;
+            const Key worth = owner ? ledger.uses[owner - 1].demand + 1 : 0;
+            ledger.keys[atomicAdd(&ledger.victim_count, 1u)] = worth << 16 | slot;
         });
         __syncthreads();
         fetched = ledger.fetched_count;
@@ -139,7 +144,8 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
     const uint32_t victims = ledger.victim_count, copied = min(fetched, victims + op.overflow_count);
     each(misses, [&](uint32_t index) {
         const uint32_t expert = ledger.misses[index];
-        op.uses[expert] = {now, index < fetched ? 0 : ledger.uses[expert].host_runs + 1};
+        const ExpertUse use = ledger.uses[expert];
+        op.uses[expert] = {now, index < fetched ? 0 : use.host_runs + 1, use.demand + ONE_USE};
         ledger.on_host[expert] = index >= fetched;
         const uint8_t* home = op.home + size_t(expert) * op.blob_bytes;
         if (index >= copied) {

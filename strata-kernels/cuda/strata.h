@@ -311,11 +311,13 @@ typedef struct ExpertUse {
     uint32_t last;
     /// How often the host has computed it lately.
     uint32_t host_runs;
+    /// How many windows had chosen it by then, in units of 1,024. It fades by half in 32 windows.
+    uint32_t demand;
 } ExpertUse;
 
 /// Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.
 ///
-/// A miss goes to the host while that shortens the wait for the link. The rest replace the slots unused for longest;
+/// A miss goes to the host while that shortens the wait for the link. The rest replace the experts in least demand;
 /// beyond those they go to `overflow`, and beyond that they are read where they are.
 typedef struct Place {
     uint32_t rows;

@@ -11,6 +11,19 @@ use crate::ops::{ExpertUse, Place};
 const ROWS_AT_MEMORY_SPEED: u32 = 4;
 /// Windows after which an expert's runs on the host no longer count.
 const FORGET_AFTER: u32 = 64;
+/// What one window adds to an expert's demand.
+const ONE_USE: u32 = 1024;
+/// Windows in which demand fades by half. Recency alone would do if every miss were kept, but the host's are not.
+const HALF_LIFE: u32 = 32;
+
+impl ExpertUse {
+    /// Its demand at the layer's clock `now`.
+    pub fn demand_at(&self, now: u32) -> u32 {
+        let age = now.wrapping_sub(self.last);
+        let halved = self.demand >> (age / HALF_LIFE).min(31);
+        halved - halved * (age % HALF_LIFE) / (2 * HALF_LIFE)
+    }
+}
 
 pub(crate) unsafe fn run(op: &Place) {
     let (count, blob_bytes) = (op.count as usize, op.blob_bytes as usize);
@@ -30,12 +43,13 @@ pub(crate) unsafe fn run(op: &Place) {
     let now = uses[count].last.wrapping_add(1);
     let before = uses.to_vec();
     let age = |expert: usize| now.wrapping_sub(before[expert].last);
+    let demand = |expert: usize| before[expert].demand_at(now);
     let host_runs = |expert: usize| if age(expert) > FORGET_AFTER { 0 } else { before[expert].host_runs };
 
     plan.blobs[..count].fill(null());
     let mut misses = Vec::new();
     for expert in (0..count).filter(|&expert| rows_of[expert] > 0) {
-        uses[expert] = ExpertUse { last: now, host_runs: 0 };
+        uses[expert] = ExpertUse { last: now, host_runs: 0, demand: demand(expert) + ONE_USE };
         match owners.iter().position(|&owner| owner == Some(expert)) {
             Some(slot) => (plan.blobs[expert], plan.counts.cached) = (slot_address(slot), plan.counts.cached + 1),
             None => misses.push(expert),
@@ -44,7 +58,7 @@ pub(crate) unsafe fn run(op: &Place) {
     uses[count].last = now;
 
     // The experts in most demand go to the GPU, where they can stay.
-    misses.sort_by_key(|&expert| (Reverse((host_runs(expert) + rows_of[expert]).min(0xFFFF)), age(expert)));
+    misses.sort_by_key(|&expert| Reverse(demand(expert) + rows_of[expert] * ONE_USE));
     let fetched = gpu_share(op, &misses.iter().map(|&miss| (rows_of[miss], host_runs(miss))).collect::<Vec<_>>());
     misses[fetched..].iter().for_each(|&expert| uses[expert].host_runs = host_runs(expert) + 1);
     plan.counts.fetched += fetched as u64;
@@ -52,7 +66,7 @@ pub(crate) unsafe fn run(op: &Place) {
 
     let mut victims: Vec<_> =
         (0..owners.len()).filter(|&slot| owners[slot].is_none_or(|own| rows_of[own] == 0)).collect();
-    victims.sort_by_key(|&slot| Reverse(owners[slot].map_or(u32::MAX, age)));
+    victims.sort_by_key(|&slot| owners[slot].map(demand));
     let overflow = (0..op.overflow_count as usize).map(|index| op.overflow.wrapping_add(index * blob_bytes));
     let mut targets = victims.iter().map(|&slot| slot_address(slot)).chain(overflow);
     for (index, &expert) in misses[..fetched].iter().enumerate() {

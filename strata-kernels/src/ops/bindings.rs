@@ -464,8 +464,10 @@ pub struct ExpertUse {
     pub last: u32,
     #[doc = " How often the host has computed it lately."]
     pub host_runs: u32,
+    #[doc = " How many windows had chosen it by then, in units of 1,024. It fades by half in 32 windows."]
+    pub demand: u32,
 }
-#[doc = " Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.\n\n A miss goes to the host while that shortens the wait for the link. The rest replace the slots unused for longest;\n beyond those they go to `overflow`, and beyond that they are read where they are."]
+#[doc = " Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.\n\n A miss goes to the host while that shortens the wait for the link. The rest replace the experts in least demand;\n beyond those they go to `overflow`, and beyond that they are read where they are."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Place {

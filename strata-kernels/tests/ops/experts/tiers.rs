@@ -9,6 +9,7 @@ use crate::kit::{Rig, assert_same};
 
 crate::on_both_devices!(
     the_least_recently_used_slot_is_replaced,
+    frequent_use_outweighs_recent_use_for_a_while,
     misses_are_shared_by_the_rates,
     a_slow_link_still_learns
 );
@@ -91,6 +92,19 @@ fn the_least_recently_used_slot_is_replaced(rig: &Rig) {
     assert_eq!(cache.window(&[&[9, 3, 20, 21], &[21, 22, 23, 24]]), []);
     assert_eq!(cache.contents(3), [Some(21), Some(3), Some(9)]);
     assert_eq!(cache.counts(), [4, 9, 0]);
+}
+
+fn frequent_use_outweighs_recent_use_for_a_while(rig: &Rig) {
+    let cache = Cache::new(rig, 2, 1, 0);
+    for expert in [7, 7, 7, 7, 8, 9] {
+        cache.window(&[&[expert]]);
+    }
+    assert_eq!(cache.contents(2), [Some(7), Some(9)]);
+    // Each of these comes once in 30 windows, and is at last in more demand than 7.
+    for window in 0..90 {
+        cache.window(&[&[10 + window % 30]]);
+    }
+    assert!(!cache.contents(2).contains(&Some(7)));
 }
 
 fn misses_are_shared_by_the_rates(rig: &Rig) {

@@ -19,8 +19,9 @@ impl Cache {
             return Ok(());
         }
         let mut owners: Vec<u32> = self.owners.read(0, self.ranks * self.layers.len())?;
-        let uses: Vec<[u32; 2]> = self.uses.read(0, self.uses.bytes() / size_of::<ExpertUse>())?;
-        let mut uses: Vec<_> = uses.into_iter().map(|[last, host_runs]| ExpertUse { last, host_runs }).collect();
+        let uses: Vec<[u32; 3]> = self.uses.read(0, self.uses.bytes() / size_of::<ExpertUse>())?;
+        let mut uses: Vec<_> =
+            uses.into_iter().map(|[last, host_runs, demand]| ExpertUse { last, host_runs, demand }).collect();
         let mut transfers = Vec::new();
         for (index, layer) in self.layers.iter().enumerate().filter(|&(index, _)| !self.home.is_pinned(index)) {
             let count = layer.experts.count;
@@ -36,7 +37,7 @@ impl Cache {
     }
 }
 
-/// Pairs the experts that the host has lately run most with the slots that are empty or unused for longest.
+/// Pairs the experts that the host has lately run most with the slots that are empty or in least demand.
 fn admissions(uses: &[ExpertUse], owners: &[u32]) -> Vec<(usize, usize)> {
     let now = uses[uses.len() - 1].last;
     let age = |expert: usize| now.wrapping_sub(uses[expert].last);
@@ -45,7 +46,7 @@ fn admissions(uses: &[ExpertUse], owners: &[u32]) -> Vec<(usize, usize)> {
     wanted.sort_by_key(|&expert| Reverse(uses[expert].host_runs));
     let slot_age = |slot: usize| owners[slot].checked_sub(1).map(|owner| age(owner as usize));
     let mut slots: Vec<_> = (0..owners.len()).collect();
-    slots.sort_by_key(|&slot| Reverse(slot_age(slot).unwrap_or(u32::MAX)));
+    slots.sort_by_key(|&slot| owners[slot].checked_sub(1).map(|owner| uses[owner as usize].demand_at(now)));
     let is_worthwhile = |&(expert, slot): &(usize, usize)| {
         slot_age(slot).is_none_or(|idle| idle as usize >= INTERVAL && uses[expert].host_runs >= RUNS_TO_REPLACE)
     };
@@ -60,7 +61,7 @@ mod tests {
     fn busy_experts_take_empty_slots_and_then_stale_ones() {
         // Experts 0 and 1 hold slots. The last entry is the clock.
         let uses = [(100, 0), (40, 0), (99, 2), (100, 9), (100, 5), (60, 9), (100, 1), (100, 0)];
-        let uses = uses.map(|(last, host_runs)| ExpertUse { last, host_runs });
+        let uses = uses.map(|(last, host_runs)| ExpertUse { last, host_runs, demand: 1024 });
         assert_eq!(admissions(&uses, &[1, 2, 0]), [(3, 2), (4, 1)]);
         assert_eq!(admissions(&uses, &[0, 0, 0, 0]), [(3, 0), (4, 1), (2, 2)]);
     }
