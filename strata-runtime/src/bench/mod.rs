@@ -246,6 +246,11 @@ impl Bench<'_> {
         let (depth, tokens) = self.plan.lengths(streams);
         let joined = |windows: &[Tokens]| windows.iter().flat_map(|window| window.tokens.clone()).collect::<Vec<_>>();
         let mut expected = if streams > 1 { vec![joined(&self.serve(1, 1, depth, tokens)?.0[0])] } else { Vec::new() };
+        if self.runner.info().cache.is_some() {
+            // An expert cache starts empty. It settles on the text just before the part that is timed.
+            let settling = tokens.min(depth / 2);
+            self.serve(streams, 1, depth - settling, settling.max(1))?;
+        }
         let may_draft = self.plan.spec > 1 && self.runner.info().has_draft_layer;
         for spec in [1].into_iter().chain(may_draft.then_some(self.plan.spec)) {
             let before = self.runner.expert_counts();
