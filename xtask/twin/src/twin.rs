@@ -39,7 +39,7 @@ pub struct Twin {
     /// Write the n-gram table there, as on another disk, and link to it
     #[arg(long, value_name = "FOLDER")]
     pub table_folder: Option<PathBuf>,
-    /// Also write wrong-draft.gguf, a draft layer that is always wrong
+    /// Also write `wrong-draft`, a draft layer that is always wrong, under a name that only --mtp finds
     #[arg(long)]
     pub wrong_draft: bool,
     /// Chooses the weights
@@ -85,7 +85,7 @@ impl Twin {
         write(&here("mtp-twin.gguf"), shape.metadata(true), &draft)?;
         if self.wrong_draft {
             let noise = |tensor: &Tensor, row, out: &mut [u8]| tensor.fill(self.seed, row, out);
-            tensors::write(&here("wrong-draft.gguf"), shape.metadata(true), &draft, noise)?;
+            tensors::write(&here("wrong-draft"), shape.metadata(true), &draft, noise)?;
         }
         write(&here("mmproj-twin.gguf"), tower::metadata(), &tower::tensors())
     }

@@ -36,14 +36,17 @@ impl<const F: u32> Kernel for IntegerProduct<'_, F> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
         let (rows, lead) = (self.sums.len() / self.sheaf.strips().len(), self.sheaf.lead(Tile::<F>::BYTES));
-        let strip_tiles = self.panel.len() / rows;
+        let (strip_tiles, strips) = (self.panel.len() / rows, self.sheaf.strips());
+        let strip_bytes = strips[0].len();
         for place in self.tiles {
-            let blocks = &self.panel[place * rows..][..rows];
-            for (index, strip) in self.sheaf.strips().iter().enumerate() {
+            let (blocks, mut rest) = (&self.panel[place * rows..][..rows], &mut *self.sums);
+            for strip in strips {
+                // Scalar steps take the vector units' ports. With one length, the tile's bounds are checked once.
+                let (strip, sums) = (&strip[..strip_bytes], rest.split_off_mut(..rows).expect("sums for each strip"));
                 let tile = Tile::<F>::new(strip, place, strip_tiles);
                 V::prefetch_beyond(tile.bytes, lead);
                 V::prefetch_beyond(tile.block_scale, strip.len());
-                add_tile::<V, F>(tile, blocks, &mut self.sums[index * rows..][..rows]);
+                add_tile::<V, F>(tile, blocks, sums);
             }
         }
     }
@@ -51,7 +54,7 @@ impl<const F: u32> Kernel for IntegerProduct<'_, F> {
 
 #[allow(unused_assignments, reason = "the last of four steps clears sums like the others")]
 #[inline(always)]
-fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, blocks: &[Block], sums: &mut [Vector]) {
+fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, mut blocks: &[Block], sums: &mut [Vector]) {
     let coding = Tile::<F>::CODING;
     let (groups, zero) = (coding.groups, if V::CENTRES_BYTES && coding.largest > 127 { 0 } else { coding.zero });
     // Each dot takes 16 inputs.
@@ -62,8 +65,9 @@ fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, blocks: &[Block], sums: &mut 
         *scale = tile.scale_and_offset(g);
     }
     let (d, m) = tile.block_factors::<V>();
-    for (block, sums) in blocks.chunks_exact(1).zip(sums) {
-        let block = &unindexed(block)[0];
+    for sums in sums {
+        let Some((block, later)) = unindexed(blocks).split_first() else { break };
+        blocks = later;
         let (mut partial, mut exact, mut totals) = (V::splat(0), V::splat(0), [V::splat(0); 2]);
         four!(j => {
             partial = V::dot(&codes[j], four!(t => block.word(j, t)), coding.largest, partial);

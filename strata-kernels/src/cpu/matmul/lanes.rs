@@ -123,8 +123,12 @@ pub(super) fn nibble_shifts(low: usize, high: usize) -> [u8; 4] {
 /// an operand whose address has an index.
 #[inline(always)]
 pub(crate) fn unindexed<T>(values: &[T]) -> &[T] {
-    // SAFETY: the address and the length are those of `values`.
-    unsafe { std::slice::from_raw_parts(std::hint::black_box(values.as_ptr()), values.len()) }
+    let mut address = values.as_ptr().addr();
+    // SAFETY: the instruction is a comment, so the address and the length are still those of `values`.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags));
+        std::slice::from_raw_parts(values.as_ptr().with_addr(address), values.len())
+    }
 }
 
 /// Work that is generic over the instruction set.

@@ -159,7 +159,7 @@ impl Figures<'_> {
         }
         Ok(match word {
             "TWIN" => self.twin.clone(),
-            "WRONG" => self.twin.join("wrong-draft.gguf"),
+            "WRONG" => self.twin.join("wrong-draft"),
             "PACK" => self.folder.join("pack.gguf"),
             _ => word.into(),
         })
