@@ -1,5 +1,5 @@
-// Up to eight rows of a product's input, in the form that the weights' format multiplies: 8-bit blocks for quantised
-// weights and f16 for floats. It may lie in shared or global memory.
+// One or two tiles of eight rows of a product's input, in the form that the weights' format multiplies: 8-bit blocks
+// for quantised weights and f16 for floats. It may lie in shared or global memory.
 #pragma once
 
 #include "products.cuh"
@@ -23,18 +23,19 @@ struct RowTeam {
 };
 
 struct Operand {
-    /// Blocks: scales [tile][ROW_TILE], then codes [row][tile][TILE_WIDTH]. Halves: [row][input].
+    /// Blocks: scales [tile][row_room], then codes [row][tile][TILE_WIDTH]. Halves: [row][input].
     uint8_t* data;
     uint32_t rows;
     uint32_t tiles;
     bool halves;
+    uint32_t row_room = ROW_TILE;
 
     /// Padded, to spread rows over the banks of shared memory.
     __host__ __device__ uint32_t row_bytes() const {
         return halves ? (tiles * TILE_WIDTH + 8) * sizeof(__half) : (tiles | 1) * TILE_WIDTH;
     }
 
-    __host__ __device__ uint32_t scale_bytes() const { return halves ? 0 : tiles * ROW_TILE * sizeof(float); }
+    __host__ __device__ uint32_t scale_bytes() const { return halves ? 0 : tiles * row_room * sizeof(float); }
 
     __host__ __device__ uint32_t bytes() const { return scale_bytes() + rows * row_bytes(); }
 
@@ -48,7 +49,7 @@ struct Operand {
             if (active) store_slice(reinterpret_cast<__half*>(row(to_row)) + 8 * index, slice);
         } else {
             const uint32_t tile = index / BLOCK_LANES;
-            quantise(slice, row(to_row) + tile * TILE_WIDTH, scales() + tile * ROW_TILE + to_row, active);
+            quantise(slice, row(to_row) + tile * TILE_WIDTH, scales() + tile * row_room + to_row, active);
         }
     }
 
@@ -58,7 +59,7 @@ struct Operand {
             reinterpret_cast<uint32_t*>(row(to_row))[tile * WARP + threadIdx.x % WARP] =
                 pack_halves(values.x, values.y);
         } else {
-            quantise(values, row(to_row) + tile * TILE_WIDTH, scales() + tile * ROW_TILE + to_row);
+            quantise(values, row(to_row) + tile * TILE_WIDTH, scales() + tile * row_room + to_row);
         }
     }
 
@@ -91,8 +92,9 @@ struct Operand {
 };
 
 /// The shape of an operand for `format`, with no memory yet.
-__host__ __device__ inline Operand operand_for(Format format, uint32_t rows, uint32_t inputs, uint8_t* data = nullptr) {
-    return {data, rows, divide_up(inputs, TILE_WIDTH), is_float(format)};
+__host__ __device__ inline Operand operand_for(Format format, uint32_t rows, uint32_t inputs, uint8_t* data = nullptr,
+                                               uint32_t row_room = ROW_TILE) {
+    return {data, rows, divide_up(inputs, TILE_WIDTH), is_float(format), row_room};
 }
 
 /// How many of `rows` a block can take at a time, given the shared memory that a count of them needs. No result

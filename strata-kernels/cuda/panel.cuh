@@ -31,18 +31,19 @@ struct Panel {
     }
 
     /// Writes every segment's sums, and waits for the whole block.
-    template <FormatSet SET, uint32_t WARPS>
+    template <FormatSet SET, uint32_t WARPS, uint32_t SETS>
     DEVICE void multiply(const Operand& operand, float* partials) const {
         const uint32_t warp = warp_index(), span = divide_up(operand.tiles, SEGMENT) * SEGMENT;
         dispatch_format<SET>(format, [&]<Format F>() {
-            StripProduct<F> product(operand, codebook, (1u << operand.rows) - 1);
+            using Product = StripProduct<F, SETS>;
+            Product product(operand, codebook, (1u << operand.rows) - 1);
             float* sums = partials + warp * operand.rows * STRIP_ROWS;
             // Quantised segments are loaded a turn ahead. Floats have no registers for that, and little to decode.
             constexpr bool AHEAD = !Tile<F>::is_float;
             constexpr int LENGTH = F == FORMAT_F32 ? 2 : SEGMENT;
             uint32_t strip = 0, at = warp * SEGMENT;
             const uint8_t* weights = nullptr;
-            typename StripProduct<F>::template Run<LENGTH> next = {};
+            typename Product::template Run<LENGTH> next = {};
             const auto is_whole = [&](uint32_t first) {
                 return Tile<F>::has_block_scales || first + SEGMENT <= operand.tiles;
             };
@@ -50,7 +51,7 @@ struct Panel {
                 while (at >= span) at -= span, ++strip;
                 if (strip >= strips) return;
                 weights = held.get(strip, data + strip * strip_bytes);
-                if (AHEAD && is_whole(at)) next = StripProduct<F>::template load<LENGTH>(weights, at, operand.tiles);
+                if (AHEAD && is_whole(at)) next = Product::template load<LENGTH>(weights, at, operand.tiles);
             };
 #pragma unroll 1
             for (seek(); strip < strips;) {
@@ -66,7 +67,7 @@ struct Panel {
                 } else {
 #pragma unroll 1
                     for (uint32_t tile = first; tile < first + SEGMENT; tile += LENGTH)
-                        product.add(StripProduct<F>::template load<LENGTH>(from, tile, operand.tiles), tile);
+                        product.add(Product::template load<LENGTH>(from, tile, operand.tiles), tile);
                 }
                 product.store([&](uint32_t row, uint32_t pair, float2 values) {
                     reinterpret_cast<float2*>(sums + row * STRIP_ROWS)[pair] = values;

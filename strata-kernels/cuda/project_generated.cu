@@ -2,6 +2,8 @@
 //
 // There is about one block for each multiprocessor. It takes a range of one matrix's strips, sized so that all blocks
 // end together, and quantises the input for itself while its weights arrive.
+#include <span>
+
 #include "panel.cuh"
 #include "residual_generated.cuh"
 
@@ -12,19 +14,19 @@ constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP;
 struct Share {
     uint32_t end_block;
     uint32_t strips_a_block;
+    /// Strips between barriers.
+    uint32_t strips_a_round;
     Held held;
 };
 
 struct Plan {
     Share shares[MAX_PARTS];
     uint32_t rows_a_block;
-    /// Strips between barriers.
-    uint32_t strips_a_round;
-    /// With the codebook that follows it.
-    uint32_t operand_bytes;
+    uint32_t shared_bytes;
 };
 
-template <FormatSet SET>
+/// Shared memory holds the operand, its codebook, the partial sums and then any held strips.
+template <FormatSet SET, uint32_t SETS = 1>
 __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Project op,
                                                       const __grid_constant__ Plan plan) {
     uint32_t index = 0, block = blockIdx.x;
@@ -34,8 +36,8 @@ __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Pr
     const Share& share = plan.shares[index];
 
     const uint32_t first_row = blockIdx.y * plan.rows_a_block, rows = min(plan.rows_a_block, op.rows - first_row);
-    const Operand operand = operand_for(matrix.format, rows, matrix.inputs, dynamic_shared());
-    float* partials = reinterpret_cast<float*>(operand.data + plan.operand_bytes);
+    const Operand operand = operand_for(matrix.format, rows, matrix.inputs, dynamic_shared(), SETS * ROW_TILE);
+    float* partials = reinterpret_cast<float*>(operand.data + operand.bytes() + Codebook::bytes<SET>(matrix.format));
 
     const uint32_t first_strip = block * share.strips_a_block;
     const uint32_t strips = min(share.strips_a_block, divide_up(matrix.outputs, STRIP_ROWS) - first_strip);
@@ -52,10 +54,10 @@ __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Pr
     wait_for_inputs();
     operand.copy_from(team, op.input + size_t(first_row) * matrix.inputs, matrix.inputs);
 
-    for (uint32_t done = 0; done < strips; done += plan.strips_a_round) {
+    for (uint32_t done = 0; done < strips; done += share.strips_a_round) {
         __syncthreads();
-        panel.strips = min(plan.strips_a_round, strips - done);
-        panel.multiply<SET, WARPS>(operand, partials);
+        panel.strips = min(share.strips_a_round, strips - done);
+        panel.multiply<SET, WARPS, SETS>(operand, partials);
         panel.data += panel.strips * matrix.strip_bytes;
 
         const uint32_t first_output = (first_strip + done) * STRIP_ROWS;
@@ -99,50 +101,72 @@ void share_out(Plan& plan, const Project& op, uint32_t blocks) {
     }
 }
 
+/// The shared memory for a matrix's operand and codebook, and for the partial sums of so many strips.
+uint32_t working_bytes(const Matrix& matrix, uint32_t rows, uint32_t strips) {
+    const Operand operand =
+        operand_for(matrix.format, rows, matrix.inputs, nullptr, divide_up(rows, ROW_TILE) * ROW_TILE);
+    return operand.bytes() + Codebook::bytes(matrix.format) + Panel::partial_bytes(strips, operand.tiles, rows);
+}
+
+/// Cuts the work into blocks of `rows` rows, within `limit` bytes of shared memory. Those blocks run side by side, so
+/// that each quantises once and they share weights through L2.
+Plan make_plan(const Project& op, const Launch& launch, uint32_t rows, uint32_t limit) {
+    Plan plan{.rows_a_block = rows};
+    share_out(plan, op, max(launch.multiprocessors / divide_up(op.rows, max(rows, ROW_TILE)), op.part_count));
+    for (uint32_t i = 0; i < op.part_count; ++i) {
+        const Matrix& matrix = op.parts[i].weights;
+        Share& share = plan.shares[i];
+        uint32_t fitting = min(share.strips_a_block, 32u);
+        while (fitting > 1 && working_bytes(matrix, rows, fitting) > limit) --fitting;
+        // Eight strips of the usual width are whole turns of the warps, so none idles at the barrier.
+        const bool is_one_round = fitting == share.strips_a_block;
+        share.strips_a_round = is_one_round || fitting < 8 ? fitting : fitting / 8 * 8;
+        // Only the first strips are held: the input would queue behind any that had not come by the end of the wait.
+        constexpr uint32_t HELD_STRIPS = 2, HELD_LIMIT = 168 * 1024;
+        share.held = Held::within(launch, divide_up(working_bytes(matrix, rows, share.strips_a_round), 128) * 128,
+                                  is_one_round && op.rows <= rows ? HELD_LIMIT : 0, matrix.strip_bytes,
+                                  min(share.strips_a_block, HELD_STRIPS));
+        plan.shared_bytes = max(plan.shared_bytes, share.held.end());
+    }
+    return plan;
+}
+
+/// Two tiles of rows in a block decode each weight half as often. That repays quantising twice as much only if the
+/// block has many strips, and room to take several at a time.
+bool repays_two_tiles(const Plan& plan, uint32_t parts) {
+    bool repays = false;
+    for (const Share& share : std::span(plan.shares, parts)) {
+        if (share.strips_a_round < min(share.strips_a_block, 4u)) return false;
+        repays |= share.strips_a_block >= 6;
+    }
+    return repays;
+}
+
 }  // namespace
 
 void project_generated(const Project& op, Launch& launch) {
     if (op.rows == 0) return;
-    Plan plan{};
-    // Tiles of rows run side by side, so that a block quantises once and the tiles share weights through L2.
-    share_out(plan, op, max(launch.multiprocessors / divide_up(op.rows, ROW_TILE), op.part_count));
-    const auto largest = [&](auto measure) {
-        uint32_t most = 0;
-        for (uint32_t i = 0; i < op.part_count; ++i) most = max(most, measure(op.parts[i].weights, plan.shares[i]));
-        return most;
+    const std::span parts(op.parts, op.part_count);
+    const auto run = [&](auto kernel, const Plan& plan) {
+        const dim3 grid(plan.shares[op.part_count - 1].end_block, divide_up(op.rows, plan.rows_a_block));
+        start(launch, kernel, {grid, THREADS, plan.shared_bytes}, op, plan);
     };
-    const auto operand_bytes = [&](uint32_t rows) {
-        return largest([&](const Matrix& m, Share&) {
-            return operand_for(m.format, rows, m.inputs).bytes() + Codebook::bytes(m.format);
-        });
-    };
-    const uint32_t tiles = divide_up(op.parts[0].weights.inputs, TILE_WIDTH);
-    const uint32_t rows = plan.rows_a_block = rows_that_fit(
-        launch, op.rows, [&](uint32_t rows) { return operand_bytes(rows) + Panel::partial_bytes(1, tiles, rows); });
-    plan.operand_bytes = operand_bytes(rows);
-
-    const uint32_t spare = portable_shared_bytes(launch) - plan.operand_bytes;
-    const uint32_t fitting = min(spare / Panel::partial_bytes(1, tiles, rows), 32u);
-    const uint32_t strips = largest([](const Matrix&, Share& share) { return share.strips_a_block; });
-    // Eight strips of the usual width are whole turns of the warps, so none idles at the barrier.
-    plan.strips_a_round = strips <= fitting ? strips : fitting >= 8 ? fitting / 8 * 8 : fitting;
-    const uint32_t own_bytes =
-        divide_up(plan.operand_bytes + Panel::partial_bytes(plan.strips_a_round, tiles, rows), 128) * 128;
-
-    // Only the first strips are held: the input would queue behind any that had not come by the end of the wait.
-    constexpr uint32_t HELD_STRIPS = 2, HELD_LIMIT = 168 * 1024;
-    const bool holds = strips <= plan.strips_a_round && op.rows <= rows;
-    const uint32_t shared_bytes = largest([&](const Matrix& matrix, Share& share) {
-        share.held = Held::within(launch, own_bytes, holds ? HELD_LIMIT : 0, matrix.strip_bytes,
-                                  min(share.strips_a_block, HELD_STRIPS));
-        return share.held.end();
-    });
-    const dim3 grid(plan.shares[op.part_count - 1].end_block, divide_up(op.rows, rows));
     FormatSet formats = 0;
-    for (uint32_t i = 0; i < op.part_count; ++i) formats |= set_of(op.parts[i].weights.format);
+    for (const Part& part : parts) formats |= set_of(part.weights.format);
     constexpr FormatSet PLAIN = set_of(FORMAT_F16, FORMAT_Q8_0), SMALL = set_of(FORMAT_F16) | COMMONEST;
     constexpr FormatSet MEDIUM = SMALL | COMMON, LARGE = MEDIUM | set_of(FORMAT_IQ3_S);
-    const auto kernel =
-        smallest_kernel<PLAIN, SMALL, MEDIUM, LARGE>(formats, [&]<FormatSet SET>() { return project<SET>; });
-    start(launch, kernel, {grid, THREADS, shared_bytes}, op, plan);
+    if (op.rows > ROW_TILE && !(formats & ~(LARGE | PLAIN))) {
+        constexpr uint32_t HOPPER_LIMIT = 200 * 1024;
+        const uint32_t limit = launch.architecture == 90 ? HOPPER_LIMIT : portable_shared_bytes(launch);
+        if (const Plan plan = make_plan(op, launch, min(op.rows, 2 * ROW_TILE), limit);
+            plan.shared_bytes <= limit && repays_two_tiles(plan, op.part_count))
+            return run(project < LARGE | PLAIN, 2 >, plan);
+    }
+    const uint32_t rows = rows_that_fit(launch, op.rows, [&](uint32_t rows) {
+        uint32_t most = 0;
+        for (const Part& part : parts) most = max(most, working_bytes(part.weights, rows, 1));
+        return most;
+    });
+    const Plan plan = make_plan(op, launch, rows, portable_shared_bytes(launch));
+    run(smallest_kernel<PLAIN, SMALL, MEDIUM, LARGE>(formats, [&]<FormatSet SET>() { return project<SET>; }), plan);
 }

@@ -1,4 +1,4 @@
-// Strips of weights times an operand of up to eight rows: the core of every product for generated rows.
+// Strips of weights times an operand of a few rows: the core of every product for generated rows.
 //
 // Weights are the MMA's large operand, so eight rows cost what one does. The format is chosen at run time, so one
 // kernel serves every mix of formats. These loops are bound by instructions as much as by memory, so tiles go in runs
@@ -23,23 +23,26 @@ auto smallest_kernel(FormatSet formats, KernelFor kernel_for) {
     return kernel ? kernel : kernel_for.template operator()<ALL_FORMATS>();
 }
 
-/// One lane's sums for a strip of format `F`, and its places in the operand.
-template <Format F>
+/// One lane's sums for a strip of format `F`, and its places in an operand with room for `SETS` tiles of rows.
+template <Format F, uint32_t SETS = 1>
 struct StripProduct {
     using Raw = typename Tile<F>::Raw;
+    static constexpr uint32_t ROW_ROOM = SETS * ROW_TILE;
 
-    const uint8_t* inputs;
+    const uint8_t* inputs[SETS];
     const float* scales;
     Codebook codebook;
     uint32_t rows;
-    float total[4];
+    float totals[SETS][4];
 
     /// `rows` has a bit for each row that is wanted. Idle columns repeat one, so they read no further memory.
     DEVICE StripProduct(const Operand& operand, Codebook codebook, uint32_t rows)
-        : codebook(codebook), rows(rows), total{} {
+        : codebook(codebook), rows(rows), totals{} {
         const uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
-        const Operand known{operand.data, operand.rows, operand.tiles, Tile<F>::is_float};
-        inputs = known.row(rows >> g & 1 ? g : __ffs(rows) - 1) + t * (known.halves ? 4 : 16);
+        const Operand known{operand.data, operand.rows, operand.tiles, Tile<F>::is_float, ROW_ROOM};
+#pragma unroll
+        for (uint32_t set = 0, row = g; set < SETS; ++set, row += ROW_TILE)
+            inputs[set] = known.row(rows >> row & 1 ? row : __ffs(rows) - 1) + t * (known.halves ? 4 : 16);
         scales = known.scales() + 2 * t;
     }
 
@@ -67,27 +70,34 @@ struct StripProduct {
     template <int LENGTH>
     DEVICE void add(const Run<LENGTH>& run, uint32_t first) {
         const uint32_t lane = threadIdx.x % WARP;
-        const uint8_t* from = inputs + first * (TILE_WIDTH * (Tile<F>::is_float ? sizeof(__half) : 1));
-        const float2* pairs = reinterpret_cast<const float2*>(scales + first * ROW_TILE);
+        const float2* pairs = reinterpret_cast<const float2*>(scales + first * ROW_ROOM);
         // A second chain of MMAs halves the wait for their results.
-        float other[4] = {};
+        float others[SETS][4] = {};
 #pragma unroll
         for (int i = 0; i < LENGTH; ++i) {
             if constexpr (Tile<F>::is_float) {
-                const uint32_t* halves = reinterpret_cast<const uint32_t*>(from) + i * TILE_WIDTH / 2;
                 uint32_t weights[4][4];
                 decode_halves<F>(run.raw[i], i, lane, weights);
 #pragma unroll
-                for (int j = 0; j < 4; ++j)
-                    mma_f16(j % 2 ? other : total, weights[j], halves[8 * j], halves[8 * j + 4]);
+                for (uint32_t set = 0; set < SETS; ++set) {
+                    const uint32_t* halves = reinterpret_cast<const uint32_t*>(inputs[set]) + first * (TILE_WIDTH / 2) +
+                                             i * (TILE_WIDTH / 2);
+#pragma unroll
+                    for (int j = 0; j < 4; ++j)
+                        mma_f16(j % 2 ? others[set] : totals[set], weights[j], halves[8 * j], halves[8 * j + 4]);
+                }
             } else {
-                accumulate<F>(total, Tile<F>::decode(run.raw[i], i, lane, codebook),
-                              *reinterpret_cast<const uint4*>(from + i * TILE_WIDTH), pairs[i * ROW_TILE / 2]);
+                const Codes weights = Tile<F>::decode(run.raw[i], i, lane, codebook);
+#pragma unroll
+                for (uint32_t set = 0; set < SETS; ++set)
+                    accumulate<F>(totals[set], weights,
+                                  *reinterpret_cast<const uint4*>(inputs[set] + first * TILE_WIDTH + i * TILE_WIDTH),
+                                  pairs[(i * SETS + set) * ROW_TILE / 2]);
             }
         }
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-            if (Tile<F>::is_float) total[i] += other[i];
+        for (uint32_t i = 0; i < 4 * SETS; ++i)
+            if (Tile<F>::is_float) totals[i / 4][i % 4] += others[i / 4][i % 4];
     }
 
     /// Adds tiles one by one, for what is left of a row after its runs.
@@ -103,9 +113,11 @@ struct StripProduct {
     DEVICE void store(Place place) {
         const uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
 #pragma unroll
-        for (uint32_t i = 0; i < 2; ++i) {
-            if (rows >> (2 * t + i) & 1) place(2 * t + i, g, float2{total[i], total[2 + i]});
-            total[i] = total[2 + i] = 0.f;
+        for (uint32_t i = 0; i < 2 * SETS; ++i) {
+            float(&total)[4] = totals[i / 2];
+            if (const uint32_t row = i / 2 * ROW_TILE + 2 * t + i % 2; rows >> row & 1)
+                place(row, g, float2{total[i % 2], total[2 + i % 2]});
+            total[i % 2] = total[2 + i % 2] = 0.f;
         }
     }
 };

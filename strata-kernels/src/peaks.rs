@@ -13,7 +13,8 @@ use crate::{Device, Result};
 
 /// Several times the largest caches.
 const RAM_BYTES: usize = 1 << 30;
-const PIECE_BYTES: usize = 1 << 20;
+/// Not a power of two, at which its runs would meet in the same sets of the caches.
+const PIECE_BYTES: usize = RUNS * 2701 * 64;
 const RUNS: usize = 8;
 const TRIALS: usize = 5;
 /// Independent sums, which hide the latency of each.

@@ -120,6 +120,26 @@ fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
     }
 }
 
+/// A GPU takes two tiles of generated rows at once only where each multiprocessor has many strips.
+fn wide_windows_give_the_bits_of_narrow_ones(rig: &Rig) {
+    use Format::*;
+    let outputs = 100 * rig.device.gpu().map_or(1, |gpu| gpu.multiprocessors as usize);
+    for (format, inputs) in [(Q3_K, 2560), (Q2_0, 320), (Q4_K, 512), (Q6_K, 256), (IQ3_S, 256), (Q8_0, 96), (F16, 328)]
+    {
+        let weights = Weights::random(rig, format, inputs, outputs);
+        let input = rig.random(35 * inputs, 1.0);
+        let product = |input| floats(rig, RowKind::Generated, &weights, input);
+        let narrow: Vec<_> = input.chunks(7 * inputs).flat_map(product).collect();
+        for rows in [9, 16, 17, 35] {
+            assert_same(
+                &product(&input[..rows * inputs]),
+                &narrow[..rows * outputs],
+                &format!("{format}, {rows} rows"),
+            );
+        }
+    }
+}
+
 /// A GPU cuts a prompt's product into taller patches only if they still fill it, and each height has its own kernel.
 fn patches_of_every_height_give_the_same_bits(rig: &Rig) {
     let (inputs, outputs) = (256, 128 * rig.device.gpu().map_or(1, |gpu| gpu.multiprocessors as usize));
@@ -170,5 +190,6 @@ crate::on_both_devices!(
     parts_mix_formats_and_sinks,
     a_row_does_not_depend_on_its_companions,
     patches_of_every_height_give_the_same_bits,
+    wide_windows_give_the_bits_of_narrow_ones,
     fused_quantising_equals_the_plain_steps,
 );
