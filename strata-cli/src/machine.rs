@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use indicatif::DecimalBytes;
 use strata_kernels::GpuInfo;
-use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use strata_runtime::runner::Ram;
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 pub struct Machine {
     pub cpu: String,
@@ -18,13 +19,12 @@ pub struct Machine {
 
 impl Machine {
     pub fn probe() -> Result<Self> {
-        let wanted = RefreshKind::nothing().with_memory(MemoryRefreshKind::everything());
-        let system = System::new_with_specifics(wanted.with_cpu(CpuRefreshKind::nothing()))?;
-        let ram = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory());
+        let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()))?;
+        let ram = Ram::probe().context("the system does not tell how much RAM it has")?;
         Ok(Self {
             cpu: system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim()).to_owned(),
-            ram,
-            available_ram: system.available_memory().min(ram),
+            ram: ram.total,
+            available_ram: ram.available,
             is_wsl: System::kernel_version().is_ok_and(|version| version.to_lowercase().contains("microsoft")),
             gpus: strata_kernels::gpus(),
         })

@@ -86,7 +86,7 @@ impl Device {
     pub unsafe fn run(&self, ops: &[Op], scratch: &Buffer) -> Result<()> {
         match &self.0 {
             // SAFETY: passed on from the caller.
-            Backend::Cpu(pool) => team::lead(pool, || ops.iter().for_each(|op| unsafe { op.run_on_cpu() })),
+            Backend::Cpu(pool) => unsafe { run_on_cpu(pool, ops) },
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.run(ops, scratch) }?,
         }
@@ -167,6 +167,13 @@ impl Device {
     }
 }
 
+/// # Safety
+/// As for [`Device::run`].
+unsafe fn run_on_cpu(pool: &ThreadPool, ops: &[Op]) {
+    // SAFETY: passed on from the caller.
+    team::lead(pool, || ops.iter().for_each(|op| unsafe { op.run_on_cpu() }));
+}
+
 /// A point in a device's queue.
 pub struct Fence(Option<CudaEvent>);
 
@@ -193,7 +200,7 @@ impl Recording {
     pub unsafe fn launch(&self) -> Result<()> {
         match &self.0 {
             // SAFETY: passed on from the caller.
-            Recorded::List(pool, ops) => team::lead(pool, || ops.iter().for_each(|op| unsafe { op.run_on_cpu() })),
+            Recorded::List(pool, ops) => unsafe { run_on_cpu(pool, ops) },
             // SAFETY: passed on from the caller.
             Recorded::Graph(graph) => unsafe { graph.launch() }?,
         }

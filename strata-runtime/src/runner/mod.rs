@@ -49,6 +49,7 @@ use self::pages::FarPages;
 use self::pool::Pool;
 use self::program::Program;
 pub use self::prompt::Picture;
+pub use self::ram::Ram;
 pub use self::sequence::{Parked, Sequence};
 use self::staging::Staging;
 pub use self::tower::Tower;

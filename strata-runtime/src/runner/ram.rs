@@ -12,27 +12,40 @@ use super::program::Program;
 /// RAM that the experts must leave to the rest of the process.
 const MARGIN: usize = 2 << 30;
 
+/// The machine's RAM in bytes, within any container's limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Ram {
+    /// All of it.
+    pub total: u64,
+    /// What other programs leave.
+    pub available: u64,
+}
+
+impl Ram {
+    /// `None` if the system does not tell.
+    pub fn probe() -> Option<Self> {
+        let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+        let system = System::new_with_specifics(memory).ok()?;
+        let total = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory());
+        Some(Self { total, available: system.available_memory().min(total) })
+    }
+}
+
 /// Refuses a model that cannot be kept at all.
 pub(super) fn keeping(program: &Program, device: &Device, options: &RunnerOptions) -> Result<Keeping> {
     let dense = if device.gpu().is_some() { 0 } else { program.weights.bytes() };
     let needed = dense + program.experts.bytes() + MARGIN;
     let is_pack = program.model.is_pack();
-    let available = options.ram.unwrap_or_else(|| system_memory(is_pack));
+    // A pack can make do with what is free. Any other model is refused only if it can never fit, since other programs
+    // may yet give way.
+    let of_system = || Ram::probe().map_or(usize::MAX, |ram| if is_pack { ram.available } else { ram.total } as usize);
+    let available = options.ram.unwrap_or_else(of_system);
     match (needed <= available || program.experts.layers.is_empty(), is_pack) {
         (true, true) if can_pin_pack(program, device) => Ok(Keeping::PinnedInPack),
         (true, _) => Ok(Keeping::Copied),
         (false, true) => Ok(Keeping::PagedFromPack),
         (false, false) => Err(RunnerError::TooLittleRam { needed, available }),
     }
-}
-
-/// A pack can make do with what is free. Any other model is refused only if it can never fit, since other programs may
-/// yet give way. A system that does not tell its memory is taken to have enough.
-fn system_memory(only_free: bool) -> usize {
-    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-    let Ok(system) = System::new_with_specifics(memory) else { return usize::MAX };
-    let bytes = if only_free { system.available_memory() } else { system.total_memory() };
-    system.cgroup_limits().map_or(bytes, |limits| bytes.min(limits.total_memory)) as usize
 }
 
 /// That depends on the GPU and on the file system, so it is tried on one expert.

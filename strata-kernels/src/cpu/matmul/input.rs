@@ -145,10 +145,8 @@ impl Input {
     ) -> Vec<B> {
         let (count, tiles) = (self.rows * self.tiles, self.tiles);
         // Starting a loop takes as long as two tasks.
-        let (mut blocks, step) = (
-            Vec::with_capacity(count),
-            if count < 3 * TASK_BLOCKS { 3 * TASK_BLOCKS } else { TASK_BLOCKS.max(count / MOST_TASKS) },
-        );
+        let step = if count < 3 * TASK_BLOCKS { 3 * TASK_BLOCKS } else { TASK_BLOCKS.max(count / MOST_TASKS) };
+        let mut blocks = Vec::with_capacity(count);
         team::for_each_of(blocks.spare_capacity_mut()[..count].chunks_mut(step).enumerate(), |(task, blocks)| {
             vectorised(
                 #[inline(always)]

@@ -341,7 +341,7 @@ fn a_long_conversation_keeps_few_checkpoints() {
 
 /// A prompt with a picture of 70 cells after its first 50 tokens, and `after` tokens of text behind it.
 fn illustrated(gallery: &Gallery, name: &str, after: usize) -> Prompt {
-    let file = std::fs::read(format!("../tests/fixtures/conformance/{name}")).unwrap();
+    let file = std::fs::read(strata_tests::fixture(&format!("conformance/{name}"))).unwrap();
     let pictures = vec![(50, file.into())];
     let boundaries = vec![50, 51];
     let prompt =

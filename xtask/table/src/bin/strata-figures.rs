@@ -114,10 +114,14 @@ impl Figures<'_> {
                 let prompts = if *budget == 12 { "200,4096,32768" } else { "32768" };
                 self.run(&format!("bench -m TWIN --vram {budget}GiB --threads 6 --streams 1 --prompts {prompts}"))
             }),
-            Part::Cpu => self.run("bench -m TWIN --device cpu --prompts 512 --depths 512 --rows 1,4 --streams 1"),
+            Part::Cpu => ["--prompts 512 --rows 1,4", "--rows 1 --threads 6"]
+                .iter()
+                .try_for_each(|flags| self.run(&format!("bench -m TWIN --device cpu --no-mtp --depths 512 {flags}"))),
             Part::Pack => {
                 self.run("pack -m TWIN -o PACK")?;
-                self.run(&format!("run -m PACK --tokens 3.json -n 1 -t 0 {SMALL_CARD}"))?;
+                for model in ["TWIN", "PACK"] {
+                    self.run(&format!("run -m {model} --tokens 3.json -n 1 -t 0 {SMALL_CARD}"))?;
+                }
                 self.run(&format!("bench -m PACK --ram 32GiB --streams 1 --prompts 200,4096 {SMALL_CARD}"))?;
                 Ok(fs::remove_file(self.word("PACK")?)?)
             }
