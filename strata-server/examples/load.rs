@@ -1,7 +1,7 @@
-//! Measures a running server through HTTP: `load URL [STREAMS,STREAMS,..] [CONVERSATION_TOKENS]`.
+//! Measures a running server through HTTP: `load URL [STREAMS,STREAMS,..] [CONVERSATION_TOKENS] [FOLLOW_UP_TOKENS]`.
 //!
 //! Each stream sends 1,024 tokens and takes 256. The decode rate counts from the last stream's first token to the
-//! first stream's last. Then a long conversation is read once, and follow-ups of 100 tokens are timed to their first
+//! first stream's last. Then a long conversation is read once, and follow-ups (100 tokens) are timed to their first
 //! token. Prompts are runs of consecutive token ids, so no two share a prefix.
 
 use std::io::{BufRead, BufReader};
@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 
 const PROMPT_TOKENS: usize = 1024;
 const REPLY_TOKENS: usize = 256;
-const FOLLOW_UP_TOKENS: usize = 100;
 const FOLLOW_UPS: usize = 7;
 /// Leaves out the single bytes at the start of a vocabulary.
 const FIRST_ID: usize = 256;
@@ -27,9 +26,11 @@ struct Client {
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
-    let url = arguments.next().ok_or("usage: load URL [STREAMS,STREAMS,..] [CONVERSATION_TOKENS]")?;
+    let url =
+        arguments.next().ok_or("usage: load URL [STREAMS,STREAMS,..] [CONVERSATION_TOKENS] [FOLLOW_UP_TOKENS]")?;
     let widths = arguments.next().unwrap_or("1,8,32".into());
     let conversation: usize = arguments.next().map_or(Ok(100_000), |count| count.parse())?;
+    let follow_up: usize = arguments.next().map_or(Ok(100), |count| count.parse())?;
 
     let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
     let mut client = Client { url, agent, words: 0 };
@@ -46,7 +47,7 @@ fn main() -> Result<()> {
         }
     }
     if conversation > 0 {
-        println!("{}", client.follow_up(conversation)?);
+        println!("{}", client.follow_up(conversation, follow_up)?);
     }
     Ok(())
 }
@@ -105,9 +106,9 @@ impl Client {
         Err("a stream broke off".into())
     }
 
-    fn follow_up(&self, conversation: usize) -> Result<String> {
+    fn follow_up(&self, conversation: usize, follow_up: usize) -> Result<String> {
         let (mut messages, mut times, mut start) = (Vec::new(), Vec::new(), 0);
-        for length in [conversation].into_iter().chain([FOLLOW_UP_TOKENS; FOLLOW_UPS]) {
+        for length in [conversation].into_iter().chain([follow_up; FOLLOW_UPS]) {
             let text = self.ask("/detokenize", json!({"tokens": self.ids(start, length)}))?["content"].take();
             start += length;
             messages.push(json!({"role": "user", "content": text}));
@@ -115,7 +116,7 @@ impl Client {
             let began = Instant::now();
             let mut answer = self.ask("/v1/chat/completions", body)?;
             times.push(began.elapsed().as_secs_f64() * 1e3);
-            if times.len() > 1 && answer["timings"]["prompt_n"].as_u64() > Some(3 * FOLLOW_UP_TOKENS as u64) {
+            if times.len() > 1 && answer["timings"]["prompt_n"].as_u64() > Some(3 * follow_up as u64) {
                 return Err(format!("a follow-up missed the cache: {}", answer["timings"]).into());
             }
             messages.push(answer["choices"][0]["message"].take());

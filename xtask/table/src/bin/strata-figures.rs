@@ -1,9 +1,10 @@
 //! Writes the twin and runs the commands behind docs/performance.md, printing each before its output. It needs no cargo.
 
 use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::time::Duration;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
@@ -109,7 +110,7 @@ impl Figures<'_> {
                 let card = "--vram 22GiB --threads 6 --max-context 524288";
                 self.run(&format!("run -m TWIN --tokens 500000.json -n 512 -t 0 --no-lookup {card}"))
             }
-            Part::Http => self.serve("", &[]).and_then(|()| self.serve(SMALL_CARD, &["4", "0"])),
+            Part::Http => self.serve("", &[]).and_then(|()| self.serve(SMALL_CARD, &["4", "4096", "200"])),
             Part::Budgets => [8, 12, 16, 24].iter().try_for_each(|budget| {
                 let prompts = if *budget == 12 { "200,4096,32768" } else { "32768" };
                 self.run(&format!("bench -m TWIN --vram {budget}GiB --threads 6 --streams 1 --prompts {prompts}"))
@@ -176,13 +177,21 @@ impl Figures<'_> {
         Ok(command)
     }
 
-    /// Runs `strata`, and prints the most RAM that it was seen to hold.
+    /// Runs `strata`, and prints when a reply began and the most RAM that it was seen to hold.
     fn run(&self, line: &str) -> Result<()> {
         let mut command = self.command(line)?;
         if line.starts_with("run") {
-            command.stdout(std::process::Stdio::null());
+            command.stdout(Stdio::piped());
         }
+        let started = Instant::now();
         let mut child = command.spawn().with_context(|| format!("cannot run {}", self.args.strata.display()))?;
+        if let Some(mut reply) = child.stdout.take() {
+            std::thread::spawn(move || {
+                reply.read_exact(&mut [0])?;
+                eprintln!("first token after {:.2} s", started.elapsed().as_secs_f64());
+                io::copy(&mut reply, &mut io::sink())
+            });
+        }
         let (mut system, pid, mut most) = (System::new()?, Pid::from_u32(child.id()), 0);
         while child.try_wait()?.is_none() {
             let memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
