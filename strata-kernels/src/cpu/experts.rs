@@ -5,7 +5,7 @@ use std::slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::math::{exp, sigmoid};
+use super::math::{exp, saturate, sigmoid};
 use super::matmul::{ExpertShape, Input, InstructionSet, Weights, multiply_each};
 use super::project::Streams;
 use super::swiglu::gate_values;
@@ -125,7 +125,7 @@ fn add_weighted(sums: &mut [f32], weight: f32, values: &[f32], rounds: bool) {
             let (halves, rounded) = (&mut [f16::ZERO; SPAN][..sums.len()], &mut [0.0; SPAN][..sums.len()]);
             if rounds {
                 for (rounded, value) in rounded.iter_mut().zip(values) {
-                    *rounded = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+                    *rounded = saturate(*value);
                 }
                 halves.convert_from_f32_slice(rounded);
                 halves.convert_to_f32_slice(rounded);

@@ -1,10 +1,18 @@
-//! Scalar functions that give the same bits as their namesakes in `cuda/math.cuh`.
+//! Scalar functions that give the same bits as the GPU's, most of which are in `cuda/math.cuh`.
 //!
 //! They have no branches and are always inlined, so that loops over them vectorise, with FMA, in callers that
 //! enable it.
 
+use half::f16;
+
 /// Adding this rounds a float of magnitude under 2^22 to an integer, which the low bits of the sum then hold.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
+/// Limits a value to f16's range, so that it rounds as the GPU's saturating conversion would.
+#[inline(always)]
+pub(crate) fn saturate(value: f32) -> f32 {
+    value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const())
+}
 
 /// e to the `x`, within two units in the last place. `x` is clamped to where the result is a normal number.
 #[inline(always)]

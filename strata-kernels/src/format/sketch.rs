@@ -4,6 +4,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::Format;
+use crate::cpu::math::saturate;
 use crate::cpu::vector::{dot, vectorised};
 
 const BLOCK: usize = 64;
@@ -20,8 +21,7 @@ impl Format {
         let (mut clamped, mut halves) = ([0.0; 256], [f16::ZERO; 256]);
         for (weights, blocks) in weights.chunks(clamped.len()).zip(blocks.chunks_mut(size_of_val(&halves))) {
             let (clamped, halves) = (&mut clamped[..weights.len()], &mut halves[..weights.len()]);
-            let clamp = |weight: f32| weight.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
-            clamped.iter_mut().zip(weights).for_each(|(clamped, &weight)| *clamped = clamp(weight));
+            clamped.iter_mut().zip(weights).for_each(|(clamped, &weight)| *clamped = saturate(weight));
             halves.convert_from_f32_slice(clamped);
             blocks.copy_from_slice(bytemuck::cast_slice(halves));
         }

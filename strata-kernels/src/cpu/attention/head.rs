@@ -3,6 +3,7 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use crate::cpu::math::saturate;
 use crate::cpu::vector::{inverse_rms, rotate, vectorised};
 
 /// RoPE's sines and cosines at one position.
@@ -31,6 +32,5 @@ pub(super) fn normalise(values: &mut [f32], weights: &[f32], epsilon: f32) {
 
 /// Rounds to f16, saturating as the GPU does, since one infinity in the cache would spoil every later row.
 pub(super) fn store(to: &mut [f16], values: &[f32]) {
-    let (least, most) = (f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
-    to.convert_from_f32_slice(&values.iter().map(|value| value.clamp(least, most)).collect::<Vec<_>>());
+    to.convert_from_f32_slice(&values.iter().copied().map(saturate).collect::<Vec<_>>());
 }

@@ -16,6 +16,7 @@ use super::integers::multiply_blocks;
 use super::lanes::{Kernel, Lanes};
 use super::sheaf::{SHEAF_STRIPS, Sheaf};
 use super::{Block, HostLayer, InstructionSet, Scatter, Weights};
+use crate::cpu::math::saturate;
 use crate::cpu::swiglu::gate_values;
 use crate::cpu::vector::vectorised;
 use crate::ops::NOT_FOR_HOST;
@@ -185,7 +186,7 @@ impl Kernel for Rounding<'_> {
     fn run<V: Lanes>(self) {
         for (&(mut sums), halves) in self.sums.iter().zip(self.halves) {
             for sum in &mut sums.0 {
-                *sum = sum.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+                *sum = saturate(*sum);
             }
             *halves = V::from_floats(&sums.0).to_halves();
         }
