@@ -44,12 +44,12 @@ fn admissions(uses: &[ExpertUse], owners: &[u32]) -> Vec<(usize, usize)> {
     let is_wanted = |&expert: &usize| uses[expert].host_runs > 1 && (age(expert) as usize) < INTERVAL;
     let mut wanted: Vec<_> = (0..uses.len() - 1).filter(is_wanted).collect();
     wanted.sort_by_key(|&expert| Reverse(uses[expert].host_runs));
-    let slot_age = |slot: usize| owners[slot].checked_sub(1).map(|owner| age(owner as usize));
-    let mut slots: Vec<_> = (0..owners.len()).collect();
-    slots.sort_by_key(|&slot| owners[slot].checked_sub(1).map(|owner| uses[owner as usize].demand_at(now)));
-    let is_worthwhile = |&(expert, slot): &(usize, usize)| {
-        slot_age(slot).is_none_or(|idle| idle as usize >= INTERVAL && uses[expert].host_runs >= RUNS_TO_REPLACE)
-    };
+    let owner = |slot: usize| (owners[slot] as usize).checked_sub(1);
+    let is_idle = |&slot: &usize| owner(slot).is_none_or(|owner| age(owner) as usize >= INTERVAL);
+    let mut slots: Vec<_> = (0..owners.len()).filter(is_idle).collect();
+    slots.sort_by_key(|&slot| owner(slot).map(|owner| uses[owner].demand_at(now)));
+    let is_worthwhile =
+        |&(expert, slot): &(usize, usize)| owner(slot).is_none() || uses[expert].host_runs >= RUNS_TO_REPLACE;
     wanted.into_iter().zip(slots).take_while(is_worthwhile).collect()
 }
 
@@ -64,5 +64,12 @@ mod tests {
         let uses = uses.map(|(last, host_runs)| ExpertUse { last, host_runs, demand: 1024 });
         assert_eq!(admissions(&uses, &[1, 2, 0]), [(3, 2), (4, 1)]);
         assert_eq!(admissions(&uses, &[0, 0, 0, 0]), [(3, 0), (4, 1), (2, 2)]);
+    }
+
+    #[test]
+    fn a_slot_in_use_does_not_hide_a_stale_one_in_more_demand() {
+        let uses = [(99, 0, 1024), (90, 0, 8192), (100, 9, 9216), (100, 0, 0)];
+        let uses = uses.map(|(last, host_runs, demand)| ExpertUse { last, host_runs, demand });
+        assert_eq!(admissions(&uses, &[1, 2]), [(2, 1)]);
     }
 }
