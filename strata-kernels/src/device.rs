@@ -10,8 +10,8 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::cpu::team;
 use crate::gpu::{Gpu, Graph};
+use crate::threads::parallel;
 use crate::{Buffer, Error, GpuInfo, Op, Result};
 
 /// The CPU or one GPU. Clones share the queue.
@@ -115,7 +115,7 @@ impl Device {
             start.elapsed().as_secs_f64()
         };
         match &self.0 {
-            Backend::Cpu(pool) => Ok(team::lead(pool, || ops.iter().map(time_on_cpu).collect())),
+            Backend::Cpu(pool) => Ok(parallel::lead(pool, || ops.iter().map(time_on_cpu).collect())),
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.profile(ops, scratch) },
         }
@@ -171,7 +171,7 @@ impl Device {
 /// As for [`Device::run`].
 unsafe fn run_on_cpu(pool: &ThreadPool, ops: &[Op]) {
     // SAFETY: passed on from the caller.
-    team::lead(pool, || ops.iter().for_each(|op| unsafe { op.run_on_cpu() }));
+    parallel::lead(pool, || ops.iter().for_each(|op| unsafe { op.run_on_cpu() }));
 }
 
 /// A point in a device's queue.

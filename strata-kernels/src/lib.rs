@@ -9,11 +9,14 @@ mod driver;
 mod error;
 mod format;
 mod gpu;
+pub mod host_experts;
 mod memory;
 pub mod ops;
 pub mod pack;
 mod peaks;
 pub mod platform;
+mod simd;
+mod threads;
 
 pub use cpu::matmul;
 pub use device::{Device, Fence, Recording};

@@ -7,8 +7,8 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 
 use crate::device::Backend;
-use crate::matmul::InstructionSet;
-use crate::matmul::lanes::{Kernel, Lanes, unindexed};
+use crate::simd::InstructionSet;
+use crate::simd::lanes::{Kernel, Lanes, unindexed};
 use crate::{Device, Result};
 
 /// Several times the largest caches.

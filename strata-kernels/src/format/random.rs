@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use super::Codes;
+use super::facts::Codes;
 use crate::Format;
 
 /// The root mean square of each format's random blocks when their scales are about one.

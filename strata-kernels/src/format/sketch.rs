@@ -4,8 +4,8 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::Format;
-use crate::cpu::math::saturate;
-use crate::cpu::vector::{dot, vectorised};
+use crate::simd::loops::{dot, vectorised};
+use crate::simd::math::saturate;
 
 const BLOCK: usize = 64;
 /// The step between levels, in root mean squares, that suits bell-shaped weights.

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::{
+use super::bindings::{
     Attention, BLOCK_TOKENS, CACHE_SCALE_BYTES, CacheFormat, INDEXER_WIDTH, Indexer, MAX_BUDGET_BLOCKS,
     MAX_INDEXER_HEADS, MAX_SPARSE_DEPTH, PAGE_TOKENS, RECENT_KEYS, RecentKey,
 };

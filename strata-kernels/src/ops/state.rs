@@ -1,6 +1,6 @@
 //! The rows of a window, and the sizes of the state that recurrent operations keep for each sequence.
 
-use super::{CONV_TAPS, GDN_HEAD_WIDTH, GDN_RING_ROWS, Gdn, Ple, ROW_TILE, Row, STREAMS, Window};
+use super::bindings::{CONV_TAPS, GDN_HEAD_WIDTH, GDN_RING_ROWS, Gdn, Ple, ROW_TILE, Row, STREAMS, Window};
 
 impl Window {
     /// Each sequence's rows, with the place of the first in the window. Padding is left out.

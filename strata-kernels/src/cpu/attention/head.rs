@@ -3,8 +3,8 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::cpu::math::saturate;
-use crate::cpu::vector::{inverse_rms, rotate, vectorised};
+use crate::simd::loops::{inverse_rms, rotate, vectorised};
+use crate::simd::math::saturate;
 
 /// RoPE's sines and cosines at one position.
 pub(super) struct Rotation(Vec<(f32, f32)>);

@@ -2,13 +2,14 @@
 
 use std::slice;
 
-use super::Layer;
-use super::head::{Rotation, store};
-use crate::cpu::team;
-use crate::cpu::vector::{dot, vectorised};
-use crate::ops::{BLOCK_TOKENS, INDEXER_WIDTH, PAGE_TOKENS, RECENT_KEYS, RecentKey, Row};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+
+use super::head::{Rotation, store};
+use super::layer::Layer;
+use crate::ops::{BLOCK_TOKENS, INDEXER_WIDTH, PAGE_TOKENS, RECENT_KEYS, RecentKey, Row};
+use crate::simd::loops::{dot, vectorised};
+use crate::threads::parallel;
 
 const WIDTH: usize = INDEXER_WIDTH as usize;
 const PAGE_BLOCKS: usize = (PAGE_TOKENS / BLOCK_TOKENS) as usize;
@@ -81,32 +82,33 @@ impl Layer<'_> {
         let queries: Vec<_> = heads
             .map(|head| self.prepare(self.input(indexer.query, head, WIDTH), indexer.query_norm, rotation))
             .collect();
-        let mut ranks = vec![0; blocks as usize];
-        team::for_each_of(ranks.chunks_mut(PAGE_BLOCKS).enumerate(), |(page, ranks)| {
+        let mut sort_keys = vec![0; blocks as usize];
+        parallel::for_each_of(sort_keys.chunks_mut(PAGE_BLOCKS).enumerate(), |(page, sort_keys)| {
             vectorised(
                 #[inline(always)]
-                || self.rank_blocks(&self.rows[at], &queries, page * PAGE_BLOCKS, ranks),
+                || self.score_blocks(&self.rows[at], &queries, page * PAGE_BLOCKS, sort_keys),
             );
         });
-        let best = ranks.select_nth_unstable(budget).0;
-        best.sort_unstable_by_key(|&rank| rank as u32);
-        let chosen =
-            best.iter().flat_map(|&rank| (0..BLOCK_TOKENS).map(move |token| rank as u32 * BLOCK_TOKENS + token));
+        let best = sort_keys.select_nth_unstable(budget).0;
+        best.sort_unstable_by_key(|&sort_key| sort_key as u32);
+        let chosen = best
+            .iter()
+            .flat_map(|&sort_key| (0..BLOCK_TOKENS).map(move |token| sort_key as u32 * BLOCK_TOKENS + token));
         chosen.chain(blocks * BLOCK_TOKENS..=index).collect()
     }
 
     /// Gives each block a number that is lower for a higher score, with the block's index below it to break ties.
     #[inline(always)]
-    fn rank_blocks(&self, row: &Row, queries: &[Vec<f32>], first: usize, ranks: &mut [u64]) {
+    fn score_blocks(&self, row: &Row, queries: &[Vec<f32>], first: usize, sort_keys: &mut [u64]) {
         let mut key = [0.0; WIDTH];
-        for (rank, block) in ranks.iter_mut().zip(first..) {
+        for (sort_key, block) in sort_keys.iter_mut().zip(first..) {
             // SAFETY: the block is complete, and nothing writes pooled keys now.
             unsafe { slice::from_raw_parts(self.pooled_key(row, block), WIDTH) }.convert_to_f32_slice(&mut key);
             let mut score = 0.0;
             for query in queries {
                 score += dot(query, &key).max(0.0);
             }
-            *rank = u64::from(!f32::to_bits(score)) << 32 | block as u64;
+            *sort_key = u64::from(!f32::to_bits(score)) << 32 | block as u64;
         }
     }
 }

@@ -4,10 +4,10 @@
 
 use half::f16;
 
-use crate::cpu::math::exp;
-use crate::cpu::matmul::floats::{FloatBlock, Vector, add_products};
-use crate::cpu::matmul::lanes::{Kernel, Lanes};
-use crate::pack::{ROWS as LANES, WIDTH as SPAN};
+use crate::cpu::matmul::{FloatBlock, add_products};
+use crate::pack::{ROWS as LANES, WIDTH};
+use crate::simd::lanes::{Kernel, Lanes, Vector};
+use crate::simd::math::exp;
 
 pub(super) const SPLIT_TOKENS: usize = 128;
 
@@ -56,11 +56,11 @@ pub(super) struct Split<'a> {
     pub(super) partials: &'a mut Vec<Partial>,
 }
 
-/// Converts `SPAN` values of each entry, from value `start` on.
+/// Converts `WIDTH` values of each entry, from value `start` on.
 #[inline(always)]
 fn widen<V: Lanes>(entries: &[&[f16]], start: usize, blocks: &mut [FloatBlock]) {
     for (entry, block) in entries.iter().zip(blocks) {
-        let bytes: &[u8] = bytemuck::cast_slice(&entry[start..][..SPAN]);
+        let bytes: &[u8] = bytemuck::cast_slice(&entry[start..][..WIDTH]);
         for (floats, halves) in block.0.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks().0) {
             *floats = V::from_halves(halves).half_to_float().to_floats();
         }
@@ -71,15 +71,15 @@ impl Kernel for Split<'_> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
         let (tokens, width) = (self.entries.len(), self.entries[0].len() / 2);
-        // One span of this many tokens at a time stays in the first-level cache.
-        let mut blocks = [FloatBlock([0.0; SPAN]); SPAN];
+        // One block each of this many tokens stays in the first-level cache.
+        let mut blocks = [FloatBlock([0.0; WIDTH]); WIDTH];
         let mut scores = vec![Vector::default(); self.queries.len() * tokens];
-        for (piece, entries) in self.entries.chunks(SPAN).enumerate() {
-            for start in (0..width).step_by(SPAN) {
+        for (step, entries) in self.entries.chunks(WIDTH).enumerate() {
+            for start in (0..width).step_by(WIDTH) {
                 widen::<V>(entries, start, &mut blocks);
                 for (queries, scores) in self.queries.iter().zip(scores.chunks_mut(tokens)) {
-                    let scores = &mut scores[piece * SPAN..][..entries.len()];
-                    add_products::<V, false>(&queries.values[start..][..SPAN], &blocks, scores);
+                    let scores = &mut scores[step * WIDTH..][..entries.len()];
+                    add_products::<V, false>(&queries.values[start..][..WIDTH], &blocks, scores);
                 }
             }
         }
@@ -88,12 +88,12 @@ impl Kernel for Split<'_> {
             let used = queries.counts.partition_point(|&count| count > 0);
             self.partials.push(Partial { largest, total, sums: vec![0.0; used * width] });
         }
-        let mut sums = vec![[Vector::default(); SPAN]; self.queries.len()];
-        for start in (0..width).step_by(SPAN) {
-            for (piece, entries) in self.entries.chunks(SPAN).enumerate() {
+        let mut sums = vec![[Vector::default(); WIDTH]; self.queries.len()];
+        for start in (0..width).step_by(WIDTH) {
+            for (step, entries) in self.entries.chunks(WIDTH).enumerate() {
                 widen::<V>(entries, width + start, &mut blocks);
                 for (sums, weights) in sums.iter_mut().zip(scores.chunks(tokens)) {
-                    add_products::<V, true>(&weights[piece * SPAN..][..entries.len()], &blocks, sums);
+                    add_products::<V, true>(&weights[step * WIDTH..][..entries.len()], &blocks, sums);
                 }
             }
             for (partial, sums) in self.partials.iter_mut().zip(&mut sums) {

@@ -1,9 +1,6 @@
-//! One routed expert on the CPU, with the bits that the GPU gives it.
+//! Where a routed expert's three matrices lie in its blob.
 
-use half::f16;
-
-use super::job::Job;
-use super::{HostLayer, InstructionSet, Scatter, Weights};
+use super::weights::Weights;
 use crate::ops::{ExpertMatrix, Experts};
 use crate::pack::ROWS;
 
@@ -38,7 +35,7 @@ impl ExpertShape {
     }
 
     /// Each matrix with its inputs and outputs.
-    fn matrices(&self) -> [(ExpertMatrix, usize, usize); 3] {
+    pub(crate) fn matrices(&self) -> [(ExpertMatrix, usize, usize); 3] {
         let Self { width, hidden, gate, up, down } = *self;
         [(gate, width, hidden), (up, width, hidden), (down, hidden, width)]
     }
@@ -48,19 +45,5 @@ impl ExpertShape {
         self.matrices().map(|(ExpertMatrix { offset, format, strip_bytes }, inputs, outputs)| {
             Weights::whole(format, inputs, outputs, strip_bytes as usize, &blob[offset as usize..])
         })
-    }
-
-    /// Runs the expert in `blob` on this thread, as a [`Crew`](super::Crew) would, reading each weight once for up to
-    /// 48 rows. Rows in and out have `width` values, with the bits that the GPU's kernels would give.
-    ///
-    /// # Panics
-    /// If a matrix has a float format, the blob is too short, or `rows` is not a whole number of rows.
-    pub fn run(&self, set: InstructionSet, blob: &[u8], rows: &[f16]) -> Vec<f16> {
-        assert!(self.matrices().iter().all(|(matrix, ..)| !matrix.format.is_float()), "the expert must be quantised");
-        assert!(rows.len().is_multiple_of(self.width), "not rows of {} values", self.width);
-        let layer = HostLayer { shape: *self, count: 1, active: 1, home: blob.as_ptr(), blob_bytes: blob.len() };
-        let mut outputs = vec![f16::ZERO; rows.len()];
-        Job::new(set, layer, &vec![0; rows.len() / self.width], rows, 1).work(Scatter::new(&mut outputs), || false);
-        outputs
     }
 }

@@ -2,31 +2,20 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-
-use super::lanes::{Kernel, Lanes, unindexed};
-use super::sheaf::{SHEAF_STRIPS, Sheaf};
-use super::tile::{float_piece, float_tile};
+use super::input::FloatBlock;
+use super::strip_group::{GROUP_STRIPS, StripGroup};
 use crate::Format;
-use crate::pack::{Layout, ROWS, WIDTH};
+use crate::pack::tile::{float_piece, float_tile};
+use crate::pack::{Layout, WIDTH};
+use crate::simd::lanes::{Kernel, Lanes, Vector, unindexed};
 
 /// Up to this many rows, weights go from their decoding straight into the sums, and not through memory.
 const FEW_ROWS: usize = 4;
 
-/// One value for each lane.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub(crate) struct Vector(pub(crate) [f32; ROWS]);
-
-/// One tile's worth of a row.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub(crate) struct FloatBlock(pub(crate) [f32; WIDTH]);
-
 /// Adds to `sums`, strip after strip, the products of some `tiles`. `panel` holds, tile by tile, a block for each row.
 pub(super) struct FloatProduct<'a> {
     pub(super) format: Format,
-    pub(super) sheaf: &'a Sheaf<'a>,
+    pub(super) group: &'a StripGroup<'a>,
     pub(super) tiles: Range<usize>,
     pub(super) panel: &'a [FloatBlock],
     pub(super) sums: &'a mut [Vector],
@@ -36,7 +25,7 @@ impl Kernel for FloatProduct<'_> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
         let tile_bytes = Layout::of(self.format).tile_bytes();
-        let (rows, lead) = (self.sums.len() / self.sheaf.strips().len(), self.sheaf.lead(tile_bytes));
+        let (rows, lead) = (self.sums.len() / self.group.strips().len(), self.group.lead(tile_bytes));
         match self.format {
             _ if rows > FEW_ROWS => {}
             Format::F32 => return self.run_few::<V, { Format::F32 as u32 }, 8>(rows, lead),
@@ -45,7 +34,7 @@ impl Kernel for FloatProduct<'_> {
         }
         let mut weights = [Vector::default(); WIDTH];
         for place in self.tiles {
-            for (strip, sums) in self.sheaf.strips().iter().zip(self.sums.chunks_mut(rows)) {
+            for (strip, sums) in self.group.strips().iter().zip(self.sums.chunks_mut(rows)) {
                 float_tile::<V>(self.format, &strip[place * tile_bytes..][..tile_bytes], lead, &mut weights);
                 add_products::<V, false>(&weights, &self.panel[place * rows..][..rows], sums);
             }
@@ -58,11 +47,11 @@ impl FloatProduct<'_> {
     /// so the strips take turns.
     #[inline(always)]
     fn run_few<V: Lanes, const F: u32, const INPUTS: usize>(self, rows: usize, lead: usize) {
-        let mut totals = [[V::splat(0); FEW_ROWS]; SHEAF_STRIPS];
+        let mut totals = [[V::splat(0); FEW_ROWS]; GROUP_STRIPS];
         for tile in self.tiles {
             let blocks = &self.panel[tile * rows..][..rows];
             for place in 0..WIDTH / INPUTS {
-                for (strip, totals) in self.sheaf.strips().iter().zip(&mut totals) {
+                for (strip, totals) in self.group.strips().iter().zip(&mut totals) {
                     let piece = &strip.as_chunks().0[tile * (WIDTH / INPUTS) + place];
                     let mut weights = [Vector::default(); INPUTS];
                     V::prefetch_beyond(piece, lead);

@@ -4,18 +4,23 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::floats::FloatBlock;
 use crate::Format;
-use crate::cpu::team;
-use crate::cpu::vector::vectorised;
 use crate::pack::WIDTH;
+use crate::simd::loops::vectorised;
+use crate::simd::math::ROUNDER;
+use crate::threads::parallel;
 
 /// Rows that share one decoding of each tile. Their sums and one tile of their blocks stay in the first-level cache.
-pub(super) const PANEL_ROWS: usize = 48;
+pub(crate) const PANEL_ROWS: usize = 48;
 
 /// The fewest blocks that are worth handing to another thread, and about the most tasks that are made of many.
 const TASK_BLOCKS: usize = 16;
 const MOST_TASKS: usize = 256;
+
+/// One tile's worth of a row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct FloatBlock(pub(crate) [f32; WIDTH]);
 
 /// 64 activations as 8-bit codes with one scale: the same bits that the GPU makes of them.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -41,7 +46,7 @@ impl Block {
         // Magnitudes sort as their bits do, and an integer maximum vectorises.
         let largest = f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
         let inverse = if largest < 1e-30 { 0.0 } else { 127.0 / largest };
-        let codes = values.map(|value| (value * inverse + crate::cpu::math::ROUNDER).to_bits() as i8);
+        let codes = values.map(|value| (value * inverse + ROUNDER).to_bits() as i8);
         let pairs: [[i8; 2]; 32] = bytemuck::cast(codes);
         let interleaved: [[i8; 2]; 32] = std::array::from_fn(|at| pairs[at % 8 * 4 + at / 8]);
         Block::new(bytemuck::cast(interleaved), largest / 127.0)
@@ -147,7 +152,7 @@ impl Input {
         // Starting a loop takes as long as two tasks.
         let step = if count < 3 * TASK_BLOCKS { 3 * TASK_BLOCKS } else { TASK_BLOCKS.max(count / MOST_TASKS) };
         let mut blocks = Vec::with_capacity(count);
-        team::for_each_of(blocks.spare_capacity_mut()[..count].chunks_mut(step).enumerate(), |(task, blocks)| {
+        parallel::for_each_of(blocks.spare_capacity_mut()[..count].chunks_mut(step).enumerate(), |(task, blocks)| {
             vectorised(
                 #[inline(always)]
                 || {

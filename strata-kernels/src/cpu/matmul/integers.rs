@@ -4,29 +4,28 @@
 
 use std::ops::Range;
 
-use super::floats::Vector;
 use super::input::Block;
-use super::lanes::{InstructionSet, Kernel, Lanes, Portable, four, unindexed};
-use super::sheaf::Sheaf;
-use super::tile::{Tile, float_tile};
+use super::strip_group::StripGroup;
 use crate::Format;
 use crate::format::with_id;
-use crate::pack::{Layout, WIDTH};
+use crate::pack::tile::Tile;
+use crate::simd::InstructionSet;
+use crate::simd::lanes::{Kernel, Lanes, Vector, four, unindexed};
 
 /// Adds to `sums`, strip after strip, the products of some `tiles`. `panel` holds, tile by tile, a block for each row.
-pub(super) fn multiply_blocks(
+pub(crate) fn multiply_blocks(
     set: InstructionSet,
     format: Format,
-    sheaf: &Sheaf,
+    group: &StripGroup,
     tiles: Range<usize>,
     panel: &[Block],
     sums: &mut [Vector],
 ) {
-    with_id!(format, F => set.run(IntegerProduct::<F> { sheaf, tiles, panel, sums }))
+    with_id!(format, F => set.run(IntegerProduct::<F> { group, tiles, panel, sums }))
 }
 
 struct IntegerProduct<'a, const F: u32> {
-    sheaf: &'a Sheaf<'a>,
+    group: &'a StripGroup<'a>,
     tiles: Range<usize>,
     panel: &'a [Block],
     sums: &'a mut [Vector],
@@ -35,8 +34,8 @@ struct IntegerProduct<'a, const F: u32> {
 impl<const F: u32> Kernel for IntegerProduct<'_, F> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let (rows, lead) = (self.sums.len() / self.sheaf.strips().len(), self.sheaf.lead(Tile::<F>::BYTES));
-        let (strip_tiles, strips) = (self.panel.len() / rows, self.sheaf.strips());
+        let (rows, lead) = (self.sums.len() / self.group.strips().len(), self.group.lead(Tile::<F>::BYTES));
+        let (strip_tiles, strips) = (self.panel.len() / rows, self.group.strips());
         let strip_bytes = strips[0].len();
         for place in self.tiles {
             let (blocks, mut rest) = (&self.panel[place * rows..][..rows], &mut *self.sums);
@@ -96,36 +95,5 @@ fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, mut blocks: &[Block], sums: &
             total = if coding.has_offset { d.float_mul_add(whole, m.float_mul(total)) } else { d.float_mul(whole) };
         }
         sums.0 = total.float_mul_add(V::float(block.scale()), V::from_floats(&sums.0)).to_floats();
-    }
-}
-
-/// Decodes output `row` of a strip with `weights.len()` inputs.
-pub(crate) fn unpack_row(format: Format, strip: &[u8], row: usize, weights: &mut [f32]) {
-    if !format.is_float() {
-        return with_id!(format, F => unpack_codes::<F>(strip, row, weights));
-    }
-    let mut all = [Vector::default(); WIDTH];
-    for (tile, weights) in strip.chunks(Layout::of(format).tile_bytes()).zip(weights.chunks_mut(WIDTH)) {
-        float_tile::<Portable>(format, tile, 0, &mut all);
-        weights.iter_mut().zip(all).for_each(|(weight, all)| *weight = all.0[row]);
-    }
-}
-
-fn unpack_codes<const F: u32>(strip: &[u8], row: usize, weights: &mut [f32]) {
-    let (coding, tiles) = (Tile::<F>::CODING, weights.len().div_ceil(WIDTH));
-    for (place, weights) in weights.chunks_mut(WIDTH).enumerate() {
-        let tile = Tile::<F>::new(strip, place, tiles);
-        let codes = tile.codes::<Portable>();
-        for (j, weights) in weights.chunks_mut(16).enumerate() {
-            let (mut scale, mut offset) = tile.scale_and_offset::<Portable>(j * coding.groups / 4);
-            if coding.has_multipliers {
-                let (d, m) = tile.block_factors();
-                (scale, offset) = (scale.float_mul(d), if coding.has_offset { offset.float_mul(m) } else { offset });
-            }
-            for (i, weight) in weights.iter_mut().enumerate() {
-                let code = codes[j][i / 2 % 4].to_floats()[row].to_le_bytes()[i / 8 * 2 + i % 2];
-                *weight = scale.to_floats()[row] * (f32::from(code) - coding.zero as f32) + offset.to_floats()[row];
-            }
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! The expert cache's policy, and experts that give the same bits wherever they are computed.
 
-use strata_kernels::matmul::{Crew, ExpertShape, HostLayer};
+use strata_kernels::host_experts::{HostExperts, HostLayer};
+use strata_kernels::matmul::ExpertShape;
 use strata_kernels::ops::{Experts, Place, RowKind, TierPlan, Tiers};
 use strata_kernels::{Buffer, Format};
 
@@ -21,11 +22,11 @@ const BLOB_WORDS: usize = 1200;
 struct Cache<'a> {
     rig: &'a Rig,
     op: Place,
-    _crew: Crew,
+    _host: HostExperts,
 }
 
 /// A `Place` with no rows yet, for `count` blobs at `home`.
-fn empty_cache(rig: &Rig, home: *const u8, blob_bytes: usize, count: usize, slots: usize, crew: &Crew) -> Place {
+fn empty_cache(rig: &Rig, home: *const u8, blob_bytes: usize, count: usize, slots: usize, host: &HostExperts) -> Place {
     let plan = rig.upload(&[TierPlan { slot_count: slots as u32, ..TierPlan::default() }]);
     Place {
         count: count as u32,
@@ -38,7 +39,7 @@ fn empty_cache(rig: &Rig, home: *const u8, blob_bytes: usize, count: usize, slot
         uses: rig.zeroed(count + 1),
         overflow: rig.poisoned(2 * blob_bytes),
         overflow_count: 2,
-        tiers: Tiers { plan, ..crew.tiers() },
+        tiers: Tiers { plan, ..host.tiers() },
         ..Place::default()
     }
 }
@@ -46,12 +47,12 @@ fn empty_cache(rig: &Rig, home: *const u8, blob_bytes: usize, count: usize, slot
 impl<'a> Cache<'a> {
     fn new(rig: &'a Rig, slots: usize, fetch_time: u32, host_time: u32) -> Self {
         let shape = ExpertShape::from(&Experts { width: 8, ..Experts::default() });
-        let layer = HostLayer { shape, count: 0, active: 16, home: std::ptr::null(), blob_bytes: 0 };
+        let layer = HostLayer { shape, count: 0, active: 16, blobs: std::ptr::null(), blob_bytes: 0 };
         // SAFETY: the layer has no blobs.
-        let crew = unsafe { Crew::start(&rig.device, vec![layer], 1) }.unwrap();
+        let host = unsafe { HostExperts::start(&rig.device, vec![layer], 1) }.unwrap();
         let home = rig.upload(&(0..COUNT as u32).flat_map(|expert| [expert; BLOB_WORDS]).collect::<Vec<_>>());
-        let op = empty_cache(rig, home.cast(), 4 * BLOB_WORDS, COUNT, slots, &crew);
-        Self { rig, op: Place { fetch_time, host_time, ..op }, _crew: crew }
+        let op = empty_cache(rig, home.cast(), 4 * BLOB_WORDS, COUNT, slots, &host);
+        Self { rig, op: Place { fetch_time, host_time, ..op }, _host: host }
     }
 
     /// Runs a window whose rows choose these experts. Gives those left to the host, after checking all others' blobs.
@@ -138,10 +139,10 @@ fn cuda_follows_the_reference_policy() {
     assert_eq!(cuda.counts(), reference.counts());
 }
 
-/// A layer whose experts are in host memory, and a crew for it.
+/// A layer whose experts are in host memory, and threads that compute them.
 struct Tiered {
     case: Case,
-    crew: Crew,
+    host: HostExperts,
     home: Buffer,
 }
 
@@ -155,14 +156,14 @@ impl Tiered {
         let mut home = rig.device.allocate_host(blobs.len()).unwrap();
         home.write(0, &blobs).unwrap();
         let (count, active) = (SIZES.count, SIZES.active);
-        let layer = HostLayer { shape, count, active, home: home.pointer(), blob_bytes: blobs.len() / count };
-        // SAFETY: the crew is dropped before the blobs.
-        Self { case, crew: unsafe { Crew::start(&rig.device, vec![layer], 3) }.unwrap(), home }
+        let layer = HostLayer { shape, count, active, blobs: home.pointer(), blob_bytes: blobs.len() / count };
+        // SAFETY: the threads end before the blobs.
+        Self { case, host: unsafe { HostExperts::start(&rig.device, vec![layer], 3) }.unwrap(), home }
     }
 
     fn cache(&self, rig: &Rig, slots: usize, [fetch_time, host_time]: [u32; 2]) -> Place {
         let place =
-            empty_cache(rig, self.home.pointer(), self.home.bytes() / SIZES.count, SIZES.count, slots, &self.crew);
+            empty_cache(rig, self.home.pointer(), self.home.bytes() / SIZES.count, SIZES.count, slots, &self.host);
         let collected = rig.poisoned_activations(SIZES.rows * SIZES.active * SIZES.width);
         Place { fetch_time, host_time, tiers: Tiers { collected, ..place.tiers }, ..place }
     }
@@ -183,7 +184,7 @@ impl Tiered {
 fn cuda_gives_the_same_bits_from_every_tier() {
     let rig = Rig::cuda();
     let tiered = Tiered::new(&rig);
-    let _awake = tiered.crew.wake();
+    let _awake = tiered.host.wake();
     for (slots, times) in [(0, [0, 1]), (1, [1, 0]), (5, [40_000, 10_000])] {
         let cache = tiered.cache(&rig, slots, times);
         for (kind, rows) in [0..1, 1..20, 20..24, 24..31]
@@ -195,7 +196,7 @@ fn cuda_gives_the_same_bits_from_every_tier() {
             assert_same(&tiered.run(&rig, cache, kind, rows.clone()), &tiered.case.run(&rig, kind, rows), &what);
         }
     }
-    tiered.crew.check().unwrap();
+    tiered.host.check().unwrap();
 }
 
 #[test]
@@ -204,9 +205,9 @@ fn cuda_gives_up_on_a_host_that_does_not_answer() {
     let rig = Rig::cuda();
     let (tiered, deaf) = (Tiered::new(&rig), Tiered::new(&rig));
     let mut cache = tiered.cache(&rig, 0, [0, 1]);
-    // A mailbox whose crew has stopped for good.
-    let mut stopped = deaf.crew;
-    // SAFETY: nothing else asks this crew for anything.
+    // A mailbox whose threads have stopped for good.
+    let mut stopped = deaf.host;
+    // SAFETY: nothing else asks these threads for anything.
     unsafe { stopped.time(0, &[999]) }.unwrap_err();
     cache.tiers.mailbox = stopped.tiers().mailbox;
     tiered.run(&rig, cache, RowKind::Generated, 0..1);
@@ -217,12 +218,12 @@ fn cuda_gives_up_on_a_host_that_does_not_answer() {
 #[test]
 fn a_panicking_worker_is_reported_and_replaced() {
     let mut tiered = Tiered::new(&Rig::cpu());
-    // SAFETY: nothing else asks this crew for anything.
-    let mut ask = |experts: &[u16]| unsafe { tiered.crew.time(0, experts) };
+    // SAFETY: nothing else asks these threads for anything.
+    let mut ask = |experts: &[u16]| unsafe { tiered.host.time(0, experts) };
     ask(&[1, 2]).unwrap();
     assert!(ask(&[1, 999]).unwrap_err().to_string().contains("have panicked"));
-    assert!(tiered.crew.check().is_err());
+    assert!(tiered.host.check().is_err());
     // SAFETY: as above.
-    unsafe { tiered.crew.restart().and_then(|()| tiered.crew.time(0, &[1, 2])) }.unwrap();
-    tiered.crew.check().unwrap();
+    unsafe { tiered.host.restart().and_then(|()| tiered.host.time(0, &[1, 2])) }.unwrap();
+    tiered.host.check().unwrap();
 }

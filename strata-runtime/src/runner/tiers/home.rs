@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use rayon::ThreadPool;
-use strata_kernels::matmul::HostLayer;
+use strata_kernels::host_experts::HostLayer;
 use strata_kernels::{Buffer, Device};
 
 use crate::runner::error::Result;
@@ -81,7 +81,7 @@ impl Home {
 
     pub fn layer(&self, index: usize) -> HostLayer {
         let LayerExperts { shape, count, active, blob_bytes, .. } = self.layers[index];
-        HostLayer { shape, count, active, home: self.blobs(index), blob_bytes }
+        HostLayer { shape, count, active, blobs: self.blobs(index), blob_bytes }
     }
 
     pub fn is_pinned(&self, layer: usize) -> bool {

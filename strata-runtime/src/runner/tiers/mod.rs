@@ -24,7 +24,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
-use strata_kernels::matmul::{Awake, Crew};
+use strata_kernels::host_experts::{Awake, HostExperts};
 use strata_kernels::ops::{self, ExpertUse, MAX_HOST_ROWS, Place, TierCounts, TierPlan, Tiers};
 use strata_kernels::{Buffer, Device};
 
@@ -40,7 +40,7 @@ use super::staging::{Staging, put};
 
 pub(super) struct Cache {
     /// Dropped first, since it reads the blobs.
-    crew: Crew,
+    crew: HostExperts,
     home: Home,
     device: Device,
     link: Arc<Link>,
@@ -92,7 +92,8 @@ impl Cache {
         // One core is left to the thread that waits for the GPU.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // SAFETY: the cache drops its crew before its home.
-        let crew = unsafe { Crew::start(device, host_layers.collect(), threads.current_num_threads().min(cores - 1)) }?;
+        let crew =
+            unsafe { HostExperts::start(device, host_layers.collect(), threads.current_num_threads().min(cores - 1)) }?;
         let layers = experts.layers.iter().scan(0, |offset, experts| {
             let slot_offset = std::mem::replace(offset, *offset + experts.blob_bytes);
             Some(Layer { experts: experts.clone(), slot_offset, fetch_time: 0, host_time: 0 })

@@ -31,7 +31,7 @@ fn cuda_recovers_from_a_stalled_crew() {
 
     for stalls_in_prompt in [true, false] {
         let mut sequence = runner.fork(&checkpoint).unwrap().unwrap();
-        runner.program.experts.cache.as_mut().unwrap().crew.dismiss();
+        runner.program.experts.cache.as_mut().unwrap().crew.stop();
         let error = match stalls_in_prompt {
             true => runner.read(&mut sequence, &PROMPT, 5, &[]).unwrap_err(),
             false => next_logits(runner, &mut sequence).unwrap_err(),

@@ -1,0 +1,8 @@
+//! The CPU's share of a GPU's window: the routed experts that the GPU lacks, with the bits that it would give them.
+
+mod job;
+mod layer;
+mod pool;
+
+pub use layer::HostLayer;
+pub use pool::{Awake, HostExperts};
