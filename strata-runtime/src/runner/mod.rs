@@ -4,29 +4,17 @@
 //! [`Runner::generate`] runs short runs of several sequences, samples them and drafts what follows. A row's result
 //! depends on which of the two ran it, and never on the other rows or on how the text was cut.
 
-mod blueprint;
-mod budget;
-mod chunk;
 mod error;
-mod experts;
-mod generate;
-mod layout;
-mod load;
-mod measure;
-mod ngrams;
+mod expert_cache;
+mod forward;
+mod memory;
 mod options;
-mod pages;
-mod pool;
-mod program;
-mod prompt;
-mod ram;
-mod recorder;
-mod sequence;
-mod staging;
-mod tiers;
+mod plan;
+mod sampling;
+mod sequences;
+mod shard;
 mod tower;
 mod weights;
-mod workspace;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -41,26 +29,27 @@ use strata_model::{Model, Pixels};
 use self::error::Result;
 pub use self::error::RunnerError;
 pub(crate) use self::error::check_tokens;
-pub use self::generate::{Logprobs, MAX_LOGIT_BIAS, Outcome, Run, Sampling};
-pub use self::measure::{OpTime, Work};
-use self::ngrams::{Gatherer, Trigram};
+use self::forward::program::Program;
+use self::forward::workspace::{Frame, Segment, Workspace};
+use self::memory::pool::Pool;
+use self::memory::staging::Staging;
 pub use self::options::{CacheInfo, DeviceChoice, Misses, RunnerInfo, RunnerOptions};
-use self::pages::FarPages;
-use self::pool::Pool;
-use self::program::Program;
-pub use self::prompt::Picture;
-pub use self::ram::Ram;
-pub use self::sequence::{Parked, Sequence};
-use self::staging::Staging;
+pub use self::plan::ram::Ram;
+pub use self::sampling::{Logprobs, MAX_LOGIT_BIAS, Sampling};
+use self::sequences::pages::OffloadedPages;
+pub use self::sequences::sequence::{Parked, Sequence};
+pub use self::shard::decode::{Outcome, Run};
+pub use self::shard::measure::{OpTime, Work};
+pub use self::shard::prefill::Picture;
 pub use self::tower::Tower;
-use self::workspace::{Frame, Stage, Workspace};
+use self::weights::ngrams::{Gatherer, Trigram};
 
 /// A loaded model. It runs one window at a time, for any of its [`Sequence`]s.
 pub struct Runner {
     info: RunnerInfo,
     device: Device,
     threads: Arc<ThreadPool>,
-    recordings: HashMap<Stage, Recording>,
+    recordings: HashMap<Segment, Recording>,
     program: Program,
     workspace: Workspace,
     /// Empty if chunks borrow from the expert cache.
@@ -69,7 +58,7 @@ pub struct Runner {
     stagings: Stagings,
     gatherer: Gatherer,
     pool: Pool,
-    far_pages: FarPages,
+    offloaded_pages: OffloadedPages,
     parked_bytes: Arc<AtomicUsize>,
     /// Loaded for the first picture.
     tower: Option<Tower>,
@@ -123,7 +112,7 @@ impl Runner {
 
     /// Replaces `output` by the first `rows` rows of logits, once the queued work has made them.
     fn download_logits(&self, rows: usize, output: &mut Vec<f32>) -> Result<()> {
-        let (vocabulary, width) = (self.info.vocabulary, weights::logit_width(&self.program.model));
+        let (vocabulary, width) = (self.info.vocabulary, weights::dense::logit_width(&self.program.model));
         output.resize(rows * vocabulary, 0.0);
         for (row, target) in output.chunks_mut(vocabulary).enumerate() {
             let source = self.workspace.at(self.workspace.logits + row * width * size_of::<f32>());

@@ -1,7 +1,7 @@
 //! Runs the vision tower, which holds GPU memory only while it works.
 //!
-//! Its packed weights stay in host memory. A GPU is sent them a *stage* at a time, into two slots by turns, so that
-//! each copy hides behind the stage before it.
+//! Its packed weights stay in host memory. A GPU is sent them a layer at a time, into two slots by turns, so that
+//! each copy hides behind the layer before it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -15,9 +15,9 @@ use strata_kernels::{Buffer, Device, Op};
 use strata_model::layers::Vector;
 use strata_model::{Pixels, Tensor, Vision, vision};
 
-use super::blueprint::Blueprint;
 use super::error::Result;
-use super::weights::packed_matrix;
+use super::weights::blueprint::Blueprint;
+use super::weights::dense::packed_matrix;
 
 /// A vision tower, ready to run on a device.
 pub struct Tower {
@@ -26,18 +26,18 @@ pub struct Tower {
     copier: Device,
     weights: Buffer,
     /// The embedding, each block, and the merger.
-    stages: Vec<Stage>,
+    layers: Vec<TowerLayer>,
 }
 
-/// Where one stage's weights are among the tower's.
-struct Stage {
+/// Where one layer's weights are among the tower's.
+struct TowerLayer {
     bytes: Range<usize>,
     matrices: HashMap<Tensor, usize>,
     /// By the address of the description's copy.
     vectors: HashMap<usize, usize>,
 }
 
-impl Stage {
+impl TowerLayer {
     fn plan(blueprint: &mut Blueprint, matrices: &[&Tensor], vectors: &[&Vector]) -> Self {
         let start = blueprint.bytes();
         let matrices =
@@ -57,22 +57,22 @@ impl Tower {
     /// Packs the tower's weights into host memory, on the current thread pool.
     pub fn load(vision: &Vision, device: &Device) -> Result<Self> {
         let mut blueprint = Blueprint::default();
-        let mut stages = vec![Stage::plan(&mut blueprint, &vision.patch_weights.each_ref(), &[&vision.positions])];
-        let mut add_stage = |block: usize, norms: &[&vision::LayerNorm], linears: &[&vision::Linear]| {
+        let mut layers = vec![TowerLayer::plan(&mut blueprint, &vision.patch_weights.each_ref(), &[&vision.positions])];
+        let mut add_layer = |block: usize, norms: &[&vision::LayerNorm], linears: &[&vision::Linear]| {
             let matrices: Vec<_> = linears.iter().map(|linear| &linear.weights).collect();
             let biases = linears.iter().map(|linear| &linear.bias).chain([bias_before(vision, block)]);
             let vectors: Vec<_> = norms.iter().flat_map(|norm| [&norm.weight, &norm.bias]).chain(biases).collect();
-            stages.push(Stage::plan(&mut blueprint, &matrices, &vectors));
+            layers.push(TowerLayer::plan(&mut blueprint, &matrices, &vectors));
         };
         for (index, block) in vision.blocks.iter().enumerate() {
             let linears = [&block.qkv, &block.attention_output, &block.up, &block.down];
-            add_stage(index, &[&block.attention_norm, &block.ffn_norm], &linears);
+            add_layer(index, &[&block.attention_norm, &block.ffn_norm], &linears);
         }
-        add_stage(vision.blocks.len(), &[&vision.merger_norm], &[&vision.merger_up, &vision.merger_down]);
+        add_layer(vision.blocks.len(), &[&vision.merger_norm], &[&vision.merger_up, &vision.merger_down]);
 
         let weights = device.allocate_host(blueprint.bytes())?;
         blueprint.fill_ram(&weights, &|_| {})?;
-        Ok(Self { vision: vision.clone(), device: device.clone(), copier: device.second_queue()?, weights, stages })
+        Ok(Self { vision: vision.clone(), device: device.clone(), copier: device.second_queue()?, weights, layers })
     }
 
     /// One row of the text model's width for each of the picture's cells, in reading order.
@@ -90,19 +90,19 @@ impl Tower {
             narrow: activations(vision.width)?,
             wide: activations(widest.max(vision.patch_weights[0].inputs()))?,
         };
-        let slot_bytes = self.stages.iter().map(|stage| stage.bytes.len()).filter(|_| on_gpu).max().unwrap_or(0);
+        let slot_bytes = self.layers.iter().map(|layer| layer.bytes.len()).filter(|_| on_gpu).max().unwrap_or(0);
         let slots = device.allocate(2 * slot_bytes)?;
-        let source = |stage: &Stage| self.weights.range::<u8>(stage.bytes.start, stage.bytes.len());
+        let source = |layer: &TowerLayer| self.weights.range::<u8>(layer.bytes.start, layer.bytes.len());
         let slot = |index: usize| slots.range::<u8>(index % 2 * slot_bytes, slot_bytes);
-        let record = |(index, stage)| pass.record(index, stage, if on_gpu { slot(index) } else { source(stage) });
-        let listings: Vec<_> = self.stages.iter().enumerate().map(record).collect();
+        let record = |(index, layer)| pass.record(index, layer, if on_gpu { slot(index) } else { source(layer) });
+        let listings: Vec<_> = self.layers.iter().enumerate().map(record).collect();
         let scratch = device.allocate(device.scratch_bytes(&listings.concat()))?;
 
         let queue = || {
-            for (index, (stage, ops)) in self.stages.iter().zip(&listings).enumerate() {
+            for (index, (layer, ops)) in self.layers.iter().zip(&listings).enumerate() {
                 if on_gpu {
-                    // SAFETY: the slot holds any stage, and the copier has been made to wait for its last reader.
-                    unsafe { self.copier.copy(slot(index), source(stage), stage.bytes.len()) }?;
+                    // SAFETY: the slot holds any layer, and the copier has been made to wait for its last reader.
+                    unsafe { self.copier.copy(slot(index), source(layer), layer.bytes.len()) }?;
                     device.wait_for(&self.copier.fence()?)?;
                     self.copier.wait_for(&device.fence()?)?;
                 }
@@ -134,16 +134,16 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// The operations of a stage whose weights are at `base`.
-    fn record(&self, index: usize, stage: &Stage, base: *const u8) -> Vec<Op> {
+    /// The operations of a layer whose weights are at `base`.
+    fn record(&self, index: usize, layer: &TowerLayer, base: *const u8) -> Vec<Op> {
         let Self { vision, grid, .. } = *self;
         let (patches, width) = (grid.count() as u32, vision.width as u32);
         let (stream, narrow, wide) = (self.stream.pointer::<f32>(), self.narrow.pointer(), self.wide.pointer());
-        let vector = |vector: &Vector| base.wrapping_add(stage.vectors[&vector.as_ptr().addr()]).cast::<f32>();
+        let vector = |vector: &Vector| base.wrapping_add(layer.vectors[&vector.as_ptr().addr()]).cast::<f32>();
         let project = |rows, input: *mut Activation, matrix: &Tensor, sink, output: *mut Activation| {
             let residual = Residual { streams: stream, stream_count: 1, ..Residual::default() };
             let mut op = Project { kind: RowKind::Prompt, rows, input, part_count: 1, residual, ..Project::default() };
-            let weights = packed_matrix(matrix, base.wrapping_add(stage.matrices[matrix]));
+            let weights = packed_matrix(matrix, base.wrapping_add(layer.matrices[matrix]));
             op.parts[0] = Part { weights, sink, output: output.cast() };
             Op::from(op)
         };

@@ -20,8 +20,8 @@ pub(crate) trait Backend {
     fn park(&mut self, sequence: &Self::Sequence) -> Result<Self::Parked>;
     fn restore(&mut self, parked: &Self::Parked) -> Result<Option<Self::Sequence>>;
     fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>>;
-    /// Reads toward `end`, and says how far it came.
-    fn read(
+    /// Prefills toward `end`, and says how far it came.
+    fn prefill(
         &mut self,
         sequence: &mut Self::Sequence,
         tokens: &[u32],
@@ -63,8 +63,8 @@ impl Backend for Runner {
         Runner::encode(self, pixels)
     }
 
-    fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<usize> {
-        self.read_some(sequence, tokens, end, pictures).map(|()| sequence.len())
+    fn prefill(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<usize> {
+        self.prefill_chunk(sequence, tokens, end, pictures).map(|()| sequence.len())
     }
 
     fn generate(&mut self, runs: &mut [Run<'_>], draft_steps: usize) -> Result<Vec<Outcome>> {

@@ -7,7 +7,7 @@
 mod backend;
 mod cache;
 mod limits;
-mod stream;
+mod task;
 #[cfg(test)]
 mod tests;
 
@@ -20,8 +20,8 @@ use backend::Result;
 use cache::{Mark, PrefixCache};
 pub(crate) use limits::Limits;
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
-pub(crate) use stream::{End, Job, Tokens, Update};
-use stream::{State, Stream};
+pub(crate) use task::{End, Job, Tokens, Update};
+use task::{State, Task};
 
 use crate::drafting::{Policy, Shape};
 use crate::prompt::Prompt;
@@ -47,7 +47,7 @@ pub(crate) struct Scheduler<'a, B: Backend> {
     backend: &'a mut B,
     limits: Limits,
     /// Oldest first.
-    streams: Vec<Stream<B>>,
+    tasks: Vec<Task<B>>,
     cache: PrefixCache<B>,
     policy: Policy,
     /// Conversations that end with a finished answer, as their next request will spell them.
@@ -58,8 +58,8 @@ pub(crate) struct Scheduler<'a, B: Backend> {
     windows_owed: usize,
     /// Slices go by turns to the oldest prompt and to the one with least left, so that neither kind is held up.
     oldest_next: bool,
-    /// Whether the device may still be reading, which would spoil the next window's time.
-    just_read: bool,
+    /// Whether the device may still be prefilling, which would spoil the next window's time.
+    just_prefilled: bool,
     totals: Stats,
     published: SharedStats,
 }
@@ -69,14 +69,14 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         Self {
             backend,
             limits,
-            streams: Vec::new(),
+            tasks: Vec::new(),
             cache: PrefixCache::new(limits),
             policy: Policy::default(),
             histories: VecDeque::new(),
             short_of_memory: false,
             windows_owed: 0,
             oldest_next: true,
-            just_read: false,
+            just_prefilled: false,
             totals: Stats::default(),
             published,
         }
@@ -86,7 +86,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         self.policy.introduce(&mut job.drafter);
         // The request has overtaken the reading of its own history.
         self.histories.retain(|history| !job.prompt.tokens.starts_with(&history.tokens));
-        self.streams.push(Stream::new(job));
+        self.tasks.push(Task::new(job));
     }
 
     /// Has a conversation read into the prefix cache when there is nothing else to do.
@@ -101,21 +101,21 @@ impl<'a, B: Backend> Scheduler<'a, B> {
     pub(crate) fn step(&mut self) -> Result<bool> {
         self.retire()?;
         self.publish();
-        if self.streams.is_empty() {
-            return Ok(self.read_history()? || self.cache.tidy(self.backend)?);
+        if self.tasks.is_empty() {
+            return Ok(self.prefill_history()? || self.cache.tidy(self.backend)?);
         }
         self.unpark()?;
-        let generating = self.streams.iter().any(Stream::is_generating);
-        let reader = if generating && self.windows_owed > 0 { None } else { self.next_reader() };
-        match reader {
-            Some(index) => self.read_slice(index)?,
+        let generating = self.tasks.iter().any(Task::is_generating);
+        let next = if generating && self.windows_owed > 0 { None } else { self.next_prefill() };
+        match next {
+            Some(index) => self.prefill_slice(index)?,
             None => self.generate()?,
         }
         Ok(true)
     }
 
     fn publish(&self) {
-        let waiting = self.streams.iter().filter(|stream| matches!(stream.state, State::Queued | State::Parked(_)));
+        let waiting = self.tasks.iter().filter(|task| matches!(task.state, State::Queued | State::Parked(_)));
         *self.published.0.lock().unwrap_or_else(PoisonError::into_inner) = Stats {
             running: self.running(),
             waiting: waiting.count(),
@@ -128,17 +128,16 @@ impl<'a, B: Backend> Scheduler<'a, B> {
     }
 
     fn running(&self) -> usize {
-        self.streams.iter().filter(|stream| stream.is_running()).count()
+        self.tasks.iter().filter(|task| task.is_running()).count()
     }
 
     /// Removes the requests that have ended or been cancelled. What a cancelled one has read is kept for its retry.
     fn retire(&mut self) -> Result<()> {
-        let over =
-            |stream: &mut Stream<B>| matches!(stream.state, State::Ended) || stream.job.updates.is_disconnected();
-        for stream in self.streams.extract_if(.., over) {
-            if let State::Reading(sequence) = &stream.state {
-                let mark = Mark { length: stream.length, shared: false };
-                self.cache.save(self.backend, sequence, &stream.job.prompt, mark)?;
+        let over = |task: &mut Task<B>| matches!(task.state, State::Ended) || task.job.updates.is_disconnected();
+        for task in self.tasks.extract_if(.., over) {
+            if let State::Prefilling(sequence) = &task.state {
+                let mark = Mark { length: task.length, shared: false };
+                self.cache.save(self.backend, sequence, &task.job.prompt, mark)?;
             }
             self.oldest_next |= std::mem::take(&mut self.short_of_memory);
         }
@@ -147,9 +146,9 @@ impl<'a, B: Backend> Scheduler<'a, B> {
 
     /// Brings parked requests back, oldest first, while they fit.
     fn unpark(&mut self) -> Result<()> {
-        for index in 0..self.streams.len() {
-            let stream = &self.streams[index];
-            if let (State::Parked(parked), false) = (&stream.state, self.short_of_memory) {
+        for index in 0..self.tasks.len() {
+            let task = &self.tasks[index];
+            if let (State::Parked(parked), false) = (&task.state, self.short_of_memory) {
                 let sequence = self.cache.allocate(self.backend, |backend| backend.restore(parked))?;
                 self.place(index, sequence)?;
             }
@@ -160,97 +159,97 @@ impl<'a, B: Backend> Scheduler<'a, B> {
     /// Runs a request on this sequence, if there is one and it can hold the prompt. Otherwise the request waits.
     fn place(&mut self, index: usize, sequence: Option<B::Sequence>) -> Result<bool> {
         let alone = self.running() == 0;
-        let stream = &mut self.streams[index];
-        let tokens = self.limits.with_lookahead(stream.length.max(stream.job.prompt.tokens.len()));
+        let task = &mut self.tasks[index];
+        let tokens = self.limits.with_lookahead(task.length.max(task.job.prompt.tokens.len()));
         if let Some(mut sequence) = sequence
             && self.cache.reserve(self.backend, &mut sequence, tokens)?
         {
-            stream.run(sequence);
+            task.run(sequence);
             return Ok(true);
         }
         if alone {
-            stream.fail(Error::OutOfMemory { tokens });
+            task.fail(Error::OutOfMemory { tokens });
         }
         self.short_of_memory = true;
         Ok(false)
     }
 
-    /// Chooses among the prompts being read and the queued ones that there are places for.
-    fn next_reader(&mut self) -> Option<usize> {
+    /// Chooses among the prompts being prefilled and the queued ones that there are places for.
+    fn next_prefill(&mut self) -> Option<usize> {
         let places = if self.short_of_memory { 0 } else { self.limits.parallel.saturating_sub(self.running()) };
-        let streams = || self.streams.iter().enumerate();
-        let reading = streams().filter(|(_, stream)| matches!(stream.state, State::Reading(_)));
-        let queued = streams().filter(|(_, stream)| matches!(stream.state, State::Queued)).take(places);
-        let rank = |stream: &Stream<B>| match stream.state {
+        let tasks = || self.tasks.iter().enumerate();
+        let prefilling = tasks().filter(|(_, task)| matches!(task.state, State::Prefilling(_)));
+        let queued = tasks().filter(|(_, task)| matches!(task.state, State::Queued)).take(places);
+        let priority = |task: &Task<B>| match task.state {
             _ if self.oldest_next => 0,
-            State::Queued => stream.job.prompt.tokens.len() - self.cache.cached_length(&stream.job.prompt),
-            _ => stream.job.prompt.tokens.len() - stream.length,
+            State::Queued => task.job.prompt.tokens.len() - self.cache.cached_length(&task.job.prompt),
+            _ => task.job.prompt.tokens.len() - task.length,
         };
-        let (index, _) = reading.chain(queued).min_by_key(|&(index, stream)| (rank(stream), index))?;
+        let (index, _) = prefilling.chain(queued).min_by_key(|&(index, task)| (priority(task), index))?;
         self.oldest_next = !self.oldest_next;
         Some(index)
     }
 
     /// Starts a queued request from its best checkpoint.
     fn admit(&mut self, index: usize) -> Result<()> {
-        let stream = &mut self.streams[index];
-        let prompt = &stream.job.prompt;
+        let task = &mut self.tasks[index];
+        let prompt = &task.job.prompt;
         let (sequence, cached) = self.cache.resume(self.backend, prompt)?.unzip();
         let (cached, total) = (cached.unwrap_or(0), prompt.tokens.len());
-        stream.marks = self.cache.marks(prompt, cached);
-        stream.marks.retain(|mark| mark.length > cached);
-        (stream.length, stream.cached) = (cached, cached);
+        task.marks = self.cache.marks(prompt, cached);
+        task.marks.retain(|mark| mark.length > cached);
+        (task.length, task.cached) = (cached, cached);
         if self.place(index, sequence)? {
             self.totals.prompt_tokens += total as u64;
             self.totals.cached_tokens += cached as u64;
             self.publish();
-            self.streams[index].report_progress();
+            self.tasks[index].report_progress();
         }
         Ok(())
     }
 
-    fn read_slice(&mut self, index: usize) -> Result<()> {
-        if matches!(self.streams[index].state, State::Queued) {
+    fn prefill_slice(&mut self, index: usize) -> Result<()> {
+        if matches!(self.tasks[index].state, State::Queued) {
             self.admit(index)?;
         }
-        if !matches!(self.streams[index].state, State::Reading(_)) {
+        if !matches!(self.tasks[index].state, State::Prefilling(_)) {
             return Ok(());
         }
-        let awaited = self.streams.iter().any(Stream::is_generating);
-        let stream = &mut self.streams[index];
-        let Some(mut sequence) = stream.take_sequence() else { return Ok(()) };
-        let mark = stream.marks[0];
-        let end = mark.length.min(stream.length + if awaited { self.limits.slice } else { self.limits.chunk });
+        let awaited = self.tasks.iter().any(Task::is_generating);
+        let task = &mut self.tasks[index];
+        let Some(mut sequence) = task.take_sequence() else { return Ok(()) };
+        let mark = task.marks[0];
+        let end = mark.length.min(task.length + if awaited { self.limits.slice } else { self.limits.chunk });
         // The tower borrows memory, and its lack fails only this request. A real fault shows again at the next step.
-        if let Err(error) = stream.encode_pictures(self.backend, end) {
-            stream.fail(error.into());
+        if let Err(error) = task.encode_pictures(self.backend, end) {
+            task.fail(error.into());
             return Ok(());
         }
-        let end = match self.backend.read(&mut sequence, &stream.job.prompt.tokens, end, &stream.pictures) {
+        let end = match self.backend.prefill(&mut sequence, &task.job.prompt.tokens, end, &task.pictures) {
             Ok(end) => end,
-            Err(error) => return interrupt([stream], error),
+            Err(error) => return interrupt([task], error),
         };
-        stream.pictures.retain(|picture| end < picture.end());
-        stream.length = end;
+        task.pictures.retain(|picture| end < picture.end());
+        task.length = end;
         if end == mark.length {
-            self.cache.save(self.backend, &sequence, &stream.job.prompt, stream.marks.remove(0))?;
+            self.cache.save(self.backend, &sequence, &task.job.prompt, task.marks.remove(0))?;
         }
-        stream.run(sequence);
-        stream.report_progress();
+        task.run(sequence);
+        task.report_progress();
         self.windows_owed = if end == mark.length { 1 } else { WINDOWS_PER_SLICE };
-        self.just_read = true;
+        self.just_prefilled = true;
         Ok(())
     }
 
     /// Reserves room for each run of the next window, parking the youngest requests if it must.
     fn make_room(&mut self) -> Result<()> {
-        for index in 0..self.streams.len() {
-            let tokens = self.limits.with_lookahead(self.streams[index].length);
-            while let State::Generating(sequence) = &mut self.streams[index].state
+        for index in 0..self.tasks.len() {
+            let tokens = self.limits.with_lookahead(self.tasks[index].length);
+            while let State::Generating(sequence) = &mut self.tasks[index].state
                 && !self.cache.reserve(self.backend, sequence, tokens)?
             {
                 let alone = self.running() == 1;
-                let Some(youngest) = self.streams.iter_mut().rfind(|stream| stream.is_running()) else { break };
+                let Some(youngest) = self.tasks.iter_mut().rfind(|task| task.is_running()) else { break };
                 if alone {
                     youngest.fail(Error::OutOfMemory { tokens });
                 } else if let Some(sequence) = youngest.take_sequence() {
@@ -269,34 +268,34 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         self.make_room()?;
         let started = Instant::now();
         let Limits { context, drafts: most_drafts, has_draft_layer, .. } = self.limits;
-        let mut streams: Vec<_> = self.streams.iter_mut().filter(|stream| stream.is_generating()).collect();
-        let Some(deepest) = streams.iter().map(|stream| stream.length).max() else { return Ok(()) };
+        let mut tasks: Vec<_> = self.tasks.iter_mut().filter(|task| task.is_generating()).collect();
+        let Some(deepest) = tasks.iter().map(|task| task.length).max() else { return Ok(()) };
 
         let room = context.saturating_sub(deepest + ROW_TILE as usize);
         let max_steps = if has_draft_layer { most_drafts.min(room) } else { 0 };
         let drafters: Vec<_> =
-            streams.iter().map(|stream| (&stream.job.drafter, most_drafts.min(stream.allowance - 1))).collect();
+            tasks.iter().map(|task| (&task.job.drafter, most_drafts.min(task.allowance - 1))).collect();
         let plan = self.policy.plan(&drafters, MAX_GENERATED_ROWS as usize, max_steps);
 
         let mut inputs = Vec::new();
-        for (stream, mut tokens) in streams.iter_mut().zip(plan.drafts) {
-            match stream.job.constraint.as_mut().map(|constraint| constraint.masks(&mut tokens)).transpose() {
+        for (task, mut tokens) in tasks.iter_mut().zip(plan.drafts) {
+            match task.job.constraint.as_mut().map(|constraint| constraint.masks(&mut tokens)).transpose() {
                 Ok(masks) => {
-                    tokens.insert(0, stream.pending);
+                    tokens.insert(0, task.pending);
                     inputs.push((tokens, masks.unwrap_or_default()));
                 }
-                Err(error) => stream.fail(error),
+                Err(error) => task.fail(error),
             }
         }
-        streams.retain(|stream| stream.is_generating());
+        tasks.retain(|task| task.is_generating());
         let masks: Vec<Vec<_>> = inputs
             .iter()
             .map(|(_, masks)| masks.iter().map(|mask| Some(mask.as_ref()?.as_slice())).collect())
             .collect();
         let mut runs = Vec::new();
-        for ((stream, (tokens, _)), masks) in streams.iter_mut().zip(&inputs).zip(&masks) {
-            if let State::Generating(sequence) = &mut stream.state {
-                runs.push(Run { sequence, tokens, sampling: &stream.job.sampling, masks, keep_all: false });
+        for ((task, (tokens, _)), masks) in tasks.iter_mut().zip(&inputs).zip(&masks) {
+            if let State::Generating(sequence) = &mut task.state {
+                runs.push(Run { sequence, tokens, sampling: &task.job.sampling, masks, keep_all: false });
             }
         }
         if runs.is_empty() {
@@ -304,17 +303,17 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         }
         let outcomes = match self.backend.generate(&mut runs, plan.steps) {
             Ok(outcomes) => outcomes,
-            Err(error) => return interrupt(streams, error),
+            Err(error) => return interrupt(tasks, error),
         };
 
-        if !std::mem::take(&mut self.just_read) {
+        if !std::mem::take(&mut self.just_prefilled) {
             let drafts = inputs.iter().map(|(tokens, _)| tokens.len() - 1).sum();
             self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, started.elapsed());
         }
         let mut updates = Vec::new();
-        for ((stream, outcome), (tokens, _)) in streams.into_iter().zip(outcomes).zip(&inputs) {
-            let update = stream.advance(outcome, tokens.len() - 1, most_drafts, &mut self.totals);
-            updates.push((stream.job.updates.clone(), update));
+        for ((task, outcome), (tokens, _)) in tasks.into_iter().zip(outcomes).zip(&inputs) {
+            let update = task.advance(outcome, tokens.len() - 1, most_drafts, &mut self.totals);
+            updates.push((task.job.updates.clone(), update));
         }
         // A caller that has its reply must find it in the statistics.
         self.publish();
@@ -322,9 +321,9 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         Ok(())
     }
 
-    /// Reads a slice of the latest finished answer, and says whether there was one. Each slice ends in a checkpoint,
+    /// Prefills a slice of the latest finished answer, and says whether there was one. Each slice ends in a checkpoint,
     /// so a request that comes meanwhile finds the work done so far.
-    fn read_history(&mut self) -> Result<bool> {
+    fn prefill_history(&mut self) -> Result<bool> {
         let Some(history) = self.histories.pop_front() else { return Ok(false) };
         let last = history.tokens.len() - 1;
         if let Some((mut sequence, cached)) = self.cache.resume(self.backend, &history)? {
@@ -332,12 +331,12 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             // A picture still to be read means that the request's own checkpoint has gone, and is not worth the tower.
             let is_text = history.pictures.last().is_none_or(|picture| picture.end() <= cached);
             if length > cached && is_text && self.cache.reserve(self.backend, &mut sequence, length)? {
-                let length = match self.backend.read(&mut sequence, &history.tokens, length, &[]) {
+                let length = match self.backend.prefill(&mut sequence, &history.tokens, length, &[]) {
                     Err(RunnerError::Interrupted(_)) => return Ok(true),
                     reached => reached?,
                 };
                 self.cache.save(self.backend, &sequence, &history, Mark { length, shared: false })?;
-                self.just_read = true;
+                self.just_prefilled = true;
                 if (length..last).contains(&self.cache.cached_length(&history)) {
                     self.histories.push_front(history);
                 }
@@ -349,11 +348,8 @@ impl<'a, B: Backend> Scheduler<'a, B> {
 
 /// Fails the requests of a window that was interrupted, and passes any other error on. No checkpoint is spoiled, since
 /// one is saved only after its chunk has gone well.
-fn interrupt<'a, B: Backend + 'a>(
-    streams: impl IntoIterator<Item = &'a mut Stream<B>>,
-    error: RunnerError,
-) -> Result<()> {
+fn interrupt<'a, B: Backend + 'a>(tasks: impl IntoIterator<Item = &'a mut Task<B>>, error: RunnerError) -> Result<()> {
     let RunnerError::Interrupted(reason) = error else { return Err(error) };
-    streams.into_iter().for_each(|stream| stream.fail(RunnerError::Interrupted(reason.clone()).into()));
+    tasks.into_iter().for_each(|task| task.fail(RunnerError::Interrupted(reason.clone()).into()));
     Ok(())
 }

@@ -141,7 +141,7 @@ impl Backend for Mock {
         if self.broken { Err(RunnerError::NoSequenceMemory) } else { Ok(Arc::default()) }
     }
 
-    fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, _: &[Picture]) -> Result<usize> {
+    fn prefill(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, _: &[Picture]) -> Result<usize> {
         assert!(sequence.length < end && end < tokens.len() && end <= (sequence.units.len() - 1) * PAGE);
         self.check_stall([&mut *sequence])?;
         let end = self.longest_chunk.map_or(end, |tokens| end.min(sequence.length + tokens));

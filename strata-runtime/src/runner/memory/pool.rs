@@ -1,0 +1,148 @@
+//! The device memory that sequences share, handed out in runs of equal blocks.
+//!
+//! It is taken from the device in slabs as they are needed, or is the top of an expert cache's arena. Either way
+//! blocks are counted from the end, and the lowest free ones are taken first. A block can be reused as soon as it is
+//! dropped, because all work on it goes through one queue.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use strata_kernels::{Buffer, Device, Error};
+
+use crate::runner::error::Result;
+
+#[derive(Clone)]
+pub(crate) struct Pool(Arc<Mutex<Slabs>>);
+
+struct Slabs {
+    /// A queue of its own, so that allocating does not wait for a running window.
+    device: Device,
+    allocate: fn(&Device, usize) -> Result<Buffer, Error>,
+    block_bytes: usize,
+    slab_blocks: usize,
+    /// How many more blocks may be taken from the device.
+    unallocated: usize,
+    slabs: Vec<Slab>,
+    /// Blocks beyond these go only to a sequence that needs them for itself.
+    shared_blocks: usize,
+    leased: usize,
+    /// The end of the furthest lease since this was last read.
+    furthest: usize,
+}
+
+struct Slab {
+    buffer: Buffer,
+    used: Vec<bool>,
+}
+
+/// Adjacent blocks, which return to the pool when dropped.
+pub(crate) struct Lease {
+    pool: Pool,
+    slab: usize,
+    blocks: Range<usize>,
+    address: usize,
+}
+
+impl Pool {
+    /// A pool of `blocks` in all, whose longest lease is `longest`.
+    pub fn new(device: &Device, block_bytes: usize, blocks: usize, longest: usize) -> Result<Self> {
+        let slab_blocks = (4 * longest).max(32);
+        let device = device.second_queue()?;
+        let (slabs, shared_blocks) = (Vec::new(), blocks);
+        let slabs = Slabs {
+            device,
+            allocate: Device::allocate,
+            block_bytes,
+            slab_blocks,
+            unallocated: blocks,
+            slabs,
+            shared_blocks,
+            leased: 0,
+            furthest: 0,
+        };
+        Ok(Self(Arc::new(Mutex::new(slabs))))
+    }
+
+    /// A pool of single blocks in pinned RAM.
+    pub fn in_host_memory(device: &Device, block_bytes: usize, blocks: usize) -> Result<Self> {
+        let pool = Self::new(device, block_bytes, blocks, 1)?;
+        pool.lock().allocate = Device::allocate_host;
+        Ok(pool)
+    }
+
+    /// Makes the end of `arena` the pool's one slab.
+    ///
+    /// Whatever sequences take there is lost to the expert cache. So that idle ones cannot crowd it out, they get a
+    /// quarter of the arena together, or else what the one that asks is entitled to.
+    pub fn adopt(&self, arena: Buffer) {
+        let mut slabs = self.lock();
+        slabs.shared_blocks = arena.bytes() / 4 / slabs.block_bytes;
+        let used = vec![false; std::mem::take(&mut slabs.unallocated)];
+        slabs.slabs.push(Slab { buffer: arena, used });
+    }
+
+    /// How many bytes at the end of the arena have been leased at any time since the last call, and are leased now.
+    pub fn take_reach(&self) -> [usize; 2] {
+        let mut slabs = self.lock();
+        let now = slabs.slabs[0].used.iter().rposition(|&used| used).map_or(0, |last| last + 1);
+        [std::mem::replace(&mut slabs.furthest, now), now].map(|blocks| blocks * slabs.block_bytes)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Slabs> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn available_bytes(&self) -> usize {
+        let slabs = self.lock();
+        let allocated: usize = slabs.slabs.iter().map(|slab| slab.used.len()).sum();
+        (slabs.unallocated + allocated - slabs.leased) * slabs.block_bytes
+    }
+
+    pub fn owns(&self, lease: &Lease) -> bool {
+        Arc::ptr_eq(&self.0, &lease.pool.0)
+    }
+
+    /// Leases the first run of `count` free blocks, if there is one, to a sequence that is entitled to so many in all.
+    pub fn lease(&self, count: usize, entitled: usize) -> Result<Option<Lease>> {
+        let mut slabs = self.lock();
+        if slabs.leased + count > slabs.shared_blocks.max(entitled) {
+            return Ok(None);
+        }
+        loop {
+            let gap = |slab: &Slab| slab.used.windows(count).position(|blocks| !blocks.contains(&true));
+            if let Some((slab, first)) = slabs.slabs.iter().enumerate().find_map(|(i, slab)| Some((i, gap(slab)?))) {
+                (slabs.leased, slabs.furthest) = (slabs.leased + count, slabs.furthest.max(first + count));
+                slabs.slabs[slab].used[first..first + count].fill(true);
+                let (buffer, block_bytes) = (&slabs.slabs[slab].buffer, slabs.block_bytes);
+                let start: *mut u8 = buffer.range(buffer.bytes() - (first + count) * block_bytes, count * block_bytes);
+                let address = start.expose_provenance();
+                return Ok(Some(Lease { pool: self.clone(), slab, blocks: first..first + count, address }));
+            }
+            let blocks = slabs.slab_blocks.min(slabs.unallocated);
+            if blocks < count {
+                return Ok(None);
+            }
+            match (slabs.allocate)(&slabs.device, blocks * slabs.block_bytes) {
+                Ok(buffer) => slabs.slabs.push(Slab { buffer, used: vec![false; blocks] }),
+                // Another program has taken what was free when the model was loaded.
+                Err(Error::OutOfMemory { .. }) => return Ok(None),
+                Err(error) => return Err(error.into()),
+            }
+            slabs.unallocated -= blocks;
+        }
+    }
+}
+
+impl Lease {
+    pub fn at<T>(&self, offset: usize) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.address + offset)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut slabs = self.pool.lock();
+        slabs.leased -= self.blocks.len();
+        slabs.slabs[self.slab].used[self.blocks.clone()].fill(false);
+    }
+}

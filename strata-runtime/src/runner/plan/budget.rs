@@ -1,0 +1,246 @@
+//! Divides a device's memory, which decides where the experts are, the context and the chunk size.
+
+use strata_kernels::Device;
+use strata_kernels::ops::PAGE_TOKENS;
+
+use crate::runner::error::{Result, RunnerError};
+use crate::runner::expert_cache::CacheSizes;
+use crate::runner::forward::chunk::{Chunk, ChunkShape, shorter};
+use crate::runner::forward::program::Program;
+use crate::runner::forward::workspace::{MAX_ROWS, Workspace};
+use crate::runner::options::RunnerOptions;
+use crate::runner::sequences::layout::{Layout, pages_for};
+
+const GPU_CHUNK: usize = 16_384;
+/// Larger chunks gain the CPU nothing, and fall out of its caches.
+const CPU_CHUNK: usize = 512;
+/// A default context is never cut below this.
+const LEAST_CONTEXT: usize = 4096;
+/// Backing every expert on the GPU is worth cutting a default context to this.
+const RESIDENT_CONTEXT: usize = 32_768;
+/// Left free for kernels' code, recordings, a vision tower and a desktop.
+const MARGIN: usize = 384 << 20;
+/// What a CUDA context holds before anything is allocated, which a cap on the whole process must allow for.
+const CUDA_CONTEXT: usize = 640 << 20;
+/// Room for sequences where memory is plentiful, unless two of the whole context need more.
+const AMPLE_POOL: usize = 4 << 30;
+
+/// A sequence's keys and values may take one part in this many of the arena. Beyond about that, the experts that they
+/// displace cost more to fetch than the few keys and values that a token reads.
+const RESIDENT_SHARE: usize = 3;
+
+pub(crate) struct Budget {
+    pub context: usize,
+    pub chunk: usize,
+    /// Set aside for chunks, unless they borrow from the arena.
+    pub chunk_bytes: usize,
+    pub pool_bytes: usize,
+    /// What the expert cache shares with chunks and sequences, if the experts do not all fit.
+    pub arena_bytes: Option<usize>,
+    pub workspace: Workspace,
+    /// The program's, but for which pages are near.
+    pub layout: Layout,
+}
+
+/// One way to divide the memory that the dense weights and the workspace leave.
+struct Division {
+    chunk: usize,
+    chunk_bytes: usize,
+    pool_bytes: usize,
+    arena_bytes: Option<usize>,
+    /// What it takes besides sequences, at the least.
+    least_bytes: usize,
+}
+
+struct Planner<'a> {
+    program: &'a Program,
+    device: &'a Device,
+    workspace: &'a Workspace,
+    largest_chunk: usize,
+    wanted: usize,
+}
+
+impl Budget {
+    /// Fits a context of `wanted` tokens or, unless the options insist on it, as much of it as possible.
+    ///
+    /// `free` is the device's free memory, if that is a limit.
+    pub fn new(
+        program: &Program,
+        device: &Device,
+        free: Option<usize>,
+        options: &RunnerOptions,
+        wanted: usize,
+    ) -> Result<Self> {
+        let mut layout = program.layout.clone();
+        let at_least = |default: usize| if options.max_context.is_some() { wanted } else { wanted.min(default) };
+        let largest = if device.gpu().is_some() { GPU_CHUNK } else { CPU_CHUNK };
+        let largest_chunk = options.max_chunk.unwrap_or(largest).clamp(1, GPU_CHUNK).min(wanted);
+        let workspace = Workspace::plan(program, device, largest_chunk, wanted);
+        let planner = Planner { program, device, workspace: &workspace, largest_chunk, wanted };
+
+        let division = match free {
+            None => Division { pool_bytes: planner.ample_pool(), ..planner.resident(usize::MAX, 0) },
+            Some(free) => {
+                let (available, overhead) = match options.vram {
+                    Some(cap) if cap < free + CUDA_CONTEXT => (cap, MARGIN + CUDA_CONTEXT),
+                    _ => (free, MARGIN),
+                };
+                let fixed = overhead + program.weights.bytes() + workspace.bytes();
+                let (spare, comfortable) =
+                    (available.saturating_sub(fixed), layout.sequence_bytes(at_least(RESIDENT_CONTEXT)));
+                let mut division = planner.resident(spare, comfortable);
+                let is_forced = options.expert_slots.is_some();
+                if (is_forced || division.pool_bytes < comfortable) && !program.experts.layers.is_empty() {
+                    let tiered = planner.tiered(spare, options);
+                    if is_forced || tiered.least_bytes < division.least_bytes {
+                        division = tiered;
+                    }
+                }
+                if let (Some(arena_bytes), None) = (division.arena_bytes, options.gpu_context) {
+                    layout.offload_after(resident_pages(&layout, arena_bytes, division.pool_bytes, wanted));
+                }
+                if division.pool_bytes < layout.sequence_bytes(wanted.min(LEAST_CONTEXT)) {
+                    let needed = fixed + division.least_bytes + layout.sequence_bytes(at_least(LEAST_CONTEXT));
+                    return Err(RunnerError::TooLittleMemory { needed, available });
+                }
+                division
+            }
+        };
+
+        let Division { chunk, chunk_bytes, pool_bytes, arena_bytes, .. } = division;
+        let pool_bytes = pool_bytes.min(options.sequence_memory.unwrap_or(usize::MAX));
+        let context = longest_context(&layout, pool_bytes, wanted);
+        if context < at_least(LEAST_CONTEXT) {
+            return Err(RunnerError::ContextTooLong {
+                context: at_least(LEAST_CONTEXT),
+                most: context,
+                limit: "the memory",
+            });
+        }
+        Ok(Self { context, chunk: chunk.min(context), chunk_bytes, pool_bytes, arena_bytes, workspace, layout })
+    }
+}
+
+impl Planner<'_> {
+    /// Every expert on the device, with room for a sequence of `sequence_bytes` if at all possible.
+    fn resident(&self, spare: usize, sequence_bytes: usize) -> Division {
+        let experts = self.program.experts.bytes();
+        let spare = spare.saturating_sub(experts);
+        let room = (spare / 3).min(spare.saturating_sub(sequence_bytes));
+        let chunk = self.largest_chunk(|rows| self.chunk_bytes(rows) <= room);
+        let chunk_bytes = self.chunk_bytes(chunk);
+        let (pool_bytes, least_bytes) = (spare.saturating_sub(chunk_bytes), experts + chunk_bytes);
+        Division { chunk, chunk_bytes, pool_bytes, arena_bytes: None, least_bytes }
+    }
+
+    fn tiered(&self, spare: usize, options: &RunnerOptions) -> Division {
+        let shape = CacheSizes::new(&self.program.experts.layers, self.program.model.layers.len(), options);
+        let loan = |rows: usize| self.chunk_bytes(rows) + shape.prefetch_bytes(rows);
+        let useful = shape.most_slots * shape.slot_stride + loan(self.largest_chunk) + self.ample_pool();
+        let arena_bytes = spare.saturating_sub(shape.state_bytes).min(useful) / 256 * 256;
+        let first_chunk = |rows: usize| loan(rows) + self.program.layout.sequence_bytes(rows);
+        let kept =
+            (shape.least_slots * shape.slot_stride + loan(self.largest_chunk.min(MAX_ROWS))).next_multiple_of(256);
+        Division {
+            chunk: self.largest_chunk(|rows| first_chunk(rows) <= arena_bytes),
+            chunk_bytes: 0,
+            pool_bytes: arena_bytes.saturating_sub(kept),
+            arena_bytes: Some(arena_bytes),
+            least_bytes: shape.state_bytes + kept,
+        }
+    }
+
+    /// Shortens the chunk until it fits or is as small as it gets.
+    fn largest_chunk(&self, fits: impl Fn(usize) -> bool) -> usize {
+        let mut rows = self.largest_chunk;
+        while rows > MAX_ROWS && !fits(rows) {
+            rows = shorter(rows).max(MAX_ROWS);
+        }
+        rows
+    }
+
+    fn chunk_bytes(&self, rows: usize) -> usize {
+        let shape = ChunkShape { rows, end: self.wanted, wants_logits: true };
+        Chunk::bytes(self.program, self.workspace, self.device, shape)
+    }
+
+    fn ample_pool(&self) -> usize {
+        AMPLE_POOL.max(2 * self.program.layout.sequence_bytes(self.wanted))
+    }
+}
+
+/// The pages that a sequence keeps in an arena: its share, or fewer if the rest of the context needs their room.
+fn resident_pages(layout: &Layout, arena_bytes: usize, pool_bytes: usize, context: usize) -> usize {
+    let mut layout = layout.clone();
+    let (least, share) = (pages_for(LEAST_CONTEXT), arena_bytes / RESIDENT_SHARE / layout.page_bytes());
+    let fits = |&pages: &usize| {
+        layout.offload_after(pages);
+        layout.sequence_bytes(context) <= pool_bytes
+    };
+    (least..=share).rev().find(fits).unwrap_or(least)
+}
+
+/// The longest context up to `wanted` whose sequence fits in `bytes`.
+fn longest_context(layout: &Layout, bytes: usize, wanted: usize) -> usize {
+    let whole_pages = (0..=wanted / PAGE_TOKENS as usize).rev().map(|pages| pages * PAGE_TOKENS as usize);
+    [wanted].into_iter().chain(whole_pages).find(|&context| layout.sequence_bytes(context) <= bytes).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use strata_model::Model;
+    use strata_tests::{MINI_NEXT, fixture};
+
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+    const CONTEXT: usize = 8192;
+    /// Experts this small are cached only if slots are asked for.
+    const SLOTS: [Option<usize>; 2] = [None, Some(16)];
+
+    /// Divides `free` bytes as if the CPU were a GPU.
+    fn divide(free: usize, vram: Option<usize>, expert_slots: Option<usize>) -> (Program, Result<Budget>) {
+        let (max_context, max_chunk) = (Some(CONTEXT), Some(4096));
+        let options = RunnerOptions { max_context, max_chunk, vram, expert_slots, ..RunnerOptions::default() };
+        let (model, device) = (Model::open(fixture(MINI_NEXT)).unwrap(), Device::cpu(1).unwrap());
+        let program = Program::plan(model, &device, &options, CONTEXT).unwrap();
+        let budget = Budget::new(&program, &device, Some(free), &options, CONTEXT);
+        (program, budget)
+    }
+
+    fn least_memory(vram: Option<usize>, slots: Option<usize>) -> usize {
+        match divide(MIB, vram, slots).1 {
+            Err(RunnerError::TooLittleMemory { needed, .. }) => needed,
+            _ => panic!("a mebibyte should not do"),
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_the_least_that_works() {
+        for slots in SLOTS {
+            let (free, cap) = (least_memory(None, slots), least_memory(Some(0), slots));
+            assert_eq!(cap, free + CUDA_CONTEXT);
+            let works = |free, vram| divide(free, vram, slots).1.is_ok();
+            assert!(works(free, None) && works(80 << 30, Some(cap)), "{slots:?}");
+            assert!(!works(free - MIB, None) && !works(80 << 30, Some(cap - MIB)), "{slots:?}");
+        }
+    }
+
+    #[test]
+    fn every_division_fits_and_holds_the_context() {
+        for slots in SLOTS {
+            let (least, mut chunks) = (least_memory(None, slots), Vec::new());
+            for free in [0, 3, 10, 30, 100, 1000].map(|more| least + more * MIB) {
+                let (program, budget) = divide(free, None, slots);
+                let Budget { chunk, chunk_bytes, pool_bytes, arena_bytes, workspace, layout, .. } = budget.unwrap();
+                assert_eq!(arena_bytes.is_some(), slots.is_some());
+                let divided = arena_bytes.unwrap_or(program.experts.bytes() + chunk_bytes + pool_bytes);
+                assert!(MARGIN + program.weights.bytes() + workspace.bytes() + divided <= free, "{free}");
+                assert!(layout.sequence_bytes(CONTEXT) <= pool_bytes.min(divided), "{free}");
+                chunks.push(chunk);
+            }
+            assert!(chunks.is_sorted() && chunks.ends_with(&[4096]), "{chunks:?}");
+            assert!(chunks.iter().any(|chunk| !chunk.is_power_of_two()), "{chunks:?}");
+        }
+    }
+}

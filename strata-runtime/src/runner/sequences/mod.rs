@@ -1,0 +1,5 @@
+//! What the model remembers of each text: its recurrent state and its KV cache.
+
+pub(super) mod layout;
+pub(super) mod pages;
+pub(super) mod sequence;

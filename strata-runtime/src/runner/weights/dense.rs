@@ -1,0 +1,167 @@
+//! The weights that every token reads, packed on the device and found by their description.
+
+use std::collections::HashMap;
+
+use rayon::ThreadPool;
+use strata_kernels::ops::{Matrix, STREAMS};
+use strata_kernels::{Buffer, Device, Format, pack};
+use strata_model::layers::{Ffn, Layer, Mixer, Read, Swiglu, Vector};
+use strata_model::{Model, Tensor};
+
+use super::blueprint::{Blueprint, Recoding};
+use crate::runner::error::Result;
+
+/// All weights but the routed experts and the n-gram table.
+///
+/// Until they are loaded their addresses are only offsets, which is enough to measure a recording.
+#[derive(Default)]
+pub(crate) struct Weights {
+    blueprint: Blueprint,
+    matrices: HashMap<Tensor, (usize, Format)>,
+    /// A GPU multiplies float weights and hyper-connections as f16, so they are rounded once, here.
+    narrows: bool,
+    /// By the address of the description's copy.
+    vectors: HashMap<usize, usize>,
+    rope_frequencies: usize,
+    head_sketch: Option<usize>,
+    buffer: Option<Buffer>,
+}
+
+/// The floats in a row of logits, which kernels want in whole groups of eight.
+pub(crate) fn logit_width(model: &Model) -> usize {
+    model.vocabulary.next_multiple_of(8)
+}
+
+impl Weights {
+    pub fn plan(model: &Model, device: &Device) -> Self {
+        let mut weights = Self::default();
+        // The embedding is looked up and not multiplied, so it stays as it is.
+        weights.add_matrices([&model.embedding]);
+        weights.narrows = device.gpu().is_some();
+        weights.add_matrices([&model.head]);
+        model.layers.iter().for_each(|layer| weights.add_layer(layer));
+        weights.add_read(&model.head_read);
+        if let Some(draft) = &model.draft {
+            weights.add_vectors([&draft.embedding_norm, &draft.hidden_norm]);
+            weights.add_matrices([&draft.embedding_projection, &draft.hidden_projection]);
+            weights.add_layer(&draft.layer);
+            weights.add_read(&draft.head_read);
+            // The head is most of what a draft reads.
+            let whole_blocks = model.width.is_multiple_of(Format::Q2_0.block_weights());
+            if whole_blocks && 3 * Format::Q2_0.row_bytes(model.width) < 2 * model.head.row_bytes() {
+                weights.head_sketch = Some(weights.blueprint.add_recoded(&model.head, 1, Some(Recoding::SKETCH)));
+            }
+        }
+        weights.rope_frequencies = weights.blueprint.add_floats(&model.rope.frequencies().into());
+        weights
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.blueprint.bytes()
+    }
+
+    pub fn load(&mut self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        self.buffer = Some(self.blueprint.load(device, threads, progress)?);
+        Ok(())
+    }
+
+    pub fn matrix(&self, matrix: &Tensor) -> Matrix {
+        let (offset, format) = self.matrices[matrix];
+        let strip_bytes = pack::strip_bytes(format, matrix.inputs()) as u32;
+        Matrix { format, strip_bytes, ..packed_matrix(matrix, self.address(offset)) }
+    }
+
+    /// The head, with outputs of zero added up to [`logit_width`].
+    pub fn head(&self, model: &Model) -> Matrix {
+        Matrix { outputs: logit_width(model) as u32, ..self.matrix(&model.head) }
+    }
+
+    /// A rough copy of the head for drafts, if that is much smaller.
+    pub fn head_sketch(&self, model: &Model) -> Option<Matrix> {
+        let (data, format) = (self.address(self.head_sketch?), Format::Q2_0);
+        Some(Matrix { data, format, strip_bytes: pack::strip_bytes(format, model.width) as u32, ..self.head(model) })
+    }
+
+    pub fn vector(&self, vector: &Vector) -> *const f32 {
+        self.address(self.vectors[&vector.as_ptr().addr()])
+    }
+
+    pub fn rope_frequencies(&self) -> *const f32 {
+        self.address(self.rope_frequencies)
+    }
+
+    fn address<T>(&self, offset: usize) -> *const T {
+        crate::runner::base_of(&self.buffer).wrapping_add(offset).cast()
+    }
+
+    fn add_layer(&mut self, layer: &Layer) {
+        if let Some(ple) = &layer.ple {
+            self.add_matrices([&ple.key, &ple.value]);
+            self.add_vectors([&ple.key_norm, &ple.query_norm, &ple.conv_norm, &ple.conv]);
+        }
+        self.add_read(&layer.mixer_read);
+        match &layer.mixer {
+            Mixer::Gdn(gdn) => {
+                self.add_matrices([&gdn.qkv, &gdn.gate, &gdn.alpha, &gdn.beta, &gdn.output]);
+                self.add_vectors([&gdn.conv, &gdn.decay, &gdn.decay_bias, &gdn.norm]);
+            }
+            Mixer::Attention(attention) => {
+                self.add_matrices([&attention.query, &attention.key, &attention.value, &attention.output]);
+                self.add_vectors(attention.query_norm.iter().chain(&attention.key_norm));
+                if let Some(indexer) = &attention.indexer {
+                    self.add_matrices([&indexer.query, &indexer.key]);
+                    self.add_vectors([&indexer.query_norm, &indexer.key_norm]);
+                }
+            }
+        }
+        self.add_read(&layer.ffn_read);
+        let Swiglu { gate, up, down } = match &layer.ffn {
+            Ffn::Dense(ffn) => &**ffn,
+            Ffn::Moe(moe) => {
+                self.add_matrices([&moe.router, &moe.shared_router]);
+                &moe.shared
+            }
+        };
+        self.add_matrices([gate, up, down]);
+    }
+
+    fn add_read(&mut self, read: &Read) {
+        match read {
+            Read::Norm(norm) => self.add_vectors([norm]),
+            Read::Hyper(hyper) => {
+                self.add_vectors([&hyper.norm]);
+                [&hyper.down].into_iter().chain(&hyper.inject).for_each(|matrix| self.add_matrix(matrix, 1, true));
+                self.add_matrix(&hyper.up, STREAMS as usize, true);
+            }
+        }
+    }
+
+    fn add_matrices<'a>(&mut self, matrices: impl IntoIterator<Item = &'a Tensor>) {
+        matrices.into_iter().for_each(|matrix| self.add_matrix(matrix, 1, matrix.format().is_float()));
+    }
+
+    fn add_matrix(&mut self, matrix: &Tensor, interleave: usize, as_halves: bool) {
+        let narrows = self.narrows && as_halves && matrix.format() != Format::F16;
+        let (recoding, format) = if narrows { (Some(Recoding::HALVES), Format::F16) } else { (None, matrix.format()) };
+        self.matrices
+            .entry(matrix.clone())
+            .or_insert_with(|| (self.blueprint.add_recoded(matrix, interleave, recoding), format));
+    }
+
+    fn add_vectors<'a>(&mut self, vectors: impl IntoIterator<Item = &'a Vector>) {
+        for vector in vectors {
+            self.vectors.insert(vector.as_ptr().addr(), self.blueprint.add_floats(vector));
+        }
+    }
+}
+
+/// A matrix whose pack is at `data`.
+pub(crate) fn packed_matrix(matrix: &Tensor, data: *const u8) -> Matrix {
+    Matrix {
+        data,
+        format: matrix.format(),
+        inputs: matrix.inputs() as u32,
+        outputs: matrix.outputs() as u32,
+        strip_bytes: pack::strip_bytes(matrix.format(), matrix.inputs()) as u32,
+    }
+}

@@ -1,0 +1,158 @@
+//! Where the routed experts are: one blob each, all on the device, or all in RAM with a [`ExpertCache`] on the device.
+
+use std::ops::Range;
+
+use rayon::ThreadPool;
+use rayon::prelude::*;
+use strata_kernels::matmul::ExpertShape;
+use strata_kernels::{Buffer, Device, ops};
+use strata_model::layers::{Ffn, Moe, Routed};
+use strata_model::{Blobs, Model};
+
+use super::blueprint::Blueprint;
+use crate::runner::error::Result;
+use crate::runner::expert_cache::{ExpertCache, Supply};
+
+/// Layers start on pages of their own, so that each can be pinned alone.
+const LAYER_ALIGNMENT: usize = 64 << 10;
+
+/// What becomes of experts that are in a pack file. Any others are always copied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Backing {
+    /// They are read into memory of their own.
+    #[default]
+    Copied,
+    /// The file's pages are locked in RAM, where the GPU can read them.
+    PinnedPack,
+    /// The system keeps those in use, and reads others from disk.
+    PagedPack,
+}
+
+/// The routed experts of every layer.
+#[derive(Default)]
+pub(crate) struct Experts {
+    /// A model has experts in every layer or in none. The draft layer's come last.
+    pub layers: Vec<LayerExperts>,
+    pub backing: Backing,
+    pub cache: Option<ExpertCache>,
+    pub blueprint: Blueprint,
+    blobs: Option<Buffer>,
+    table: Option<Buffer>,
+}
+
+#[derive(Clone)]
+pub(crate) struct LayerExperts {
+    pub shape: ExpertShape,
+    pub count: usize,
+    pub active: usize,
+    pub blob_bytes: usize,
+    /// The experts of the layers before it.
+    pub first: usize,
+    /// Its blobs in the blueprint, unless they are left in a pack file's mapping.
+    pub copied: Range<usize>,
+    pub mapped: Option<Blobs>,
+}
+
+impl LayerExperts {
+    pub fn bytes(&self) -> usize {
+        self.count * self.blob_bytes
+    }
+
+    pub fn is_quantised(&self) -> bool {
+        [self.shape.gate, self.shape.up, self.shape.down].iter().all(|matrix| !matrix.format.is_float())
+    }
+
+    /// The first blob, given the buffer that the blueprint was loaded into.
+    pub fn blobs(&self, memory: &Buffer) -> *const u8 {
+        match &self.mapped {
+            Some(blobs) => blobs.mapped(0).as_ptr(),
+            None => memory.range(self.copied.start, self.copied.len()),
+        }
+    }
+}
+
+impl Experts {
+    pub fn plan(model: &Model, backing: Backing) -> Self {
+        let mut experts = Self { backing, ..Self::default() };
+        for layer in model.all_layers() {
+            if let Ffn::Moe(moe) = &layer.ffn {
+                experts.add_layer(moe);
+            }
+        }
+        experts
+    }
+
+    fn add_layer(&mut self, moe: &Moe) {
+        let (blueprint, (shape, blob_bytes), mut mapped) = (&mut self.blueprint, moe.blob_layout(), None);
+        let start = blueprint.bytes().next_multiple_of(LAYER_ALIGNMENT);
+        blueprint.skip_to(start);
+        match &moe.experts {
+            Routed::Packed(blobs) if self.backing != Backing::Copied => mapped = Some(blobs.clone()),
+            Routed::Packed(blobs) => (0..moe.count).for_each(|expert| blueprint.add_blob(blobs, expert)),
+            Routed::Stacks(stacks) => {
+                for (expert, blob) in (start..).step_by(blob_bytes).take(moe.count).enumerate() {
+                    for (stack, place) in
+                        [(&stacks.gate, shape.gate), (&stacks.up, shape.up), (&stacks.down, shape.down)]
+                    {
+                        blueprint.skip_to(blob + place.offset as usize);
+                        blueprint.add_matrix(&stack.matrix(expert), 1);
+                    }
+                }
+                blueprint.skip_to(start + moe.count * blob_bytes);
+            }
+        }
+        let (first, copied) =
+            (self.layers.last().map_or(0, |layer| layer.first + layer.count), start..blueprint.bytes());
+        self.layers.push(LayerExperts {
+            shape,
+            count: moe.count,
+            active: moe.active,
+            blob_bytes,
+            first,
+            copied,
+            mapped,
+        });
+    }
+
+    /// The memory that they hold, which leaves out any that are paged.
+    pub fn bytes(&self) -> usize {
+        self.layers.last().map_or(0, |layer| layer.copied.end) + self.mapped_bytes() - self.paged_bytes()
+    }
+
+    pub fn paged_bytes(&self) -> usize {
+        if self.backing == Backing::PagedPack { self.mapped_bytes() } else { 0 }
+    }
+
+    fn mapped_bytes(&self) -> usize {
+        self.layers.iter().filter(|layer| layer.mapped.is_some()).map(LayerExperts::bytes).sum()
+    }
+
+    /// Reads the mapped experts once, to check them.
+    pub fn check_mapped(&self, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        for (layer, blobs) in self.layers.iter().filter_map(|layer| Some((layer, layer.mapped.as_ref()?))) {
+            let check = |expert| blobs.check(expert, blobs.mapped(expert)).map(|()| progress(layer.blob_bytes));
+            threads.install(|| (0..layer.count).into_par_iter().try_for_each(check))?;
+        }
+        Ok(())
+    }
+
+    /// Puts every expert where the device can use it.
+    pub fn load(&mut self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+        self.check_mapped(threads, progress)?;
+        let memory = std::mem::take(&mut self.blueprint).load(device, threads, progress)?;
+        let table = self.layers.iter().flat_map(|layer| {
+            let first = layer.blobs(&memory);
+            (0..layer.count).map(move |expert| first.wrapping_add(expert * layer.blob_bytes))
+        });
+        (self.table, self.blobs) = (Some(device.upload(&table.collect::<Vec<_>>())?), Some(memory));
+        Ok(())
+    }
+
+    /// Completes a layer's operation with where its routed experts are, and gives any that must come just before it.
+    pub fn supply(&self, index: usize, op: &mut ops::Experts, supply: Supply) -> Option<ops::Place> {
+        let LayerExperts { shape, first, .. } = self.layers[index];
+        (op.gate, op.up, op.down) = (shape.gate, shape.up, shape.down);
+        op.blobs = crate::runner::base_of(&self.table).cast::<*const u8>().wrapping_add(first);
+        self.cache.as_ref()?.supply(index, op, supply)
+    }
+}
