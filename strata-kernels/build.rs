@@ -82,7 +82,7 @@ fn compile(nvcc: &Path, architectures: &str) {
     // SAFETY: the script has one thread. `cc` takes the CUDA compiler from this variable alone.
     unsafe { env::set_var("NVCC", nvcc) };
     let mut build = cc::Build::new();
-    build.cuda(true).cudart("none").debug(false).opt_level(3).warnings(false);
+    build.cuda(true).cudart("none").debug(false).opt_level(3).warnings(false).include("cuda");
     // Contraction would let the compiler round one formula differently in two kernels.
     build.flag("-std=c++20").flag("--fmad=false").flag("--compress-mode=size");
     for target in architectures.split(',').map(str::trim) {
@@ -91,7 +91,8 @@ fn compile(nvcc: &Path, architectures: &str) {
             None => format!("-gencode=arch=compute_{target},code=sm_{target}"),
         });
     }
-    let files = std::fs::read_dir("cuda").expect("the crate has a cuda folder").flatten().map(|entry| entry.path());
+    let entries = |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = entries("cuda".into()).flat_map(entries);
     let mut sources: Vec<_> = files.filter(|path| path.extension().is_some_and(|ending| ending == "cu")).collect();
     sources.sort();
     // One build a file: given several, `cc` makes relocatable device code, which is slower and needs linking.

@@ -178,7 +178,7 @@ typedef struct Norm {
     float epsilon;
 } Norm;
 
-/// The hyper-connection read: normalises the streams, gates them and averages them into a block's input.
+/// The hyper-connection mix: normalises the streams, gates them and averages them into a block's input.
 ///
 /// For generated rows on CUDA the matrices must be F16.
 typedef struct Mix {
@@ -317,7 +317,7 @@ typedef struct ExpertUse {
 
 /// Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.
 ///
-/// A miss goes to the host while that shortens the wait for the link. The rest replace the experts in least demand;
+/// A miss goes to the host while that shortens the wait for PCIe. The rest replace the experts in least demand;
 /// beyond those they go to `overflow`, and beyond that they are read where they are.
 typedef struct Place {
     uint32_t rows;
@@ -329,7 +329,7 @@ typedef struct Place {
     /// Passed on in the mailbox.
     uint32_t layer;
     /// Every expert's blob in host memory, `blob_bytes` apart, which is a multiple of 16.
-    const uint8_t* home;
+    const uint8_t* host_blobs;
     uint32_t blob_bytes;
     /// Slot `s` is at `slots + s * slot_stride`.
     uint8_t* slots;
@@ -689,7 +689,7 @@ typedef struct PatchAttention {
 /// What a launcher is given, and what it reports.
 typedef struct Launch {
     /// A `CUstream`.
-    void* stream;
+    void* queue;
     /// Memory that an operation may use until it ends.
     uint8_t* scratch;
     /// 4,096 integers that are zero between launches, for blocks that count each other.

@@ -61,7 +61,7 @@ impl Gpu {
     /// As for [`Device::run`](crate::Device::run).
     pub(crate) unsafe fn run(&self, ops: &[Op], scratch: &Buffer) -> Result<()> {
         let settings = Launch {
-            stream: self.bind()?.cast(),
+            queue: self.bind()?.cast(),
             scratch: scratch.pointer(),
             counters: self.counters.device_ptr(&self.stream).0 as *mut u32,
             ..self.launch_settings()

@@ -2,7 +2,7 @@
 
 macro_rules! numbers {
     ($file:literal, $count:expr) => {
-        parse::<{ $count }>(include_bytes!(concat!("../../cuda/codebooks/", $file)))
+        parse::<{ $count }>(include_bytes!(concat!("../../cuda/formats/codebooks/", $file)))
     };
 }
 

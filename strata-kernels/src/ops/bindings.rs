@@ -240,7 +240,7 @@ impl Default for Norm {
         }
     }
 }
-#[doc = " The hyper-connection read: normalises the streams, gates them and averages them into a block's input.\n\n For generated rows on CUDA the matrices must be F16."]
+#[doc = " The hyper-connection mix: normalises the streams, gates them and averages them into a block's input.\n\n For generated rows on CUDA the matrices must be F16."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Mix {
@@ -467,7 +467,7 @@ pub struct ExpertUse {
     #[doc = " How many windows had chosen it by then, in units of 1,024. It fades by half in 32 windows."]
     pub demand: u32,
 }
-#[doc = " Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.\n\n A miss goes to the host while that shortens the wait for the link. The rest replace the experts in least demand;\n beyond those they go to `overflow`, and beyond that they are read where they are."]
+#[doc = " Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.\n\n A miss goes to the host while that shortens the wait for PCIe. The rest replace the experts in least demand;\n beyond those they go to `overflow`, and beyond that they are read where they are."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Place {
@@ -480,7 +480,7 @@ pub struct Place {
     #[doc = " Passed on in the mailbox."]
     pub layer: u32,
     #[doc = " Every expert's blob in host memory, `blob_bytes` apart, which is a multiple of 16."]
-    pub home: *const u8,
+    pub host_blobs: *const u8,
     pub blob_bytes: u32,
     #[doc = " Slot `s` is at `slots + s * slot_stride`."]
     pub slots: *mut u8,
@@ -996,7 +996,7 @@ impl Default for PatchAttention {
 #[derive(Debug, Copy, Clone)]
 pub struct Launch {
     #[doc = " A `CUstream`."]
-    pub stream: *mut ::std::os::raw::c_void,
+    pub queue: *mut ::std::os::raw::c_void,
     #[doc = " Memory that an operation may use until it ends."]
     pub scratch: *mut u8,
     #[doc = " 4,096 integers that are zero between launches, for blocks that count each other."]

@@ -70,7 +70,7 @@ pub(crate) unsafe fn run(op: &Place) {
     let overflow = (0..op.overflow_count as usize).map(|index| op.overflow.wrapping_add(index * blob_bytes));
     let mut targets = victims.iter().map(|&slot| slot_address(slot)).chain(overflow);
     for (index, &expert) in misses[..fetched].iter().enumerate() {
-        let (source, target) = (op.home.wrapping_add(expert * blob_bytes), targets.next());
+        let (source, target) = (op.host_blobs.wrapping_add(expert * blob_bytes), targets.next());
         plan.blobs[expert] = target.map_or(source, <*mut u8>::cast_const);
         // SAFETY: as above.
         unsafe {

@@ -30,7 +30,7 @@ fn empty_cache(rig: &Rig, home: *const u8, blob_bytes: usize, count: usize, slot
     let plan = rig.upload(&[TierPlan { slot_count: slots as u32, ..TierPlan::default() }]);
     Place {
         count: count as u32,
-        home,
+        host_blobs: home,
         blob_bytes: blob_bytes as u32,
         slots: rig.poisoned(2 * slots * blob_bytes),
         slot_stride: 2 * blob_bytes,

@@ -176,7 +176,7 @@ impl ExpertCache {
             active: experts.active as u32,
             width: experts.shape.width as u32,
             layer: index as u32,
-            home: self.backing.blobs(index),
+            host_blobs: self.backing.blobs(index),
             blob_bytes: experts.blob_bytes as u32,
             slots: self.arena.pointer::<u8>().wrapping_add(*slot_offset),
             slot_stride: self.sizes.slot_stride,

@@ -1,0 +1,72 @@
+// A batch's activations on their way through a ring in shared memory, for the experts' products with mma.
+#pragma once
+
+#include "experts/batch.cuh"
+
+constexpr uint32_t BATCH_WARPS = 8, BATCH_THREADS = BATCH_WARPS * WARP;
+/// Tiles between two barriers.
+constexpr uint32_t STEP_TILES = 2;
+
+/// Four threads copy each row, and the first two of them its scales.
+class BatchRing {
+  public:
+    /// One tile of every row.
+    struct Place {
+        uint4 codes[BATCH_THREADS];
+        float scales[BATCH_ROWS];
+
+        /// What the lane brings to an MMA with rows `8 n` to `8 n + 7`.
+        DEVICE uint4 lane_codes(uint32_t n) const { return codes[n * WARP + threadIdx.x % WARP]; }
+
+        DEVICE float2 lane_scales(uint32_t n) const {
+            return reinterpret_cast<const float2*>(scales)[4 * n + threadIdx.x % 4];
+        }
+    };
+
+    static constexpr uint32_t STAGES = 4, BYTES = STAGES * STEP_TILES * sizeof(Place);
+
+    /// `source_row` gives the row of `blocks` for a row of the batch.
+    template <typename SourceRow>
+    DEVICE BatchRing(const Blocks& blocks, uint32_t rows, SourceRow source_row)
+        : tiles(blocks.tiles), rows(rows), blocks(blocks) {
+        static_assert(BATCH_THREADS == 4 * BATCH_ROWS);
+        first_block = source_row(min(threadIdx.x / 4, rows - 1)) * tiles;
+#pragma unroll 1
+        for (uint32_t step = 0; step < STAGES - 1; ++step) fetch(step * STEP_TILES);
+    }
+
+    /// The whole block calls it before reading each step, in ascending order.
+    DEVICE void reach(uint32_t first_tile) const {
+        wait_for_copies<STAGES - 2>();
+        // Shows everyone's copies, and frees the stage that is fetched next.
+        sync_roles();
+        fetch(first_tile + (STAGES - 1) * STEP_TILES);
+    }
+
+    /// A step's second tile follows its first.
+    DEVICE static Place* place_of(uint32_t tile) {
+        return reinterpret_cast<Place*>(dynamic_shared()) + tile % (STAGES * STEP_TILES);
+    }
+
+    const uint32_t tiles;
+    const uint32_t rows;
+
+  private:
+    /// Past a row's last tile, a step reads into the next row or the scales, and gives those codes a scale of zero.
+    DEVICE void fetch(uint32_t first_tile) const {
+        if (const uint32_t row = threadIdx.x / 4, t = threadIdx.x % 4; first_tile < tiles && row < rows) {
+            Place* const place = place_of(first_tile);
+            const uint4* const from =
+                reinterpret_cast<const uint4*>(blocks.codes) + size_t(first_block + first_tile) * 4 + t;
+#pragma unroll
+            for (uint32_t i = 0; i < STEP_TILES; ++i) copy_async(place[i].codes + threadIdx.x, from + 4 * i);
+            if (t < STEP_TILES)
+                copy_word_async(place[t].scales + row, blocks.scales + (first_block + first_tile + t),
+                                first_tile + t < tiles);
+        }
+        commit_copies();
+    }
+
+    const Blocks& blocks;
+    uint32_t first_block;
+};

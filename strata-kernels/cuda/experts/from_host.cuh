@@ -1,0 +1,63 @@
+// How the kernels of `Experts` take in the experts that the host computes. One extra block of a launch waits for them,
+// while the others work, and copies them to the device for a later launch to combine.
+#pragma once
+
+#include "common/math.cuh"
+#include "strata.h"
+
+/// Well under a display watchdog's two seconds.
+constexpr uint64_t HOST_WAIT_NANOSECONDS = 1'000'000'000;
+
+/// A bit for each of a row's ranks whose output is `collected`.
+DEVICE uint32_t host_ranks(const Experts& op, uint32_t row) {
+    return op.tiers.mailbox && op.tiers.plan->is_waiting ? op.tiers.plan->host_ranks[row] : 0;
+}
+
+DEVICE const __half* collected(const Experts& op, uint32_t row, uint32_t rank) {
+    return op.tiers.collected + (size_t(row) * op.active + rank) * op.width;
+}
+
+/// The whole work of a collector's blocks. Only the first polls, since each poll crosses PCIe.
+DEVICE void collect_from_host(const Experts& op, bool is_first) {
+    __shared__ uint32_t pair_count;
+    __shared__ uint16_t pairs[ROW_TILE * MAX_ACTIVE_EXPERTS];
+    wait_for_inputs();
+    TierPlan& plan = *op.tiers.plan;
+    if (!is_first || !plan.is_waiting) return;
+    if (threadIdx.x == 0 && !plan.gave_up) {
+        volatile Mailbox& mailbox = *op.tiers.mailbox;
+        const uint32_t request = plan.request;
+        for (const uint64_t start = nanoseconds(); mailbox.answer != request;)
+            if (nanoseconds() - start > HOST_WAIT_NANOSECONDS) {
+                mailbox.timed_out = plan.gave_up = 1;
+                break;
+            }
+        __threadfence();
+    }
+    const uint32_t words = op.width / 8;
+    const uint4* from = reinterpret_cast<const uint4*>(op.tiers.host_outputs);
+    uint4* to = reinterpret_cast<uint4*>(op.tiers.collected);
+    for (uint32_t first_row = 0; first_row < op.rows; first_row += ROW_TILE) {
+        // The first of these barriers also holds the block until the answer has come.
+        __syncthreads();
+        if (threadIdx.x == 0) pair_count = 0;
+        __syncthreads();
+        if (const uint32_t row = first_row + threadIdx.x; threadIdx.x < ROW_TILE && row < op.rows)
+            for (uint32_t ranks = plan.host_ranks[row]; ranks; ranks &= ranks - 1)
+                pairs[atomicAdd(&pair_count, 1u)] = row * op.active + __ffs(ranks) - 1;
+        __syncthreads();
+        // Each load takes a round trip over PCIe, so several go together.
+        constexpr uint32_t IN_FLIGHT = 4;
+        const uint32_t total = pair_count * words;
+        const auto place = [&](uint32_t word) { return pairs[word / words] * words + word % words; };
+        for (uint32_t first = threadIdx.x; first < total; first += IN_FLIGHT * blockDim.x) {
+            uint4 loaded[IN_FLIGHT];
+#pragma unroll
+            for (uint32_t i = 0, word = first; i < IN_FLIGHT; ++i, word += blockDim.x)
+                if (word < total) loaded[i] = __ldcv(from + place(word));
+#pragma unroll
+            for (uint32_t i = 0, word = first; i < IN_FLIGHT; ++i, word += blockDim.x)
+                if (word < total) to[place(word)] = loaded[i];
+        }
+    }
+}

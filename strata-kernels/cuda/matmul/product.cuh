@@ -1,0 +1,125 @@
+// The integer contract on tensor cores: one tile of weights times one block each of eight rows.
+//
+// A lane's sums are for (output 2g, row 2t), (2g, 2t + 1), (2g + 1, 2t) and (2g + 1, 2t + 1).
+#pragma once
+
+#include "common/math.cuh"
+#include "formats/tile.cuh"
+
+/// Adds the products of one group of `codes` to `sums`.
+template <int GROUPS, bool UNSIGNED = false>
+DEVICE void add_group(int (&sums)[4], const uint32_t (&codes)[4][2], const uint32_t (&block)[4], int group) {
+    if constexpr (GROUPS == 4) {
+        mma_s8(sums, codes[group], block[group]);
+    } else {
+#pragma unroll
+        for (int j = group * 4 / GROUPS; j < (group + 1) * 4 / GROUPS; j += 2) {
+            if constexpr (UNSIGNED) mma_u8(sums, codes[j], codes[j + 1], block[j], block[j + 1]);
+            if constexpr (!UNSIGNED) mma_s8(sums, codes[j], codes[j + 1], block[j], block[j + 1]);
+        }
+    }
+}
+
+/// As `add_group` for a tile's codes. `ONCE` says that they meet no other rows, so more MMAs cost less than decoding.
+template <Format F, bool ONCE>
+DEVICE void add_codes(int (&sums)[4], const Codes& weights, const uint32_t (&block)[4], int group) {
+    constexpr int GROUPS = Tile<F>::groups;
+    if constexpr (ONCE && Tile<F>::has_summands) {
+        add_group<GROUPS, F == FORMAT_Q3_K>(sums, weights.summands[0], block, group);
+        add_group<GROUPS>(sums, weights.summands[1], block, group);
+    } else {
+        add_group<GROUPS>(sums, weights.codes, block, group);
+    }
+}
+
+/// Sums that start from a rounder's bits read as floats, offset by it, which spares a conversion. This one also
+/// divides them by `1 << SHIFT`.
+template <int SHIFT>
+struct FloatSums {
+    static constexpr float OFFSET = ROUNDER / (1 << SHIFT);
+    static constexpr int START = ROUNDER_BITS - (SHIFT << 23);
+    int bits[4] = {START, START, START, START};
+
+    DEVICE float operator[](int i) const { return __int_as_float(bits[i]) - OFFSET; }
+
+    /// A factor has at most 22 significant bits, so its product with the offset is exact.
+    DEVICE float times(int i, float factor) const { return fmaf(__int_as_float(bits[i]), factor, -OFFSET * factor); }
+};
+
+/// A tile's products, for formats with a float scale for each group.
+template <Format F, bool ONCE>
+DEVICE void scaled_terms(float (&terms)[4], const Codes& weights, const uint32_t (&block)[4]) {
+    constexpr int GROUPS = Tile<F>::groups;
+#pragma unroll
+    for (int group = 0; group < GROUPS; ++group) {
+        FloatSums<Tile<F>::code_shift> sums;
+        add_codes<F, ONCE>(sums.bits, weights, block, group);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float scale = weights.scale[group][i / 2];
+            terms[i] = group == 0 ? sums.times(i, scale) : fmaf(scale, sums[i], terms[i]);
+        }
+    }
+    if constexpr (Tile<F>::has_offset) {
+        // Tensor cores have time to spare, so they add up the activations too.
+        constexpr uint32_t ONES = 0x01010101;
+        const uint32_t ones[4][2] = {{ONES, ONES}, {ONES, ONES}, {ONES, ONES}, {ONES, ONES}};
+#pragma unroll
+        for (int group = 0; group < GROUPS; ++group) {
+            FloatSums<0> sums;
+            add_group<GROUPS>(sums.bits, ones, block, group);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) terms[i] = fmaf(weights.offset[group][i / 2], sums[i % 2], terms[i]);
+        }
+    }
+}
+
+/// The same for formats whose groups have integer multipliers of one scale.
+template <Format F, bool ONCE>
+DEVICE void multiplied_terms(float (&terms)[4], const Codes& weights, const uint32_t (&block)[4]) {
+    constexpr int GROUPS = Tile<F>::groups;
+    int totals[4] = {};
+    if constexpr (F == FORMAT_Q2_K) {
+        // Its codes have room for their multipliers, which leaves one group.
+        uint32_t codes[4][2];
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            codes[i / 2][i % 2] = weights.codes[i / 2][i % 2] * weights.multiplier[i / 2][i % 2];
+        add_group<1>(totals, codes, block, 0);
+    } else {
+#pragma unroll
+        for (int group = 0; group < GROUPS; ++group) {
+            int sums[4] = {};
+            add_codes<F, ONCE>(sums, weights, block, group);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) totals[i] += weights.multiplier[group][i / 2] * sums[i];
+        }
+    }
+    FloatSums<0> offsets;
+    if constexpr (Tile<F>::has_offset) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) mma_s8(offsets.bits, weights.offset_multiplier[j * GROUPS / 4], block[j]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const float scale = weights.block_scale[i / 2] * (1.f / (1 << Tile<F>::code_shift));
+        if constexpr (Tile<F>::has_offset)
+            terms[i] = fmaf(scale, float(totals[i]), offsets.times(i, weights.block_offset[i / 2]));
+        else
+            terms[i] = scale * float(totals[i]);
+    }
+}
+
+/// Adds a decoded tile's products. `bytes` is the lane's share of row g's block, and `scales` are those of rows 2t and
+/// 2t + 1. Unless `ONCE`, what depends on the weights alone is shared by unrolled calls for several row tiles.
+template <Format F, bool ONCE = true>
+DEVICE void accumulate(float (&total)[4], const Codes& weights, uint4 bytes, float2 scales) {
+    const uint32_t block[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
+    float terms[4];
+    if constexpr (Tile<F>::has_multipliers)
+        multiplied_terms<F, ONCE>(terms, weights, block);
+    else
+        scaled_terms<F, ONCE>(terms, weights, block);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total[i] = fmaf(terms[i], i % 2 ? scales.y : scales.x, total[i]);
+}
