@@ -5,6 +5,7 @@
 mod bench;
 mod chat;
 mod choice;
+mod cure;
 mod doctor;
 mod hub;
 mod input;

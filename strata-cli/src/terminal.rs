@@ -33,7 +33,8 @@ pub fn dim(text: impl Display) -> impl Display {
 }
 
 pub fn report(error: &anyhow::Error) {
-    note!("{} {}", style("error:").for_stderr().red().bold(), printable(&format!("{error:#}")));
+    let cure = crate::cure::cure(error).map(|cure| format!("; {cure}")).unwrap_or_default();
+    note!("{} {}", style("error:").for_stderr().red().bold(), printable(&format!("{error:#}{cure}")));
 }
 
 /// Drops control characters, so that text from a model or a file cannot command the terminal.

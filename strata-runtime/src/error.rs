@@ -6,11 +6,10 @@ use crate::runner::RunnerError;
 
 /// An error of the engine. Those for which [`Error::is_bad_request`] holds are the caller's to mend.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The prompt leaves no room for a reply.
-    #[error(
-        "the prompt has {prompt} tokens, which leaves no room in a context of {context}: shorten it or raise --max-context"
-    )]
+    #[error("the prompt has {prompt} tokens, which leaves no room in a context of {context}")]
     ContextOverflow {
         /// The prompt's length.
         prompt: usize,
@@ -23,19 +22,35 @@ pub enum Error {
     /// A setting is out of range, or does not fit the rest of the request.
     #[error("{0}")]
     Invalid(String),
+    /// One of the [`EngineOptions`](crate::EngineOptions) is out of range.
+    #[error("{name} is {value}, but must be from {least} to {most}")]
+    OptionOutOfRange {
+        /// The field's name.
+        name: &'static str,
+        /// Its value.
+        value: usize,
+        /// The least that it may be.
+        least: usize,
+        /// The most that it may be.
+        most: usize,
+    },
+    /// The chat has a picture, which the model cannot read.
+    #[error("this model has no vision tower, so it takes no pictures")]
+    NoVisionTower,
+    /// The input is a chat, which the model cannot read.
+    #[error("this model has no chat template, so it takes only raw text")]
+    NoChatTemplate,
     /// The conversation could not be rendered.
     #[error(transparent)]
     Chat(#[from] ChatError),
     /// Too many requests are waiting.
-    #[error("the queue is full, with {limit} requests waiting: try again later or raise --max-queue")]
+    #[error("the queue is full, with {limit} requests waiting: try again later")]
     QueueFull {
         /// The most requests that may wait.
         limit: usize,
     },
     /// A request did not fit although it had the device to itself.
-    #[error(
-        "the device has no memory left for {tokens} tokens: close other programs that use it, or lower --max-context"
-    )]
+    #[error("the device has no memory left for {tokens} tokens: close other programs that use it")]
     OutOfMemory {
         /// The tokens that it needed room for.
         tokens: usize,
@@ -60,6 +75,8 @@ impl Error {
                 | Self::Runner(RunnerError::TokenOutOfRange { .. })
                 | Self::Schema(_)
                 | Self::Invalid(_)
+                | Self::NoVisionTower
+                | Self::NoChatTemplate
                 | Self::Chat(_)
         )
     }

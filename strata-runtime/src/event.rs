@@ -9,6 +9,7 @@ use crate::runner::TierCounts;
 
 /// One step in the life of a request.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Event {
     /// Sent when the request leaves the queue, and after each chunk of its prompt.
     Reading(Progress),
@@ -57,6 +58,7 @@ pub struct Finish {
 
 /// Why a reply ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FinishReason {
     /// The model ended its turn.
     Stop,

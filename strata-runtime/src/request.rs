@@ -5,6 +5,7 @@ use strata_model::Chat;
 
 /// The text to continue.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Input {
     /// A conversation, rendered by the model's template. The reply is split into reasoning, text and tool calls.
     Chat(Chat),
@@ -58,6 +59,7 @@ impl SamplingOptions {
 
 /// Whether the reply calls the chat's tools.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ToolChoice {
     /// The model decides.
     #[default]
@@ -77,22 +79,34 @@ pub struct Request {
     pub input: Input,
     /// The most tokens to generate, reasoning included. Trimmed to what the context has room for.
     pub max_tokens: Option<usize>,
+    /// The reply does not end before it has this many tokens, unless its format allows no more.
+    pub min_tokens: usize,
     /// How tokens are chosen.
     pub sampling: SamplingOptions,
     /// Reports each token's log probability, with this many alternatives (20 at most).
     pub logprobs: Option<usize>,
     /// Strings that end the answer and are left out of it. They do not apply to reasoning.
     pub stop: Vec<String>,
+    /// Tokens that end the reply, besides the model's own, and are left out of its text.
+    pub stop_tokens: Vec<u32>,
     /// Goes on past the model's end-of-turn tokens, for load tests.
     pub ignore_eos: bool,
     /// Whether the reply calls the chat's tools.
     pub tool_choice: ToolChoice,
     /// Whether a reply may hold several calls.
     pub parallel_tool_calls: bool,
+    /// The names of the tools whose calls must fit their schemas even when the model calls them of its own accord.
+    pub strict_tools: Vec<String>,
     /// A JSON schema that the answer is held to, once the reasoning has ended.
     pub json_schema: Option<Value>,
+    /// Texts of which the answer must be one, if there are any.
+    pub choices: Vec<String>,
+    /// A regular expression that the whole answer must match.
+    pub regex: Option<String>,
     /// Closes the reasoning after this many tokens.
     pub thinking_budget: Option<usize>,
+    /// Whether the request may resume from the prefix cache, and is kept in it.
+    pub prefix_cache: bool,
 }
 
 impl Request {
@@ -101,14 +115,20 @@ impl Request {
         Self {
             input: input.into(),
             max_tokens: None,
+            min_tokens: 0,
             sampling: SamplingOptions::default(),
             logprobs: None,
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
             ignore_eos: false,
             tool_choice: ToolChoice::Auto,
             parallel_tool_calls: true,
+            strict_tools: Vec::new(),
             json_schema: None,
+            choices: Vec::new(),
+            regex: None,
             thinking_budget: None,
+            prefix_cache: true,
         }
     }
 }

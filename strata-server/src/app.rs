@@ -45,7 +45,7 @@ impl App {
         let bytes = match input {
             Input::Chat(chat) => chat_bytes(chat),
             Input::Text(text) => text.len(),
-            Input::Tokens(_) => 0,
+            _ => 0,
         };
         let least_tokens = bytes / MOST_BYTES_PER_TOKEN;
         if least_tokens > self.context && bytes > ALWAYS_TOKENISED_BYTES {

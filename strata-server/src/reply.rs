@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use strata_model::{Delta, Tokenizer};
-use strata_runtime::{Event, Finish, FinishReason, TokenLogprobs};
+use strata_runtime::{Event, Finish, TokenLogprobs};
 
 pub(crate) struct Reply {
     /// The unique part of the response's id.
@@ -52,7 +52,6 @@ impl Reply {
     /// Takes in an event and reports each step that it causes. Returns how the reply ended, once it has.
     pub fn advance(&mut self, event: Event, mut report: impl FnMut(&Self, Step)) -> Option<Finish> {
         let (kind, text) = match event {
-            Event::Reading(_) => return None,
             Event::Logprobs(logprobs) => {
                 self.keep(logprobs);
                 return None;
@@ -65,14 +64,14 @@ impl Reply {
                 self.close(&mut report);
                 return None;
             }
-            Event::Finished(mut finish) => {
-                match self.open_kind() {
-                    Some(Kind::Call(_)) => finish.reason = FinishReason::Length,
-                    _ => self.close(&mut report),
+            Event::Finished(finish) => {
+                if !matches!(self.open_kind(), Some(Kind::Call(_))) {
+                    self.close(&mut report);
                 }
                 report(self, Step::Finish(&finish));
                 return Some(finish);
             }
+            _ => return None,
         };
         if let Some(kind) = kind.filter(|kind| self.open_kind() != Some(kind)) {
             self.close(&mut report);

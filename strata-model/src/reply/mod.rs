@@ -16,6 +16,7 @@ use crate::{Detokenizer, Message, Role, Tokenizer, Tool, ToolCall};
 
 /// The next piece of a reply.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Delta {
     /// More of the reasoning.
     Reasoning(String),

@@ -38,6 +38,7 @@ fn outline(deltas: &[Delta]) -> String {
                 open = "";
                 continue;
             }
+            other => panic!("{other:?}"),
         };
         if label == open {
             outline.pop();

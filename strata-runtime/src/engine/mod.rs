@@ -57,13 +57,13 @@ impl Default for EngineOptions {
 impl EngineOptions {
     pub(crate) fn check(&self) -> Result<()> {
         let ranges = [
-            ("--spec", self.spec, 1, ROW_TILE as usize),
-            ("--parallel", self.parallel, 1, MAX_GENERATED_ROWS as usize),
-            ("--max-picture-pixels", self.max_picture_pixels, Pixels::LEAST, Pixels::MOST),
+            ("spec", self.spec, 1, ROW_TILE as usize),
+            ("parallel", self.parallel, 1, MAX_GENERATED_ROWS as usize),
+            ("max_picture_pixels", self.max_picture_pixels, Pixels::LEAST, Pixels::MOST),
         ];
         for (name, value, least, most) in ranges {
             if !(least..=most).contains(&value) {
-                return Err(invalid(format!("{name} is {value}, but must be from {least} to {most}")));
+                return Err(Error::OptionOutOfRange { name, value, least, most });
             }
         }
         Ok(())

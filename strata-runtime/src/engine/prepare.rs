@@ -11,7 +11,7 @@ use crate::constraint::{Calls, Constraint, Grammars, Phase};
 use crate::error::invalid;
 use crate::prompt::Gallery;
 use crate::runner::{MAX_LOGIT_BIAS, Sampling, check_tokens};
-use crate::{Input, Request, Result, ToolChoice};
+use crate::{Error, Input, Request, Result, ToolChoice};
 
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -48,9 +48,7 @@ impl Frontend {
             Input::Chat(chat)
                 if !self.has_tower && chat.messages.iter().any(|turn| turn.pictures().next().is_some()) =>
             {
-                return Err(invalid(
-                    "this model has no vision tower, so it takes no pictures: give its file with --mmproj",
-                ));
+                return Err(Error::NoVisionTower);
             }
             Input::Chat(chat) => return Ok(self.template()?.prompt(&self.tokenizer, chat)?),
             Input::Text(text) => self.tokenizer.encode_prompt(text),
@@ -65,7 +63,7 @@ impl Frontend {
     }
 
     fn template(&self) -> Result<&ChatTemplate> {
-        self.template.as_ref().ok_or_else(|| invalid("this model has no chat template: give it raw text (--raw)"))
+        self.template.as_ref().ok_or(Error::NoChatTemplate)
     }
 
     /// Checks what does not depend on the prompt.

@@ -149,10 +149,10 @@ fn content(block: &Block) -> Value {
 
 fn stop(finish: &Finish) -> (&'static str, Option<&str>) {
     match &finish.reason {
-        FinishReason::Stop => ("end_turn", None),
         FinishReason::StopString(sequence) => ("stop_sequence", Some(sequence)),
         FinishReason::ToolCalls => ("tool_use", None),
         FinishReason::Length => ("max_tokens", None),
+        _ => ("end_turn", None),
     }
 }
 

@@ -18,9 +18,9 @@ pub(super) fn envelope(reply: &Reply, id_prefix: &str, object: &str, choices: Va
 
 pub(super) fn finish_reason(finish: &Finish) -> &'static str {
     match finish.reason {
-        FinishReason::Stop | FinishReason::StopString(_) => "stop",
         FinishReason::ToolCalls => "tool_calls",
         FinishReason::Length => "length",
+        _ => "stop",
     }
 }
 
