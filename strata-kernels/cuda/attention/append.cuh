@@ -1,5 +1,7 @@
-// Appending rows to attention's cache and to its indexer's, and preparing their queries. Each warp does one part of one
-// row.
+// Appends rows to the KV cache and to the indexer's keys, and prepares their queries. A warp does one part of one row.
+//
+// The indexer keeps one *pooled* key for each complete block: the mean of its tokens' keys, normalised and rotated.
+// Until a block is complete, those keys wait in a ring in the sequence's state.
 #pragma once
 
 #include "attention/attention.cuh"
@@ -7,7 +9,8 @@
 constexpr uint32_t INDEXER_SLICES = INDEXER_WIDTH / SLICE_VALUES;
 /// The blocks that one warp scores at a time.
 constexpr uint32_t STRIP_BLOCKS = 32;
-/// Eight indexer heads, ordered by chunk, head and slice: a lane's share of each chunk is at its own number.
+/// An *octet* is eight indexer heads, its *members*, ordered by chunk, member and slice. Lane `i` then finds its MMA
+/// fragment at place `i` of each chunk.
 constexpr uint32_t OCTET_SLICES = 8 * INDEXER_SLICES;
 
 DEVICE uint32_t octet_offset(uint32_t member, uint32_t slice) {
@@ -24,7 +27,7 @@ DEVICE RecentKey& ring_entry(const Attention& op, const Row& row, uint32_t index
     return reinterpret_cast<RecentKey*>(row.state + op.indexer.state_offset)[index % RECENT_KEYS];
 }
 
-/// Pools a block that ends in row `at`'s run, a half warp for each. Its tokens before that row come from the ring.
+/// Half a warp pools a block that ends in row `at`'s run. The block's tokens before that row come from the ring.
 struct Pooling {
     const uint4* keys[BLOCK_TOKENS];
     Preparation prepare;
@@ -76,8 +79,8 @@ DEVICE void prepare_indexer_queries(const Attention& op, uint32_t at, uint4* til
     }
 }
 
-/// Stores a lane's slice of a key or value among its block's, as one pair in each of its chunk's slices. The whole
-/// warp calls it.
+/// Stores a lane's slice of a key or value in its block. Chunks are stored transposed, so one of the lane's four pairs
+/// goes to each of the chunk's slices. The whole warp calls it.
 DEVICE void cache_slice(const Attention& op, uint4* block, uint32_t token, uint32_t slice, uint4 pairs) {
     const uint32_t chunk = slice / CHUNK_SLICES;
     uint4* start = block + token % BLOCK_TOKENS * CHUNK_SLICES;
@@ -124,8 +127,8 @@ DEVICE void append_heads(const Attention& op, uint32_t at, uint32_t part) {
     cache_slice(op, block + half_block(width, op.cache), token, slice, value);
 }
 
-/// A block that the run completes is pooled by its first row in the run. So only a run's first row reads the ring,
-/// and it also writes it.
+/// Pools the block that row `at` is in, if the run completes it and this is the run's first row in it. Only a run's
+/// first row can need keys from the ring, so it also stores the run's last keys there, and no two warps race.
 DEVICE void append_to_indexer(const Attention& op, uint32_t at) {
     constexpr uint32_t PASSES = RECENT_KEYS / 2;
     const Row row = op.window.rows[at];
@@ -134,7 +137,7 @@ DEVICE void append_to_indexer(const Attention& op, uint32_t at) {
     const uint32_t block = row.index / BLOCK_TOKENS;
     const bool pools = (earlier == 0 || row.run_offset == 0) && earlier + remaining >= BLOCK_TOKENS;
     const uint32_t kept_from = row.run_offset ? remaining : remaining - min(remaining, RECENT_KEYS);
-    // Loaded together, since a load that follows a store waits for it.
+    // The keys for the ring are loaded together, since a load that follows a store waits for it.
     uint4 kept[PASSES];
     const auto load_kept = [&] {
         wait_for_inputs();
@@ -156,7 +159,7 @@ DEVICE void append_to_indexer(const Attention& op, uint32_t at) {
     } else {
         load_kept();
     }
-    __syncwarp();
+    __syncwarp();  // Every lane has pooled from the ring before any overwrites it.
     if (own < remaining) *reinterpret_cast<uint4*>(ring_entry(op, row, row.index + own).position) = position;
 #pragma unroll
     for (uint32_t pass = 0; pass < PASSES; ++pass) {
@@ -195,7 +198,7 @@ struct Parts {
           all(heads + queries + (op.indexer.heads ? 1 : 0)) {}
 };
 
-/// The work of the `warp`th of the warps that append a window, or none if there are too many.
+/// The work of the `warp`th of the warps that append a window. Spare warps, and those of padding rows, only wait.
 DEVICE void append(const Attention& op, uint32_t warp) {
     const Parts parts(op);
     const uint32_t at = warp / parts.all, part = warp % parts.all;

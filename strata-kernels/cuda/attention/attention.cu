@@ -1,4 +1,4 @@
-// The steps of attention for each kind of row: append, score the blocks, select the best, and attend to them.
+// The steps of attention for each kind of row: append to the KV cache, score its blocks, select the best, and attend.
 #include <algorithm>
 
 #include "attention/attention.cuh"
@@ -32,7 +32,8 @@ void attend_generated(const Attention& op, Launch& launch) {
     start_listed(op, launch, rows, lists);
 }
 
-/// A row's index alone decides whether it is dense or sparse, so the two need not share their arithmetic.
+/// Dense and sparse rows take kernels that round differently. A row's index alone decides which it is, so its bits do
+/// not depend on how the prompt is cut.
 void attend_prompt(const Attention& op, Launch& launch) {
     const uint32_t count = op.window.count, depth = op.window.depth;
     const uint32_t sparse_rows = std::min(count, depth - std::min(depth, first_sparse_index(op)));

@@ -1,7 +1,8 @@
-// What attention's kernels share: the cache's layout, the norm and rotation of a head, and the steps' launchers.
+// What attention's kernels share: the KV cache's layout, the norm and rotation of a head, and the steps' launchers.
 //
-// A head is cut into slices of eight values, one for each lane, and four slices make a chunk. Caches are laid out so
-// that a warp's 16-byte loads are contiguous and are tensor-core fragments as they stand.
+// A head is cut into *slices* of eight values, one for each lane, and four slices make a *chunk*. The KV cache and the
+// indexer's keys are laid out so that a warp's 16-byte loads are contiguous, and are tensor-core fragments as they
+// stand. A *block* is `BLOCK_TOKENS` tokens here, and CUDA's is called a thread block.
 #pragma once
 
 #include "common/launch.cuh"
@@ -9,7 +10,7 @@
 
 constexpr uint32_t CHUNK_SLICES = 4;
 constexpr uint32_t PAGE_BLOCKS = PAGE_TOKENS / BLOCK_TOKENS;
-/// Blocks whose best score stands for them in the first round of a deep selection.
+/// Blocks in a *group*. At long contexts, selection first picks groups by their best scores (see `select.cu`).
 constexpr uint32_t GROUP_BLOCKS = 16;
 
 /// The indexer's scores, for some consecutive rows. They are never negative, so their bits sort as they do.
@@ -21,8 +22,8 @@ struct Scores {
     uint32_t stride;
 };
 
-/// For each row from the first that may be sparse, `budget_blocks + 1` addresses: its chosen blocks, ascending, and
-/// then its open one. Null if no row is sparse.
+/// For each row from the first that may be sparse, `budget_blocks + 1` addresses in the KV cache: its chosen blocks,
+/// ascending, and then its *open* block, which is still being filled. Null if no row is sparse.
 using Lists = const uint4**;
 
 /// Some consecutive rows of the window.
@@ -31,13 +32,15 @@ struct Span {
     uint32_t count;
 };
 
-/// Appends every row, and leaves its prepared queries in the output until attention replaces them. The indexer's
-/// queries for `scored` are also prepared, in tiles of `ROW_TILE` rows.
+/// Appends every row to the KV cache. Its queries are *prepared* (normalised and rotated) and left in the output until
+/// attention replaces them. The indexer's queries for `scored` are prepared into `queries`, in tiles of `ROW_TILE`
+/// rows.
 void start_append(const Attention& op, Launch& launch, Span scored, uint4* queries);
 /// Scores a prompt's rows from their prepared queries.
 void start_scoring(const Attention& op, Launch& launch, Span rows, const uint4* queries, Scores scores);
 /// Appends and scores generated rows in one launch.
 void start_append_and_scoring(const Attention& op, Launch& launch, Scores scores);
+/// Lists each sparse row's best blocks.
 void start_selection(const Attention& op, Launch& launch, Span rows, Scores scores, Lists lists);
 /// Attends from a prompt's first rows to all the tokens before them.
 void start_dense_prompt(const Attention& op, Launch& launch, uint32_t rows);
@@ -52,10 +55,12 @@ __host__ __device__ inline uint32_t first_sparse_index(const Attention& op) {
 /// The complete blocks that the token at `index` can see.
 __host__ __device__ inline uint32_t visible_blocks(uint32_t index) { return (index + 1) / BLOCK_TOKENS; }
 
-// A layer's page is ordered by KV head, block, key or value, chunk, token and slice. Within a token's chunk, the
-// 4 x 4 pairs of values are transposed: a lane's slice of a key is then its B fragments for two steps, and its sums
-// over a chunk of values are eight neighbouring outputs. An 8-bit cache has two chunks in the place of
-// one, and its block's keys and values are each followed by their tokens' scales. Offsets count 16 bytes.
+// A layer's page is ordered by KV head, block, key or value, chunk, token and slice. Offsets count 16 bytes.
+//
+// A token's chunk is 4 x 4 pairs of values, and is stored transposed. A lane's 16 bytes of a key are then its B
+// fragments for two MMAs, and its sums over a chunk of values are eight neighbouring outputs.
+//
+// An 8-bit cache has two chunks in the place of one, and a block's keys and values are each followed by their scales.
 
 /// From one chunk of a token to the next.
 constexpr uint32_t CHUNK_STRIDE = BLOCK_TOKENS * CHUNK_SLICES;
@@ -85,12 +90,13 @@ DEVICE const uint4* slices_of(const Activation* heads, size_t index, uint32_t wi
     return reinterpret_cast<const uint4*>(heads + index * width);
 }
 
-/// The raw values of the window's `index`th query head, which its gates follow.
+/// The window's `index`th query head, before its norm and rotation. Its output gates, if any, follow it.
 DEVICE const Activation* raw_query(const Attention& op, size_t index) {
     return op.query + index * op.head_width * (op.gated ? 2 : 1);
 }
 
-/// A lane's share of the norm and rotation of heads at one position. Each aligned group of `lanes` holds a head.
+/// A lane's share of the RMS norm and RoPE of heads at one position. Each aligned group of `lanes` holds a head, and a
+/// lane's *partner* holds the values that RoPE pairs with its own.
 struct Preparation {
     /// What the lane's own values and its partner's are multiplied by, with the norm's weights folded in.
     float own[SLICE_VALUES], other[SLICE_VALUES];

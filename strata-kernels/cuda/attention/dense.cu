@@ -1,7 +1,7 @@
 // Causal flash attention for a prompt's rows that attend to every earlier token.
 //
-// The queries of a KV head, taken row by row, are cut into tiles regardless of where rows end. So no product is padded,
-// and the warps of a thread block share each load of keys and values.
+// The queries that share a KV head are numbered row by row, and cut into tiles of 16 regardless of where rows end. So
+// no MMA is padded, and the warps of a thread block share each load of keys and values.
 #include "attention/flash.cuh"
 
 namespace {
@@ -32,33 +32,33 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
     const uint32_t last = index + (min(block_first + BLOCK_QUERIES, count) - 1) / group;
     const uint32_t limits[2] = {index + locate(g).row, index + locate(g + 8).row};
 
-    // Tokens past the last repeat it, since what lies there may not be finite.
+    // Tokens past the last repeat it, since the KV cache may hold NaN there, which a weight of zero would not hide.
     const auto source = [&](uint32_t start) {
         const uint32_t token = min(start + warp * OCTET + g, last);
         return Entry{block_address(op, pages, token / BLOCK_TOKENS) + head_offset(kv_head, WIDTH, Cache::FORMAT),
                      token};
     };
     Entry key = source(0);
+
+    // Load the queries into registers.
     wait_for_inputs();
     copy_queries<WIDTH, QUERY_TILE>(op, shared.queries[warp], locate);
     wait_for_copies<0>();
-    __syncwarp();
+    __syncwarp();  // Every lane's copies have landed before the warp reads them.
     QueryChunk queries[CHUNKS];
 #pragma unroll
     for (uint32_t chunk = 0; chunk < CHUNKS; ++chunk) queries[chunk].template load<WIDTH>(shared.queries[warp], chunk);
-    // The tiles take the queries' memory.
-    __syncthreads();
+    __syncthreads();  // Every warp has read its queries before the tiles take their memory.
 
-    OctetCopier<Cache> stager;
-    stager.start(keys[warp], key);
+    OctetCopier<Cache> copier;
+    copier.start(keys[warp], key);
     Softmax<CHUNKS> softmax(WIDTH);
-    // Values load while the scores are made, and the next keys while the values are summed. Each barrier says both
-    // that one tile has arrived and that no warp still reads the other.
+    // Attend to a tile at a time. Values load while the scores are made, and the next keys while the values are summed.
     for (uint32_t start = 0; start <= last; start += TILE_TOKENS) {
-        stager.finish(keys[warp]);
+        copier.finish(keys[warp]);
         wait_for_copies<0>();
-        __syncthreads();
-        stager.start(values[warp], key.value<Cache>());
+        __syncthreads();  // All keys have landed, and no warp still reads the previous values.
+        copier.start(values[warp], key.value<Cache>());
         key = source(start + TILE_TOKENS);
         float scores[FLASH_WARPS][4] = {};
 #pragma unroll
@@ -73,13 +73,14 @@ __global__ void __launch_bounds__(FLASH_THREADS, 2) attend_dense(const Attention
                 if (start + i / 4 * OCTET + 2 * t + i % 2 > limits[i % 4 / 2]) scores[i / 4][i % 4] = -INFINITY;
         }
 
-        stager.finish(values[warp]);
+        copier.finish(values[warp]);
         wait_for_copies<0>();
-        __syncthreads();
-        if (start + TILE_TOKENS <= last) stager.start(keys[warp], key);
+        __syncthreads();  // All values have landed, and no warp still reads the keys.
+        if (start + TILE_TOKENS <= last) copier.start(keys[warp], key);
         attend_tile<WIDTH>(&softmax, &scores, values, 0);
     }
 
+    // Normalise, gate and store the results.
     softmax.finish();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

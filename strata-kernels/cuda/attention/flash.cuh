@@ -1,4 +1,4 @@
-// The pieces of flash attention that the dense and the listed kernel share.
+// The pieces of flash attention that the dense, listed and vision kernels share.
 //
 // A warp works on 16 queries, which are the rows of its matrix products. Each row's arithmetic is its own, and a tile
 // of tokens that is wholly masked changes none of its bits.
@@ -9,10 +9,10 @@
 constexpr uint32_t FLASH_WARPS = 4;
 constexpr uint32_t FLASH_THREADS = FLASH_WARPS * WARP;
 constexpr uint32_t QUERY_TILE = 16;
-/// Tokens in the columns of one matrix product. Lane `4 g + t` moves slice `t` of each chunk of token `g`.
+/// The tokens in the columns of one MMA. Lane `4 g + t` moves slice `t` of each chunk of token `g`.
 constexpr uint32_t OCTET = 8;
 
-/// What a kernel must know of the cache when it is compiled.
+/// What a kernel must know of the KV cache when it is compiled.
 template <uint32_t HEAD_WIDTH, CacheFormat CACHE_FORMAT>
 struct CacheOf {
     static constexpr uint32_t WIDTH = HEAD_WIDTH, CHUNKS = WIDTH / SLICE_VALUES / CHUNK_SLICES;
@@ -71,7 +71,7 @@ DEVICE void copy_queries(const Attention& op, QueryRow<WIDTH>* queries, Locate l
     commit_copies();
 }
 
-/// The A fragments of a tile of queries, for the two steps of one chunk.
+/// The A fragments of a tile of queries, for the two MMAs that cover one chunk.
 struct QueryChunk {
     uint32_t steps[2][4];
 
@@ -131,7 +131,7 @@ struct Loaded {
         if (!CODES) return words[chunk];
         const uint4 codes = words[chunk / 2];
         const uint32_t scale = __byte_perm(chunk < 4 ? scales.x : scales.y, 0, chunk / 2 % 2 ? 0x3232 : 0x1010);
-        // A byte under the bits of 1024 in f16 is that much more than 1024.
+        // As an f16, 0x6400 plus a byte is 1024 plus that byte. Codes are stored with 128 added.
         const auto widen = [&](uint32_t four, uint32_t selector) {
             const uint32_t raised = __byte_perm(four, 0x64, selector);
             const __half2 pair = __hsub2(reinterpret_cast<const __half2&>(raised), __float2half2_rn(1024.f + 128.f));
@@ -143,7 +143,8 @@ struct Loaded {
     }
 };
 
-/// Brings an octet to shared memory as f16. It has arrived after `finish` and the wait for copies.
+/// Brings an octet to shared memory as f16. It has arrived after `finish` and `wait_for_copies`. An f16 cache is copied
+/// asynchronously, and an 8-bit one passes through registers, where it is widened.
 template <typename Cache>
 struct OctetCopier {
     Loaded<Cache> loaded;
@@ -169,8 +170,8 @@ struct OctetCopier {
     }
 };
 
-/// A warp's running softmax and its weighted sums over `CHUNKS` chunks of the values. Lane `4 g + t` serves queries
-/// `g` and `g + 8`, its two halves.
+/// A warp's online softmax and its weighted sums over `CHUNKS` chunks of the values. Lane `4 g + t` serves queries `g`
+/// and `g + 8`, which are its *halves* 0 and 1.
 template <uint32_t CHUNKS>
 struct Softmax {
     /// From a score to the binary logarithm of its weight.
@@ -180,8 +181,8 @@ struct Softmax {
 
     DEVICE explicit Softmax(uint32_t head_width) : scale(1.44269504f / sqrtf(float(head_width))) {}
 
-    /// Takes in a tile's scores, and gives its tokens' weights. Masked scores are minus infinity, and the first tile
-    /// has some that are not.
+    /// Takes in a tile's scores, and gives its tokens' weights as A fragments. Masked scores are minus infinity. Each
+    /// query needs an unmasked score in its first tile, or `largest - best` would be NaN.
     template <uint32_t OCTETS>
     DEVICE void weigh(const float (&scores)[OCTETS][4], uint32_t (&weights)[OCTETS / 2][4]) {
         float shrink[2];

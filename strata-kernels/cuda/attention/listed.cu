@@ -32,6 +32,7 @@ DEVICE uint32_t listed_tokens(const Attention& op, const Row& row) {
     return sparse ? op.indexer.budget_blocks * BLOCK_TOKENS + (row.index + 1) % BLOCK_TOKENS : row.index + 1;
 }
 
+/// The tokens in each split of a list: whole tiles, and as few as `MAX_SPLITS` allows.
 DEVICE uint32_t split_tokens(uint32_t tokens) {
     return max(divide_up(tokens, MAX_SPLITS * TILE_TOKENS), 1u) * TILE_TOKENS;
 }
@@ -56,7 +57,7 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
     const Lists list =
         row.index >= first_sparse_index(op) ? lists + size_t(blockIdx.x) * (op.indexer.budget_blocks + 1) : nullptr;
 
-    // Tokens past the last repeat it, since what lies there may not be finite.
+    // Tokens past the last repeat it, since the KV cache may hold NaN there, which a weight of zero would not hide.
     const auto token_of = [&](uint32_t start, int octet) {
         return min(start + (warp * WARP_OCTETS + octet) * OCTET + g, end - 1);
     };
@@ -68,7 +69,8 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
             blocks[octet] = list ? list[place] : block_address(op, pages, place);
         }
     };
-    // Where there are lists, the launch that prepared the queries has already ended.
+
+    // Load the queries. With lists, the previous launch is the selection, so the queries are ready before the wait.
     if (!lists) wait_for_inputs();
     copy_queries<WIDTH, WARP_QUERIES>(op, queries + warp * WARP_QUERIES, [&](uint32_t i) {
         return Query{at, first_head + min(warp * WARP_QUERIES + i, heads - 1)};
@@ -76,12 +78,12 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
     if (lists) wait_for_inputs();
     look_up(begin);
     wait_for_copies<0>();
-    __syncthreads();
+    __syncthreads();  // Each warp copied a quarter of the queries, and reads them all.
 
     const uint32_t first_chunk = warp * WARP_CHUNKS;
     Softmax<WARP_CHUNKS> softmax(WIDTH);
     for (uint32_t start = begin; start < end; start += TILE_TOKENS) {
-        // Only one warp needs a key, so keys go straight to registers.
+        // Score this warp's tokens, and fetch their values. No other warp needs their keys, so those stay in registers.
         Loaded<Cache> keys[WARP_OCTETS];
         OctetCopier<Cache> copiers[WARP_OCTETS];
 #pragma unroll
@@ -108,8 +110,9 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
             copiers[octet].finish(values[warp * WARP_OCTETS + octet]);
         }
         wait_for_copies<0>();
-        __syncthreads();
+        __syncthreads();  // Every warp's scores and values are in shared memory before any are read.
 
+        // Sum this warp's chunks of the values, over all the tile's tokens.
         float scores[TILE_OCTETS][4];
 #pragma unroll
         for (int octet = 0; octet < TILE_OCTETS; ++octet) {
@@ -117,10 +120,10 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
             scores[octet][0] = four.x, scores[octet][1] = four.y, scores[octet][2] = four.z, scores[octet][3] = four.w;
         }
         if (first_chunk < CHUNKS) attend_tile<WIDTH>(&softmax, &scores, values, first_chunk);
-        // The next tile overwrites both.
-        __syncthreads();
+        __syncthreads();  // No warp still reads the scores and values that the next tile overwrites.
     }
 
+    // Store the gated result, or this split's share of it.
     softmax.finish();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -142,16 +145,17 @@ __global__ void __launch_bounds__(FLASH_THREADS, 4)
 
 /// Joins the splits of one head. A padding row has none, and gets zeros.
 ///
-/// A launch of its own spreads this over many multiprocessors; the last split to finish would read them all alone.
+/// A launch of its own spreads this over many multiprocessors. If the last split to finish did it, one thread block
+/// would have to read them all.
 __global__ void __launch_bounds__(MERGE_THREADS) merge_splits(const Attention op, Partials partials) {
     // Loads in flight for each thread, which cover a sparse row of Flash-Next in one round.
     constexpr uint32_t BATCH = 5;
-    constexpr uint32_t MOST_TEAMS = MERGE_THREADS * SLICE_VALUES / 64;
+    constexpr uint32_t MOST_LANE_GROUPS = MERGE_THREADS * SLICE_VALUES / 64;
     __shared__ __align__(16) Slice sums[MERGE_THREADS];
-    __shared__ float2 largest_and_total[MOST_TEAMS];
+    __shared__ float2 largest_and_total[MOST_LANE_GROUPS];
     const size_t head = Query{blockIdx.y, blockIdx.x}.index(op);
-    const uint32_t width = op.head_width, lanes = width / SLICE_VALUES, teams = MERGE_THREADS / lanes;
-    const uint32_t team = threadIdx.x / lanes, tokens = listed_tokens(op, op.window.rows[blockIdx.y]);
+    const uint32_t width = op.head_width, lanes = width / SLICE_VALUES, lane_groups = MERGE_THREADS / lanes;
+    const uint32_t lane_group = threadIdx.x / lanes, tokens = listed_tokens(op, op.window.rows[blockIdx.y]);
     const uint32_t splits = divide_up(tokens, split_tokens(tokens));
     const float* weights = partials.weights + head * partials.stride;
     const uint4* means = partials.means + head * partials.stride * lanes + threadIdx.x % lanes;
@@ -159,15 +163,15 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_splits(const Attention op
     const float gate = gated ? fast_sigmoid(__half2float(raw_query(op, head)[width + threadIdx.x])) : 1.f;
     wait_for_inputs();
 
-    // Each team of lanes joins every so many splits, and then each thread joins the teams for one value.
+    // A group of lanes spans the head's width. Each group joins every `lane_groups`th split.
     Slice sum{};
     float largest = -FLT_MAX, total = 0.f;
-    for (uint32_t first = team; first < splits; first += BATCH * teams) {
+    for (uint32_t first = lane_group; first < splits; first += BATCH * lane_groups) {
         uint4 batch[BATCH];
         float logs[BATCH], best = largest;
 #pragma unroll
         for (uint32_t i = 0; i < BATCH; ++i) {
-            const uint32_t split = first + i * teams;
+            const uint32_t split = first + i * lane_groups;
             batch[i] = split < splits ? means[split * lanes] : uint4{};
             logs[i] = split < splits ? weights[split] : -INFINITY;
         }
@@ -187,15 +191,16 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_splits(const Attention op
         }
     }
     sums[threadIdx.x] = sum;
-    if (threadIdx.x % lanes == 0) largest_and_total[team] = {largest, total};
-    __syncthreads();
+    if (threadIdx.x % lanes == 0) largest_and_total[lane_group] = {largest, total};
+    __syncthreads();  // Every group's sums are written before any are read.
     if (threadIdx.x >= width) return;
 
+    // Each thread joins the groups' sums for one value.
     float value = total = 0.f;
 #pragma unroll 8
-    for (uint32_t other = 0; other < teams; ++other) largest = fmaxf(largest, largest_and_total[other].x);
+    for (uint32_t other = 0; other < lane_groups; ++other) largest = fmaxf(largest, largest_and_total[other].x);
 #pragma unroll 8
-    for (uint32_t other = 0; other < teams; ++other) {
+    for (uint32_t other = 0; other < lane_groups; ++other) {
         const float weight = approximate_exp2(largest_and_total[other].x - largest);
         total = fmaf(weight, largest_and_total[other].y, total);
         value =

@@ -1,7 +1,8 @@
-// Appends rows, and scores every earlier block for them on tensor cores.
+// Appends rows, and scores every earlier block for them on tensor cores. A block's score is the sum, over the indexer's
+// heads, of ReLU(query . pooled key).
 //
-// A warp keeps a strip of pooled keys in registers as the large operand, and multiplies it by eight rows' queries, a
-// head at a time. So a run of generated rows costs what one row does.
+// A warp keeps a strip of pooled keys in registers as the MMA's large operand, and multiplies it by eight rows'
+// queries, a head at a time. So a run of generated rows costs what one row does.
 #include <algorithm>
 
 #include "attention/append.cuh"
@@ -83,6 +84,7 @@ __global__ void __launch_bounds__(WARPS* WARP) append_rows(const Attention op, S
     prepare_indexer_queries(op, scored.first + warp, tile, warp % ROW_TILE);
 }
 
+/// A thread block scores one swath for `sharing` rows, whose queries pass through two buffers a tile at a time.
 __global__ void __launch_bounds__(WARPS* WARP, 2)
     score_prompt(const Attention op, Span rows, uint32_t sharing, const uint4* queries, Scores scores) {
     __shared__ uint4 tiles[2][MAX_INDEXER_HEADS * OCTET_SLICES];
@@ -95,20 +97,19 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
     wait_for_inputs();
     if (blockIdx.x * SWATH_BLOCKS >= extent) return;
 
-    const auto stage = [&](uint32_t tile) {
+    const auto fetch_queries = [&](uint32_t tile) {
 #pragma unroll 1
         for (uint32_t i = threadIdx.x; i < tile_slices; i += WARPS * WARP)
             copy_async(&tiles[tile % 2][i], queries + size_t(tile) * tile_slices + i);
         commit_copies();
     };
-    stage(first / ROW_TILE);
+    fetch_queries(first / ROW_TILE);
     Strip strip;
     strip.load(keys);
     for (uint32_t at = first; at < end; at += ROW_TILE) {
-        // Past the barrier this tile has arrived, and no warp still reads the one before it.
         wait_for_copies<0>();
-        __syncthreads();
-        if (at + ROW_TILE < end) stage(at / ROW_TILE + 1);
+        __syncthreads();  // This tile has landed, and no warp still reads the buffer that is filled next.
+        if (at + ROW_TILE < end) fetch_queries(at / ROW_TILE + 1);
         if (start < extent)
             strip.score(tiles[at / ROW_TILE % 2], op.indexer.heads, start, index + at, {at, end - at}, scores);
     }
@@ -118,8 +119,9 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
 struct Share {
     /// The run's first row.
     uint32_t row;
+    /// Which of the run's thread blocks this is.
     uint32_t part;
-    /// Zero if there is nothing to score.
+    /// How many the run has. Zero if there is nothing to score.
     uint32_t parts;
 };
 
@@ -131,7 +133,7 @@ DEVICE Share find_share(const Attention& op, uint32_t scorer, uint32_t scorers) 
                        (row.index + row.run_length > first_sparse_index(op));
     const uint32_t ballot = __ballot_sync(~0u, leads), warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     if (lane == 0 && warp < MAX_GENERATED_ROWS / WARP) ballots[warp] = ballot;
-    __syncthreads();
+    __syncthreads();  // Every warp's ballot is written before the runs are counted.
     uint32_t runs = 0, rank = __popc(ballot & ((1u << lane) - 1));
 #pragma unroll
     for (uint32_t i = 0; i < MAX_GENERATED_ROWS / WARP; ++i) {
@@ -140,12 +142,13 @@ DEVICE Share find_share(const Attention& op, uint32_t scorer, uint32_t scorers) 
     }
     if (runs == 0) return {};
     if (leads && rank == scorer % runs) found = threadIdx.x;
-    __syncthreads();
+    __syncthreads();  // One thread writes `found`, and all read it.
     return {found, scorer / runs, divide_up(scorers - scorer % runs, runs)};
 }
 
-/// The first `appenders` thread blocks append. The rest cannot wait for them, so in each the last warp pools the run's
-/// own blocks again. Everything else that they read is in registers before the inputs are ready.
+/// The first `appenders` thread blocks append, and the rest score. Those cannot wait for the keys that this launch
+/// pools, so the last warp of each pools them again, into `fresh`. Older keys start loading before the inputs are
+/// ready.
 __global__ void __launch_bounds__(WARPS* WARP, 2)
     append_and_score(const Attention op, uint32_t appenders, Scores scores) {
     __shared__ uint4 queries[MAX_INDEXER_HEADS * OCTET_SLICES], fresh[FRESH_BLOCKS][INDEXER_SLICES];
@@ -159,6 +162,7 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
     const uint32_t extent = scored_blocks(index + length - 1);
     if (share.parts == 0 || share.part * STRIP_BLOCKS >= extent) return wait_for_inputs();
 
+    // Load the warp's first strip.
     Strip strip;
     const uint32_t step = share.parts * SWATH_BLOCKS;
     // Neighbouring strips go to different thread blocks, so that a short context does not queue on a few tensor cores.
@@ -169,6 +173,8 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
             prefetch(strip_address(op, pages, start + step), STRIP_BLOCKS * INDEXER_SLICES * sizeof(uint4), lane, WARP);
     };
     fetch();
+
+    // Pool the blocks that the run completes, and prepare its queries, a row for each warp.
     if (warp == WARPS - 1 && old < visible) {
         const Pooling pool(op, share.row, min(old + lane / INDEXER_SLICES, visible - 1));
         wait_for_inputs();
@@ -178,8 +184,9 @@ __global__ void __launch_bounds__(WARPS* WARP, 2)
         prepare_indexer_queries(op, share.row + warp, queries, warp);
     else
         wait_for_inputs();
-    __syncthreads();
+    __syncthreads();  // `fresh` and `queries` are written before any warp reads them.
 
+    // Score each strip, with the fresh keys in place of what was loaded for their blocks.
     for (; start < extent; start += step, fetch()) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {

@@ -15,7 +15,7 @@ DEVICE T block_reduce(T value, T neutral, Combine combine) {
     value = across_warp(value);
     __syncthreads();  // The previous call's readers may not be done.
     if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = value;
-    __syncthreads();
+    __syncthreads();  // Every warp's result is written before any is read.
     return across_warp(threadIdx.x % WARP < blockDim.x / WARP ? by_warp[threadIdx.x % WARP] : neutral);
 }
 

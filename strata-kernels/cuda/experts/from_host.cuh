@@ -1,5 +1,5 @@
-// How the kernels of `Experts` take in the experts that the host computes. One extra block of a launch waits for them,
-// while the others work, and copies them to the device for a later launch to combine.
+// How the kernels of `Experts` take in the experts that the host computes. One extra block of a launch, the
+// *collector*, waits for them while the others work, and copies them to the device for a later launch to combine.
 #pragma once
 
 #include "common/math.cuh"
@@ -17,13 +17,15 @@ DEVICE const __half* collected(const Experts& op, uint32_t row, uint32_t rank) {
     return op.tiers.collected + (size_t(row) * op.active + rank) * op.width;
 }
 
-/// The whole work of a collector's blocks. Only the first polls, since each poll crosses PCIe.
+/// The whole work of a launch's extra blocks. Only the first of them collects, since each poll crosses PCIe.
 DEVICE void collect_from_host(const Experts& op, bool is_first) {
     __shared__ uint32_t pair_count;
     __shared__ uint16_t pairs[ROW_TILE * MAX_ACTIVE_EXPERTS];
     wait_for_inputs();
     TierPlan& plan = *op.tiers.plan;
     if (!is_first || !plan.is_waiting) return;
+
+    // Wait for the host's answer.
     if (threadIdx.x == 0 && !plan.gave_up) {
         volatile Mailbox& mailbox = *op.tiers.mailbox;
         const uint32_t request = plan.request;
@@ -34,18 +36,19 @@ DEVICE void collect_from_host(const Experts& op, bool is_first) {
             }
         __threadfence();
     }
+
+    // Copy its outputs, a tile of rows at a time. A *pair* is a row and one of its ranks.
     const uint32_t words = op.width / 8;
     const uint4* from = reinterpret_cast<const uint4*>(op.tiers.host_outputs);
     uint4* to = reinterpret_cast<uint4*>(op.tiers.collected);
     for (uint32_t first_row = 0; first_row < op.rows; first_row += ROW_TILE) {
-        // The first of these barriers also holds the block until the answer has come.
-        __syncthreads();
+        __syncthreads();  // The answer has come, and no thread still reads the previous tile's list.
         if (threadIdx.x == 0) pair_count = 0;
-        __syncthreads();
+        __syncthreads();  // The count is zero before any thread adds to it.
         if (const uint32_t row = first_row + threadIdx.x; threadIdx.x < ROW_TILE && row < op.rows)
             for (uint32_t ranks = plan.host_ranks[row]; ranks; ranks &= ranks - 1)
                 pairs[atomicAdd(&pair_count, 1u)] = row * op.active + __ffs(ranks) - 1;
-        __syncthreads();
+        __syncthreads();  // The list is whole before it is read.
         // Each load takes a round trip over PCIe, so several go together.
         constexpr uint32_t IN_FLIGHT = 4;
         const uint32_t total = pair_count * words;

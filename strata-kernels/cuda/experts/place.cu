@@ -1,5 +1,5 @@
 // Decides where a layer's experts are computed, in one block, and then fetches the chosen ones over PCIe.
-// `src/cpu/place.rs` states the same policy plainly.
+// `src/cpu/experts/place.rs` states the same policy plainly, and explains its constants.
 #include "common/launch.cuh"
 #include "experts/pcie.cuh"
 #include "experts/routing.cuh"
@@ -14,17 +14,19 @@ using Key = unsigned long long;
 
 /// The layer's cache and this window's demands on it.
 struct CacheState {
-    /// By expert. Demands are as they have faded by now.
+    /// By expert. `rows_of` counts the rows that chose it, and `uses` has its demand as faded by now.
     uint32_t rows_of[MAX_EXPERTS];
     ExpertUse uses[MAX_EXPERTS];
     uint16_t slot_of[MAX_EXPERTS];
     uint8_t on_host[MAX_EXPERTS];
     /// By slot: one more than its expert, or zero.
     uint16_t owners[MAX_EXPERTS];
-    /// Experts that most deserve a slot first, and slots that least deserve their expert first.
+    /// *Misses* are the chosen experts that have no slot, in most demand first. *Victims* are the slots that this
+    /// window does not use: empty ones first, and then those in least demand.
     uint16_t misses[MAX_EXPERTS], victims[MAX_EXPERTS];
     Key keys[MAX_EXPERTS];
     uint16_t choices[MAX_HOST_ROWS * MAX_ACTIVE_EXPERTS];
+    /// A miss is *overdue* once the host has spent the time of two fetches on it.
     uint32_t miss_count, victim_count, overdue_count, cached_count, fetched_count;
 };
 static_assert(sizeof(CacheState) <= 48 * 1024, "static shared memory");
@@ -43,10 +45,11 @@ DEVICE void sort_keys(const Key* keys, uint32_t count, uint16_t* sorted) {
         for (uint32_t other = 0; other < count; ++other) lower += keys[other] < own;
         sorted[lower] = uint16_t(own);
     }
-    __syncthreads();
+    __syncthreads();  // `sorted` is whole before it is read, and `keys` is free to be filled again.
 }
 
-/// How many of the sorted misses the GPU takes.
+/// How many of the sorted misses the GPU takes. The host takes them from the end, while it would still finish before
+/// the fetches do. The GPU takes at least as many as are overdue, or over slow PCIe the cache would never fill.
 DEVICE uint32_t gpu_share(const Place& op, const CacheState& cache) {
     if (!op.fetch_time || !op.host_time) return op.fetch_time ? cache.miss_count : 0;
     uint32_t share = cache.miss_count;
@@ -71,8 +74,7 @@ DEVICE void ask_host(const Place& op, const CacheState& cache) {
     for (uint32_t word = threadIdx.x; word < op.rows * words; word += THREADS)
         reinterpret_cast<uint4*>(op.tiers.host_inputs)[word] = reinterpret_cast<const uint4*>(op.input)[word];
     if (threadIdx.x == 0) mailbox.layer = op.layer, mailbox.rows = op.rows;
-    // The barrier puts every thread's writes before the one fence.
-    __syncthreads();
+    __syncthreads();  // Every thread's writes come before the one fence, and so before the request.
     if (threadIdx.x != 0) return;
     const uint32_t request = ++plan.request;
     __threadfence_system();
@@ -86,7 +88,7 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
         for (uint32_t index = threadIdx.x; index < count; index += THREADS) visit(index);
     };
 
-    // Only an earlier window writes the cache's state.
+    // Load the cache's state. Only an earlier window writes it, so this need not wait for the inputs.
     const uint32_t slots = min(plan.slot_count, op.count), now = op.uses[op.count].last + 1;
     each(op.count, [&](uint32_t expert) {
         cache.rows_of[expert] = cache.on_host[expert] = 0;
@@ -96,7 +98,7 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
         cache.uses[expert] = {now, age > FORGET_AFTER ? 0 : use.host_runs, faded(use.demand, age)};
     });
     if (threadIdx.x == 0) cache.miss_count = cache.victim_count = cache.overdue_count = cache.cached_count = 0;
-    __syncthreads();
+    __syncthreads();  // `slot_of` and the counts are reset before other threads write them.
     each(slots, [&](uint32_t slot) {
         if (const uint32_t owner = cache.owners[slot] = op.owners[slot * op.owner_stride])
             cache.slot_of[owner - 1] = slot;
@@ -104,13 +106,15 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
     TierCounts counts = plan.counts;
     wait_for_inputs();
 
+    // Route the rows, a warp for each.
     for (uint32_t row = threadIdx.x / WARP, rank = threadIdx.x % WARP; row < op.rows; row += WARPS) {
         const uint32_t expert = choose_expert<WARPS>(op.logits + size_t(row) * op.count, op.count, op.active);
         if (rank < op.active) atomicAdd(&cache.rows_of[expert], 1u);
         if (rank < op.active && op.host_time) cache.choices[row * op.active + rank] = expert;
     }
-    __syncthreads();
+    __syncthreads();  // `rows_of` and `slot_of` are complete before they are read.
 
+    // Serve the hits, and list the misses.
     each(op.count, [&](uint32_t expert) {
         const ExpertUse use = cache.uses[expert];
         const uint32_t rows = cache.rows_of[expert], slot = cache.slot_of[expert];
@@ -124,8 +128,9 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
         cache.keys[atomicAdd(&cache.miss_count, 1u)] = Key(~(use.demand + rows * ONE_USE)) << 16 | expert;
         if (Key(use.host_runs) * op.host_time >= 2 * Key(op.fetch_time)) atomicAdd(&cache.overdue_count, 1u);
     });
-    __syncthreads();
+    __syncthreads();  // All misses are listed before they are counted and sorted.
 
+    // Share the misses between the GPU and the host, and order the slots that they may take.
     const uint32_t misses = cache.miss_count;
     uint32_t fetched = 0;
     if (misses) {
@@ -137,10 +142,12 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
             const Key worth = owner ? cache.uses[owner - 1].demand + 1 : 0;
             cache.keys[atomicAdd(&cache.victim_count, 1u)] = worth << 16 | slot;
         });
-        __syncthreads();
+        __syncthreads();  // The share and the victims' keys are written before they are read.
         fetched = cache.fetched_count;
         if (fetched) sort_keys(cache.keys, cache.victim_count, cache.victims);
     }
+
+    // Give each of the GPU's misses a slot, or else overflow room, or else leave it to be read over PCIe in place.
     const uint32_t victims = cache.victim_count, copied = min(fetched, victims + op.overflow_count);
     each(misses, [&](uint32_t index) {
         const uint32_t expert = cache.misses[index];
@@ -166,11 +173,11 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
         op.uses[op.count].last = now;
     }
     if (fetched == misses) return;
-    __syncthreads();
+    __syncthreads();  // `on_host` is complete before `ask_host` reads it.
     ask_host(op, cache);
 }
 
-/// Enough warps to fill PCIe, on few enough blocks to leave room for the launches that follow.
+/// Enough warps to saturate PCIe, on few enough blocks to leave room for the launches that follow.
 constexpr uint32_t FETCH_BLOCKS = 32, FETCH_WARPS = 8;
 
 __global__ __launch_bounds__(FETCH_WARPS* WARP) void fetch_experts(const TierPlan* plan, uint32_t blob_bytes) {

@@ -12,7 +12,7 @@ struct Choice {
 /// Orders experts by logit, then by the lower index. Zero is below them all.
 DEVICE uint64_t rank_key(uint32_t ordered_logit, uint32_t expert) { return uint64_t(ordered_logit) << 32 | ~expert; }
 
-/// Finds one best after another, for any logits. Lane r gets the key of rank r.
+/// Finds the best experts one after another, which is slow but works for any logits. Lane r gets the key of rank r.
 static __device__ __attribute__((noinline)) uint64_t rank_one_by_one(const float* logits, uint32_t count,
                                                                      uint32_t active) {
     const uint32_t lane = threadIdx.x % WARP;
@@ -29,8 +29,8 @@ static __device__ __attribute__((noinline)) uint64_t rank_one_by_one(const float
     return own;
 }
 
-/// The same in a short chain of instructions: the `active`-th best of the lanes' own bests is a floor that leaves a
-/// dozen candidates, and each candidate counts those above it.
+/// The same in a short chain of instructions. Each lane finds the best of its own experts. The `active`th best of those
+/// is a floor that leaves about a dozen candidates, and a candidate's rank is the count of those above it.
 template <int WARPS>
 DEVICE uint64_t rank_experts(const float* logits, uint32_t count, uint32_t active) {
     constexpr uint32_t PER_LANE = 16, CANDIDATES = 24;
@@ -41,12 +41,13 @@ DEVICE uint64_t rank_experts(const float* logits, uint32_t count, uint32_t activ
     uint64_t* candidates = candidates_of[warp];
     if (count > PER_LANE * WARP || count % 4) return rank_one_by_one(logits, count, active);
 
+    // Find the floor.
     const auto expert_at = [&](uint32_t i) { return i / 4 * 4 * WARP + 4 * lane + i % 4; };
     float4 loaded[PER_LANE / 4];
 #pragma unroll
     for (uint32_t i = 0; i < PER_LANE; i += 4)
         loaded[i / 4] = *reinterpret_cast<const float4*>(logits + min(expert_at(i), count - 4));
-    __syncwarp();
+    __syncwarp();  // Every lane has read the previous call's result before it is cleared.
     if (lane < CANDIDATES) candidates[lane] = 0;
     if (lane == 0) found_of[warp] = 0;
     uint32_t keys[PER_LANE], best = 0;
@@ -57,12 +58,13 @@ DEVICE uint64_t rank_experts(const float* logits, uint32_t count, uint32_t activ
         best = max(best, keys[i] = expert_at(i / 4 * 4) < count ? ordered_bits(logit + 0.f) : 0u);
     }
     bests_of[warp][lane] = best;
-    __syncwarp();
+    __syncwarp();  // The bests are written and the list is clear before other lanes use them.
     uint32_t above[4] = {};
 #pragma unroll
     for (uint32_t other = 0; other < WARP; ++other) above[other % 4] += bests_of[warp][other] > best;
     const uint32_t floor = max(~warp_max(above[0] + above[1] + above[2] + above[3] < active ? ~best : 0u), 1u);
 
+    // List the candidates.
     uint32_t own_count = 0;
 #pragma unroll
     for (const uint32_t key : keys) own_count += key >= floor;
@@ -72,15 +74,16 @@ DEVICE uint64_t rank_experts(const float* logits, uint32_t count, uint32_t activ
 #pragma unroll
     for (uint32_t i = 0; i < PER_LANE; ++i)
         if (keys[i] >= floor) candidates[place++] = rank_key(keys[i], expert_at(i));
-    __syncwarp();
+    __syncwarp();  // The list is whole before it is read.
 
+    // Sort them in place.
     const uint64_t own = candidates[min(lane, CANDIDATES - 1)];
-    uint32_t ranks[4] = {};
+    uint32_t higher[4] = {};
 #pragma unroll
-    for (uint32_t other = 0; other < CANDIDATES; ++other) ranks[other % 4] += candidates[other] > own;
-    __syncwarp();
-    if (lane < found) candidates[ranks[0] + ranks[1] + ranks[2] + ranks[3]] = own;
-    __syncwarp();
+    for (uint32_t other = 0; other < CANDIDATES; ++other) higher[other % 4] += candidates[other] > own;
+    __syncwarp();  // Every lane has read the list before any reorders it.
+    if (lane < found) candidates[higher[0] + higher[1] + higher[2] + higher[3]] = own;
+    __syncwarp();  // The list is in order before it is read.
     return candidates[min(lane, active - 1)];
 }
 

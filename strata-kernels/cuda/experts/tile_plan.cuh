@@ -26,11 +26,11 @@ struct TilePlan {
         if (threadIdx.x < MAX_EXPERTS / 4) rows_of[threadIdx.x] = 0;
     }
 
-    /// The whole block calls it. A thread stands for its warp's row and its lane's rank, and gets that choice's entry
-    /// or `NO_ENTRY`.
+    /// The whole block calls it. Lane `r` of warp `w` stands for the expert of rank `r` in row `w`, and gets its entry,
+    /// or `NO_ENTRY` if there is no such choice or the GPU does not compute it.
     DEVICE uint32_t make(const Experts& op, uint32_t first_row, uint32_t row_count) {
-        const uint32_t row = warp_index(), rank = threadIdx.x % WARP;
-        const bool chose = row < row_count && rank < op.active;
+        const uint32_t row = warp_index(), lane = threadIdx.x % WARP;
+        const bool chose = row < row_count && lane < op.active;
         uint32_t expert = 0;
         if (row < row_count)
             expert = choose_expert<ROW_TILE>(op.logits + size_t(first_row + row) * op.count, op.count, op.active);
@@ -38,17 +38,19 @@ struct TilePlan {
         const uint8_t* blob = chose ? op.blobs[expert] : nullptr;
         if (chose) atomicOr(&rows_of[expert / 4], 1u << (expert % 4 * 8 + row));
         if (blob) atomicOr(&has_entry[expert / WARP], 1u << expert % WARP);
-        __syncthreads();
+        __syncthreads();  // Every row's bits are set before they are counted.
+
+        // An entry's number is the count of lower experts that have one. The first row that chose it fills it in.
         uint32_t entry = NO_ENTRY;
         if (row < row_count) {
-            const uint32_t own = __popc(has_entry[rank]), through = running_sum(own);
+            const uint32_t own = __popc(has_entry[lane]), through = running_sum(own);
             const uint32_t before = __shfl_sync(~0u, through - own, expert / WARP);
             if (blob) entry = before + __popc(has_entry[expert / WARP] & ((1u << expert % WARP) - 1));
             const uint32_t choosers = rows_of[expert / 4] >> expert % 4 * 8 & 255;
             if (blob && (choosers & ((1u << row) - 1)) == 0) blobs[entry] = blob, rows[entry] = choosers;
             if (threadIdx.x == WARP - 1) count = through;
         }
-        __syncthreads();
+        __syncthreads();  // The entries and `count` are written before the caller reads them.
         return entry;
     }
 };

@@ -1,6 +1,6 @@
-// The dense product's main loop on Hopper. A third warpgroup copies activations and packed weights into the ring, and
-// runs on into the next task. No barrier spans the block, so the other two drift apart, and one decodes while the
-// other multiplies.
+// The dense product's main loop on Hopper. Two warpgroups multiply. A third copies activations and packed weights into
+// the ring, and runs on into the next task. No barrier in the loop spans the block, so the first two drift apart, and
+// one decodes while the other multiplies.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -12,7 +12,7 @@ namespace hopper {
 
 constexpr size_t MOST_SHARED_BYTES = 227 * 1024;
 constexpr int MOST_ROWS = 256, THREADS = DENSE_THREADS + GROUP_THREADS;
-/// A stage's room for each strip's tile. Only F32 needs more, and is read in place.
+/// A *slot* is a stage's room for one strip's tile. Only F32 needs more, and is read from global memory instead.
 constexpr int SLOT_BYTES = Tile<FORMAT_F16>::bytes;
 
 __host__ __device__ constexpr int stage_bytes(int rows) { return rows * STAGE_ROW_BYTES + DENSE_WARPS * SLOT_BYTES; }
@@ -23,7 +23,7 @@ constexpr size_t shared_bytes(int rows) {
     return stage_count(rows) * (stage_bytes(rows) + 2 * sizeof(uint64_t)) + SWIZZLE_BYTES;
 }
 
-/// Readies the map for tasks of `rows` rows. Values outside the input then read as zero.
+/// Readies the tensor map for tasks of `rows` rows. Values outside the input then read as zero.
 inline cudaError_t describe_input(Dense& dense, uint32_t rows) {
     static const auto encode = [] {
         void* function = nullptr;
@@ -42,6 +42,7 @@ inline cudaError_t describe_input(Dense& dense, uint32_t rows) {
 
 #if __CUDA_ARCH__ == 900
 
+/// A barrier among the warps that multiply, for epilogues. The copying warpgroup takes no part.
 DEVICE void sync_multipliers() { sync_some<DENSE_THREADS>(1); }
 
 template <int ROWS>
@@ -52,7 +53,7 @@ class Pipeline {
             full(threadIdx.x).initialise(GROUP_THREADS + 1);
             empty(threadIdx.x).initialise(dense.warps * WARP);
         }
-        __syncthreads();
+        __syncthreads();  // The phase barriers are initialised before any thread uses them.
     }
 
     /// Waits for the inputs, and tells whether this warp multiplies. The others have done their work when it returns.
@@ -74,7 +75,7 @@ class Pipeline {
         // Fixes the registers of the sums ahead of the switch. Otherwise the assembler serialises every wgmma.
         begin_wgmma();
         wait_for_wgmma(sums);
-        // So does a call, and the lambda for `dispatch_format` would be too large to be sure of being inlined.
+        // A function call would too, and a lambda for `dispatch_format` is too large to be sure of being inlined.
         switch (strip.format) {
 #define MULTIPLY_CASE(name, ...) \
     case FORMAT_##name:          \
@@ -95,7 +96,7 @@ class Pipeline {
 #pragma unroll 1
         do {
             const uint8_t* const stage = stages + cursor.stage * stage_bytes(ROWS);
-            full(cursor.stage).wait(cursor.parity);
+            full(cursor.stage).wait(cursor.parity);  // The stage's rows and weights have landed before they are read.
             uint32_t weights[4][4];
             if constexpr (Tile<F>::bytes <= SLOT_BYTES)
                 decode_halves<F>(Tile<F>::load(stage + slot, 0, 1, lane), tile, lane, weights);
@@ -105,23 +106,25 @@ class Pipeline {
 #pragma unroll
             for (int j = 0; j < 4; ++j) wgmma_f16(sums, weights[j], describe_rows(stage) + 2 * j);
             wait_for_wgmma(sums);
-            empty(cursor.stage).arrive();
+            empty(cursor.stage).arrive();  // This thread's reads, and its wgmma's, are done.
             cursor.advance();
         } while (++tile < task.end_tile);
     }
 
+    /// Ends a phase when the stage is filled. Each copying thread arrives for its weights, and `copy_box` for the rows.
     DEVICE PhaseBarrier& full(uint32_t stage) const {
         return reinterpret_cast<PhaseBarrier*>(stages + STAGES * stage_bytes(ROWS))[stage];
     }
 
+    /// Ends a phase when every multiplying thread has finished with the stage.
     DEVICE PhaseBarrier& empty(uint32_t stage) const { return full(STAGES + stage); }
 
-    /// Stages whose copies are on their way before the oldest is waited for. One more, and the multipliers could need
-    /// a stage whose announcement waits for them.
+    /// How many stages' copies may be in flight before the oldest is announced. With one more, a stage would be
+    /// announced only after both groups had freed the one before it, and each would wait for the other.
     static constexpr int LAG = STAGES - 2;
 
-    /// Arrives at the oldest filled stage once its copies have landed. The copies could arrive by themselves, but
-    /// racecheck cannot follow that.
+    /// Tells the multipliers that this thread's copies into the oldest unannounced stage have landed. `cp.async` could
+    /// arrive at the barrier by itself, but compute-sanitizer's racecheck cannot follow that.
     template <int PENDING>
     DEVICE void announce() {
         wait_for_copies<PENDING>();
@@ -130,7 +133,8 @@ class Pipeline {
         --unannounced;
     }
 
-    /// A slot is laid out as a strip of one tile, so the scales that four tiles share follow it.
+    /// Copies a task's tiles into the ring. A slot is laid out as a strip of one tile, so the block scales that four
+    /// tiles share come after it.
     DEVICE void fill(const Task& task) {
         constexpr uint32_t STRIP_THREADS = GROUP_THREADS / DENSE_WARPS;
         const uint32_t number = threadIdx.x % GROUP_THREADS / STRIP_THREADS, first = threadIdx.x % STRIP_THREADS * 16;
@@ -146,7 +150,7 @@ class Pipeline {
             uint8_t* const stage = stages + cursor.stage * stage_bytes(ROWS);
             uint8_t* const to = stage + ROW_BYTES + number * SLOT_BYTES + first;
             const uint8_t* const from = strip.bytes + tile * tile_bytes + first;
-            empty(cursor.stage).wait(cursor.parity ^ 1);
+            empty(cursor.stage).wait(cursor.parity ^ 1);  // The previous lap has read what this overwrites.
             if (threadIdx.x == DENSE_THREADS)
                 copy_box(stage, dense.map, tile * TILE_WIDTH, task.first_row, ROW_BYTES, full(cursor.stage));
 #pragma unroll
@@ -160,6 +164,7 @@ class Pipeline {
 
     const Dense& dense;
     uint8_t* stages;
+    /// The next stage to fill or to multiply, and the next to announce.
     StageCursor<STAGES> cursor;
     StageCursor<STAGES> oldest;
     uint32_t unannounced = 0;

@@ -12,6 +12,7 @@ constexpr int STAGES = 3, MOST_ROWS = 128;
 
 constexpr size_t shared_bytes(int rows) { return STAGES * rows * STAGE_ROW_BYTES; }
 
+/// A barrier among the warps that multiply, for epilogues. Here that is the whole block.
 DEVICE void sync_multipliers() { __syncthreads(); }
 
 /// Decodes a strip of any format, with the loads one tile ahead. Switching on the format for every tile costs a few
@@ -48,7 +49,8 @@ class WeightDecoder {
 
     const Strip& strip;
     uint32_t tiles;
-    /// F32, which is rare, does not fit and is not loaded ahead: every format would miss its registers.
+    /// The next tile, still packed. F32 is not loaded ahead: it is rare, and room for it would cost every format
+    /// registers.
     uint32_t words[16];
 };
 
@@ -66,7 +68,7 @@ class Pipeline {
     DEVICE void multiply(const Task& task, const Strip& strip, TaskSums<ROWS>& sums) {
         const uint32_t lane = threadIdx.x % WARP;
         WeightDecoder decoder(dense, task, strip);
-        // These are not the stage that the previous task's last tile may still be read from.
+        // No barrier is needed: a slower warp can only be reading the previous task's last stage, which these skip.
 #pragma unroll
         for (uint32_t ahead = 0; ahead < LEAD; ++ahead) fill(task, task.first_tile, ahead);
 #pragma unroll 1
@@ -74,8 +76,7 @@ class Pipeline {
             uint32_t weights[4][4];
             decoder.decode(tile, weights);
             wait_for_copies<LEAD - 1>();
-            // Shows everyone's copies, and frees the stage that is filled next.
-            __syncthreads();
+            __syncthreads();  // This stage has landed, and no warp still reads the one that is filled next.
             fill(task, tile, LEAD);
 #pragma unroll
             for (int j = 0; j < 4; ++j) {

@@ -1,8 +1,8 @@
-// The dense product of prompt rows: f16 tensor cores with f32 sums, straight from the packs.
+// The dense product for prefill: f16 tensor cores with f32 sums, straight from the packs.
 //
 // A warp decodes one strip into registers, a tile at a time, and multiplies it by up to 256 rows in shared memory.
-// Blocks stay resident and take tasks in turn. Every sum runs over its tiles in ascending order whatever the task's
-// height, which therefore may follow the row count.
+// Blocks stay resident and take tasks in turn. Every sum runs over its tiles in ascending order, however many rows a
+// task has. So the tasks' size can be chosen by the row count without changing any bit.
 #pragma once
 
 #include "matmul/dense_hopper.cuh"
@@ -16,9 +16,9 @@ namespace target = portable;
 #define DENSE_BOUNDS __launch_bounds__(DENSE_THREADS, 2)
 #endif
 
-/// An `Epilogue` has the first `SHARED_BYTES` of shared memory, and needs tasks of `LEAST_WARPS` strips. It
-/// `finish`es one in about `COST` nanoseconds for each row of a strip, and is handed what it loaded when told to
-/// `prepare` for it.
+/// The `Epilogue` stores a task's results. Its `prepare` runs before the product, to start loads, and its `finish` is
+/// given the sums and what `prepare` returned. It owns the first `SHARED_BYTES` of shared memory, needs tasks of at
+/// least `LEAST_WARPS` strips, and takes about `COST` nanoseconds for each row of a strip.
 template <int ROWS, typename Epilogue>
 __global__ void DENSE_BOUNDS multiply_dense(const __grid_constant__ Dense dense,
                                             const __grid_constant__ Epilogue epilogue) {
@@ -38,7 +38,7 @@ __global__ void DENSE_BOUNDS multiply_dense(const __grid_constant__ Dense dense,
     }
 }
 
-/// Launches `product` cut into the tasks that end soonest.
+/// Launches `product`, with the size of task that is estimated to finish it soonest.
 template <typename Epilogue>
 void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch) {
     static_assert(portable::shared_bytes(portable::MOST_ROWS) + Epilogue::SHARED_BYTES <= TURING_SHARED_BYTES);

@@ -1,7 +1,8 @@
 // How a dense product of prompt rows is cut into tasks, and what both of its main loops share.
 //
-// A task's activations pass through a ring of stages in shared memory, one tile's width of all its rows a stage. A row
-// takes 128 bytes there, and piece `p` of row `r` lies at `p ^ (r % 8)`, in pieces of 16 bytes.
+// A task's activations pass through a ring buffer in shared memory. Each *stage* of it holds one tile's width of all
+// the task's rows. A row takes 128 bytes there, in pieces of 16, and piece `p` of row `r` lies at `p ^ (r % 8)`. This
+// swizzle avoids bank conflicts.
 #pragma once
 
 #include <cuda.h>
@@ -16,7 +17,7 @@ constexpr int STAGE_ROW_BYTES = TILE_WIDTH * sizeof(Activation);
 /// The swizzle goes by address, and repeats after this many bytes.
 constexpr int SWIZZLE_BYTES = 8 * STAGE_ROW_BYTES;
 
-/// A block's piece of work: a strip for each warp by some rows, over a range of tiles.
+/// A block's piece of work: one strip for each warp, times some rows, over a range of tiles.
 struct Task {
     uint32_t first_strip;
     uint32_t first_row;
@@ -25,7 +26,8 @@ struct Task {
     uint32_t end_tile;
 };
 
-/// In a part's padding, `first_output` is past its outputs, and `bytes` are those of its last strip.
+/// A warp's strip of weights. If it only pads a part, `first_output` is past the part's outputs, and `bytes` are those
+/// of the part's last strip.
 struct Strip {
     const uint8_t* bytes;
     Format format;
@@ -33,20 +35,22 @@ struct Strip {
     uint32_t first_output;
 };
 
-/// The same rows times several matrices, whose strips are numbered through.
+/// The same rows times several matrices, its *parts*, whose strips are numbered in one sequence.
 struct Dense {
     const Activation* input;
     uint32_t rows;
     Matrix parts[MAX_PARTS];
     uint32_t part_count;
-    /// How many separate sums the inputs are cut into. It must depend on the weights' shape alone.
+    /// How many separate sums the inputs are cut into. It must depend on the weights' shape alone, or a row's bits
+    /// would depend on its companions.
     uint32_t splits;
     // `start_dense` fills in the rest.
     /// The warps that take a strip of each task: all, or on Hopper perhaps one group.
     uint32_t warps;
+    /// How many tasks it takes to cover the strips, and the rows.
     uint32_t strip_blocks;
     uint32_t row_blocks;
-    /// Describes `input` to Hopper's copy engine.
+    /// Describes `input` to Hopper's tensor memory accelerator (TMA).
     CUtensorMap map;
 
     __host__ __device__ uint32_t inputs() const { return parts[0].inputs; }
@@ -84,7 +88,7 @@ struct Dense {
 template <int ROWS>
 using TaskSums = float[ROWS / 8][4];
 
-/// Counts round a ring of stages.
+/// Counts round a ring of stages. `parity` flips on each lap, as the phases of a stage's barriers do.
 template <int STAGES>
 struct StageCursor {
     uint32_t stage = 0;

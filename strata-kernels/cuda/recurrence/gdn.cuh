@@ -5,8 +5,10 @@
 //     O = g Q S + A U         A_ij = (g_i / g_j) q_i.k_j  for j <= i
 //     S = g_15 S + K' ((g_15 / g) U)
 // Chunks start at multiples of 16 of the sequence's index, and a row meets later ones only as products with zero. So
-// its result is the same wherever windows begin and end. The stored matrix covers whole chunks; the rows after those
-// are read again from a ring of inputs.
+// its result is the same wherever windows begin and end.
+//
+// The stored matrix covers only whole chunks. The inputs of the latest rows are kept in a ring in the sequence's state,
+// and each window computes the rows after the matrix again. Undoing a rejected draft therefore copies nothing.
 #pragma once
 
 #include "common/launch.cuh"
@@ -23,8 +25,8 @@ using HeadRow = __half[WIDTH + PIECE];
 using OutputRow = float[WIDTH + 4];
 using Triangle = float[CHUNK][CHUNK + 4];
 
-/// What a chunk's rows owe to each other, for one value head.
-struct alignas(16) Mixing {
+/// How a chunk's rows depend on each other, for one value head. None of it depends on S.
+struct alignas(16) Coupling {
     __half solve[CHUNK][CHUNK + PIECE];   // T
     __half attend[CHUNK][CHUNK + PIECE];  // A
     float decay_to[CHUNK];                // g_i
@@ -50,14 +52,16 @@ struct Run {
 
     DEVICE float4* matrix(int head) const { return reinterpret_cast<float4*>(state) + head * (WIDTH * WIDTH / 4); }
 
-    /// A row of the ring: `qkv`, `alpha`, `beta`.
+    /// The ring's row for the token at `index`: its `qkv`, `alpha` and `beta`.
     DEVICE __half* remembered(uint32_t index) const {
         const uint32_t ring_width = channels() + divide_up(2 * op.value_heads, PIECE) * PIECE;
         return reinterpret_cast<__half*>(matrix(op.value_heads)) + index % GDN_RING_ROWS * ring_width;
     }
 
+    /// The first of the run's rows that goes into the ring. Earlier ones would be overwritten.
     DEVICE int first_remembered() const { return max(start, end - int(GDN_RING_ROWS)); }
 
+    /// The window's row for the token at `index`.
     DEVICE size_t row(int index) const { return uint32_t(place + index - start); }
 
     DEVICE const __half* qkv(int index) const {
@@ -115,13 +119,13 @@ DEVICE void convolve(const uint2* packed, const Taps& taps, int part, Store stor
 
 DEVICE void store_halves(HeadRow& row, uint2 halves) { reinterpret_cast<uint2*>(row)[threadIdx.x % WARP] = halves; }
 
-/// Lanes `i` and `16 + i` hold those of a chunk's row `i`.
+/// The decay and update gates of one row. Lanes `i` and `16 + i` hold those of a chunk's row `i`.
 struct Gates {
     float log_decay;  // log g_i
     float beta;
 };
 
-/// The inputs of a lane's `Gates`. Those of a row that is never loaded stay zero, and reach only later rows.
+/// The inputs of a lane's `Gates`. They stay zero for rows past the run's end, which affect no earlier row.
 struct GateInputs {
     float rate, bias;
     __half alpha{}, beta{};
@@ -152,8 +156,8 @@ DEVICE Gates gates_of(const GateInputs& inputs) {
     return {running_sum<CHUNK>(inputs.rate * softplus), fast_sigmoid(__half2float(inputs.beta))};
 }
 
-/// This lane's address for loading 16 x 16 values from `column` on. Plain, the first two words are the second operand
-/// for rows 0 to 7 and the others that for rows 8 to 15.
+/// This lane's address for `load_matrices` of 16 x 16 values, from `column` on. Without a transpose, the first two
+/// words loaded are an MMA's second operand for rows 0 to 7, and the other two that for rows 8 to 15.
 template <int STRIDE>
 DEVICE const __half* square(const __half (*rows)[STRIDE], int column) {
     const int lane = threadIdx.x % WARP;
@@ -170,8 +174,10 @@ DEVICE void to_operand(uint32_t (&a)[4], const float (&c)[2][4]) {
 DEVICE int sum_row(int e) { return threadIdx.x % WARP / 4 + e / 2 * 8; }
 DEVICE int sum_column(int half, int e) { return half * 8 + threadIdx.x % 4 * 2 + e % 2; }
 
-/// A warp works out a chunk's mixing. `lower` is its own, for the transpose of L.
-DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Triangle& lower, Mixing& mixing) {
+/// A warp works out a chunk's `Coupling`. `lower` is the warp's own scratch, for the transpose of L.
+DEVICE void find_coupling(const HeadRow* queries, const HeadRow* keys, Gates gates, Triangle& lower,
+                          Coupling& coupling) {
+    // K K' and Q K'.
     float key_key[2][4] = {}, query_key[2][4] = {};
 #pragma unroll
     for (int column = 0; column < WIDTH; column += 16) {
@@ -187,6 +193,8 @@ DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Tri
             mma_f16(query_key[half], q, b[2 * half], b[2 * half + 1]);
         }
     }
+
+    // L and A.
 #pragma unroll
     for (int half = 0; half < 2; ++half)
 #pragma unroll
@@ -194,10 +202,10 @@ DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Tri
             const int i = sum_row(e), j = sum_column(half, e);
             const float decay = fast_exp(__shfl_sync(~0u, gates.log_decay, i) - __shfl_sync(~0u, gates.log_decay, j));
             lower[j][i] = __shfl_sync(~0u, gates.beta, i) * decay * key_key[half][e];
-            mixing.attend[i][j] = __float2half_rn(j <= i ? decay * query_key[half][e] : 0.f);
+            coupling.attend[i][j] = __float2half_rn(j <= i ? decay * query_key[half][e] : 0.f);
         }
     const float last = __shfl_sync(~0u, gates.log_decay, CHUNK - 1);
-    __syncwarp();
+    __syncwarp();  // All of L is written before other lanes read it.
 
     // Each lane finds one column of T by forward substitution.
     const int j = threadIdx.x % WARP;
@@ -210,15 +218,14 @@ DEVICE void relate(const HeadRow* queries, const HeadRow* keys, Gates gates, Tri
 #pragma unroll
             for (int i = m + 1; i < CHUNK; ++i) solved[i] = fmaf(-lower[m][i], solved[m], solved[i]);
 #pragma unroll
-        for (int i = 0; i < CHUNK; ++i) mixing.solve[i][j] = __float2half_rn(solved[i]);
-        mixing.decay_to[j] = fast_exp(gates.log_decay);
-        mixing.decay_from[j] = fast_exp(last - gates.log_decay);
+        for (int i = 0; i < CHUNK; ++i) coupling.solve[i][j] = __float2half_rn(solved[i]);
+        coupling.decay_to[j] = fast_exp(gates.log_decay);
+        coupling.decay_from[j] = fast_exp(last - gates.log_decay);
     }
-    __syncwarp();
+    __syncwarp();  // `coupling` is whole before other lanes read it, and `lower` is free for the next call.
 }
 
-/// Turns each of `TILES` sums into an operand and adds its product with B' to each of `c`. B is 16 rows of 16 values
-/// from `column` on.
+/// For each tile, `c += sums B'`, with `sums` rounded to f16. B is the 16 x 16 values of `rows` from `column` on.
 template <int TILES, int STRIDE>
 DEVICE void multiply(float (&c)[TILES][2][4], const float (&sums)[TILES][2][4], const __half (*rows)[STRIDE],
                      int column) {
@@ -232,8 +239,8 @@ DEVICE void multiply(float (&c)[TILES][2][4], const float (&sums)[TILES][2][4], 
     }
 }
 
-/// A warp's `16 * TILES` columns of a head's matrix, transposed and laid out as sums. They turn into an operand without
-/// leaving the registers, and are stored in that same order. The block's first warps hold them all.
+/// A warp's `16 * TILES` columns of S, transposed and laid out as an MMA's sums. They turn into an operand without
+/// leaving the registers, and are stored in that same order. The block's first `THREADS` threads hold all of S.
 template <int TILES>
 struct Columns {
     static constexpr int GROUPS = WIDTH / 16, THREADS = WIDTH / (16 * TILES) * WARP;
@@ -257,7 +264,7 @@ struct Columns {
         for (int i = 0; i < TILES * GROUPS * 2; ++i) visit(sums[i / 2 % GROUPS][i / 2 / GROUPS][i % 2], own + i * WARP);
     }
 
-    /// Loads the matrix before the chunk at index `first`.
+    /// Loads the matrix before the chunk at index `first`. A sequence starts from zeros.
     DEVICE void load(float4* matrix, int first) {
         each_stored(matrix, [&](float(&to)[4], const float4* from) {
             const float4 loaded = first ? __ldcg(from) : float4{};
@@ -269,8 +276,9 @@ struct Columns {
         each_stored(matrix, [](const float(&from)[4], float4* to) { *to = {from[0], from[1], from[2], from[3]}; });
     }
 
-    /// Writes these columns of a chunk's O, and if the chunk `is_whole` moves on past it.
-    DEVICE void step(const HeadRow* queries, const HeadRow* keys, const HeadRow* values, const Mixing& mixing,
+    /// Writes these columns of a chunk's O, and if the chunk `is_whole` moves S on past it. `recalled` is K S and then
+    /// V - g K S, and `change` is U.
+    DEVICE void step(const HeadRow* queries, const HeadRow* keys, const HeadRow* values, const Coupling& coupling,
                      bool is_whole, OutputRow* outputs) {
         const int own = threadIdx.x / WARP * 16 * TILES;
         Sums recalled = {}, output = {}, change = {};
@@ -285,21 +293,22 @@ struct Columns {
         }
         each([&](int tile, int half, int e) {
             const float2 pair = unpack_halves(halves[tile][2 * half + e / 2]);
-            const float decay = mixing.decay_to[sum_column(half, e)];
+            const float decay = coupling.decay_to[sum_column(half, e)];
             recalled[tile][half][e] = fmaf(-decay, recalled[tile][half][e], e % 2 ? pair.y : pair.x);
             output[tile][half][e] *= decay;
         });
-        multiply(change, recalled, mixing.solve, 0);
-        multiply(output, change, mixing.attend, 0);
-        if (is_whole) advance(keys, mixing, change);
+        multiply(change, recalled, coupling.solve, 0);
+        multiply(output, change, coupling.attend, 0);
+        if (is_whole) advance(keys, coupling, change);
         each([&](int tile, int half, int e) {
             outputs[sum_column(half, e)][own + 16 * tile + sum_row(e)] = output[tile][half][e];
         });
     }
 
-    DEVICE void advance(const HeadRow* keys, const Mixing& mixing, Sums& change) {
-        each([&](int tile, int half, int e) { change[tile][half][e] *= mixing.decay_from[sum_column(half, e)]; });
-        const float decay = mixing.decay_to[CHUNK - 1];
+    /// The update of S, given U.
+    DEVICE void advance(const HeadRow* keys, const Coupling& coupling, Sums& change) {
+        each([&](int tile, int half, int e) { change[tile][half][e] *= coupling.decay_from[sum_column(half, e)]; });
+        const float decay = coupling.decay_to[CHUNK - 1];
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) {
             uint32_t a[4], b[4];
@@ -315,11 +324,11 @@ struct Columns {
     }
 };
 
-/// The gated norm. Half a warp takes a row, and each thread a piece of it.
-struct Finisher {
+/// The RMS norm and output gate of a head. Half a warp takes a row, and each thread a piece of it.
+struct GatedNorm {
     float4 norm[2];
 
-    DEVICE explicit Finisher(const Gdn& op) {
+    DEVICE explicit GatedNorm(const Gdn& op) {
         const float4* weights = reinterpret_cast<const float4*>(op.norm) + threadIdx.x % PIECES * 2;
         norm[0] = __ldg(weights), norm[1] = __ldg(weights + 1);
     }
@@ -329,7 +338,7 @@ struct Finisher {
         return run.row(index) * (run.op.value_heads * PIECES) + (head * PIECES + threadIdx.x % PIECES);
     }
 
-    DEVICE uint4 finish(const Gdn& op, const OutputRow& row, uint4 gates) const {
+    DEVICE uint4 apply(const Gdn& op, const OutputRow& row, uint4 gates) const {
         const float4* values = reinterpret_cast<const float4*>(row) + threadIdx.x % PIECES * 2;
         const auto gated = [&](int half, uint32_t low, uint32_t high) {
             const float2 a = unpack_halves(low), b = unpack_halves(high);
@@ -337,7 +346,8 @@ struct Finisher {
             return values[half] * norm[half] * (op.silu_gate ? open * float4{a.x, a.y, b.x, b.y} : open);
         };
         const float squares = add_dot(0.f, values[0], values[0]) + add_dot(0.f, values[1], values[1]);
-        // Queries were left sqrt(WIDTH) times too long, which suits f16 and changes only the weight of epsilon.
+        // Queries are not divided by sqrt(WIDTH), which suits f16's range. The norm cancels that factor, once epsilon
+        // is scaled to match.
         const float scale = rsqrtf(fmaf(warp_sum<PIECES>(squares), 1.f / WIDTH, op.epsilon * WIDTH));
         const float4 low = gated(0, gates.x, gates.y) * scale, high = gated(1, gates.z, gates.w) * scale;
         return {pack_halves(low.x, low.y), pack_halves(low.z, low.w), pack_halves(high.x, high.y),
@@ -357,7 +367,8 @@ DEVICE void each_piece(const Run& run, int head, int from, int to, Visit visit) 
     for (int index = from + threadIdx.x / ROW_PIECES; index < to; index += ROWS) visit(index, part, piece, channel);
 }
 
-/// Stores a head's share of the run's last `qkv` rows in the ring. `source` takes the arguments of `each_piece`.
+/// Stores a head's share of the run's last `qkv` rows in the ring. `source` gives each piece, and is called as
+/// `each_piece` calls `visit`.
 template <int THREADS, typename Source>
 DEVICE void remember(const Run& run, int head, Source source) {
     each_piece<THREADS>(run, head, run.first_remembered(), run.end, [&](int index, int part, int piece, int channel) {

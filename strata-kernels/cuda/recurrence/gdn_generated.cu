@@ -6,36 +6,39 @@ namespace {
 
 constexpr int THREADS = Columns<1>::THREADS;
 
-/// The stored matrix ends at the last chunk boundary that the previous window was sure of. Up to 15 rows, 7 kept
-/// drafts and a run of 8 follow it.
+/// The stored matrix ends at the last chunk boundary that no rejected draft could undo. The *open* rows follow it: up
+/// to 15 older rows, the 7 drafts kept from the previous run, and this run of 8.
 constexpr int OPEN_CHUNKS = 2;
 constexpr int OPEN_ROWS = CHUNK - 1 + 2 * ROW_TILE - 1, INPUT_ROWS = OPEN_ROWS + TAPS - 1;
 static_assert(OPEN_ROWS <= OPEN_CHUNKS * CHUNK, "a run must end within the chunks held in shared memory");
 static_assert(INPUT_ROWS <= GDN_RING_ROWS, "a run must not overwrite ring rows that other blocks read");
 
 struct Memory {
+    // The inputs are used up before the first output is written.
     union {
         uint4 inputs[3][INPUT_ROWS][PIECES];
         OutputRow outputs[OPEN_CHUNKS * CHUNK];
     };
+    /// Queries, keys and values, after the convolution.
     HeadRow parts[3][OPEN_CHUNKS * CHUNK];
     Triangle lower[OPEN_CHUNKS];
-    Mixing mixings[OPEN_CHUNKS];
+    Coupling couplings[OPEN_CHUNKS];
 };
 static_assert(sizeof(Memory) <= TURING_SHARED_BYTES, "a block must fit every supported GPU");
 
-/// One block for each value head of each run. What earlier windows decide is done before the wait.
+/// One block for each value head of each run. Work on the rows of earlier windows is done before `wait_for_inputs`.
 ///
 /// A lone warp starts an instruction about every third cycle, so the time goes by the longest chain of instructions.
-/// Blocks that stay and take several runs in turn lose: finding their runs lengthens that chain.
+/// Persistent blocks that take several runs in turn are slower, since finding their runs lengthens that chain.
 __global__ __launch_bounds__(THREADS, 2) void generate(const __grid_constant__ Gdn op) {
-    // Two warps convolve each of query, key and value. The last two take a chunk's mixing each.
+    // Two warps convolve each of query, key and value. The last two take a chunk's coupling each.
     constexpr int CONVOLVERS = 6, GROUP = 2;
     Memory& shared = *reinterpret_cast<Memory*>(dynamic_shared());
     const int head = blockIdx.x, warp = threadIdx.x / WARP, own_part = warp / 2, own_chunk = warp - CONVOLVERS;
     const Row row = op.window.rows[blockIdx.y];
     if (!row.state | row.run_offset) {
-        // A waiting block would hold up the others, and one is enough to keep the launches in order.
+        // Only a run's first row has work. A block that waited would keep a working one off the GPU, and one waiting
+        // block is enough to keep the launches in order.
         if (blockIdx.x + blockIdx.y == 0) wait_for_inputs();
         return;
     }
@@ -44,12 +47,14 @@ __global__ __launch_bounds__(THREADS, 2) void generate(const __grid_constant__ G
               chunks = divide_up(uint32_t(run.end - first), CHUNK);
     const int oldest = first - (TAPS - 1), own_row = threadIdx.x / PIECES;
 
+    // Fetch the old rows from the ring.
     each_piece<THREADS>(run, head, oldest, run.start, [&](int index, int part, int piece, int channel) {
         if (part > 0 || index >= run.start - (TAPS - 1))
             copy_async(&shared.inputs[part][index - oldest][piece], run.remembered(index) + channel, index >= 0);
     });
     commit_copies();
-    // Rows beyond the run need only be finite. Old queries reach only their own rows' results, which are not used.
+    // Rows beyond the run need only be finite. Old rows' queries are left unset, since they reach only those rows'
+    // results, which are not used.
     if (const int spare = run.end - first + own_row; spare < chunks * CHUNK)
         for (auto& part : shared.parts) reinterpret_cast<uint4*>(part[spare])[threadIdx.x % PIECES] = uint4{};
     const auto fetch_run = [&] {
@@ -59,14 +64,16 @@ __global__ __launch_bounds__(THREADS, 2) void generate(const __grid_constant__ G
         });
         commit_copies();
     };
+    // Every thread's copies have landed before any warp reads `inputs`.
     const auto receive = [] { wait_for_copies<0>(), sync_roles(); };
 
-    // Both roles pass three barriers here, and each loads its part of the matrix while the other is busy.
+    // Convolve, and find the couplings. Both roles pass three barriers: for the old rows' inputs, the run's inputs and
+    // the convolved rows. Each loads its columns of the matrix while the other is busy.
     Columns<1> columns;
     if (own_chunk < 0) {
         const Taps taps(op, run.channel(head, own_part));
         if (warp == 0) prefetch(run.matrix(head), CONVOLVERS * 16 * WIDTH * sizeof(float), threadIdx.x, WARP);
-        // Old rows and then new ones, through the same instructions, which are then in the cache.
+        // The old rows and then the run's, in one loop, so that the second pass finds its code in the cache.
 #pragma unroll 1
         for (int from = own_part ? first : run.start, to = run.start;; from = to, to = run.end) {
             receive();
@@ -85,7 +92,7 @@ __global__ __launch_bounds__(THREADS, 2) void generate(const __grid_constant__ G
             if (to == run.end) break;
             fetch_run();
         }
-        sync_roles();
+        sync_roles();  // Hands the convolved queries and keys to the other role.
         columns.load(run.matrix(head), first);
         remember<CONVOLVERS * WARP>(
             run, head, [&](int index, int part, int piece, int) { return shared.inputs[part][index - oldest][piece]; });
@@ -100,27 +107,30 @@ __global__ __launch_bounds__(THREADS, 2) void generate(const __grid_constant__ G
         receive();
         const Gates gates = gates_of(inputs);
         inputs.remember(run, first + at, head);
-        sync_roles();
+        sync_roles();  // The convolved queries and keys are written before `find_coupling` reads them.
         if (own_chunk < chunks)
-            relate(shared.parts[0] + at, shared.parts[1] + at, gates, shared.lower[own_chunk],
-                   shared.mixings[own_chunk]);
+            find_coupling(shared.parts[0] + at, shared.parts[1] + at, gates, shared.lower[own_chunk],
+                          shared.couplings[own_chunk]);
     }
-    const Finisher finisher(op);
+    const GatedNorm gated_norm(op);
     const int finished = min(run.start + own_row, run.end - 1);
-    const size_t piece = Finisher::piece(run, finished, head);
+    const size_t piece = GatedNorm::piece(run, finished, head);
     const uint4 output_gates = __ldcg(reinterpret_cast<const uint4*>(op.gate) + piece);
-    __syncthreads();
+    __syncthreads();  // The couplings are written, and `remember` has read the inputs that the outputs overwrite.
 
+    // Run the recurrence. The matrix is stored only after a chunk that holds none of this run's drafts.
 #pragma unroll 1
     for (int chunk = 0, at = 0; chunk < chunks; ++chunk, at += CHUNK) {
         const bool is_certain = first + at + CHUNK <= run.start + 1;
-        columns.step(shared.parts[0] + at, shared.parts[1] + at, shared.parts[2] + at, shared.mixings[chunk],
+        columns.step(shared.parts[0] + at, shared.parts[1] + at, shared.parts[2] + at, shared.couplings[chunk],
                      is_certain || chunk + 1 < chunks, shared.outputs + at);
         if (is_certain) columns.store(run.matrix(head));
     }
-    __syncthreads();
+    __syncthreads();  // Each warp wrote some columns of every row, and now reads whole rows.
+
+    // Normalise, gate and store the run's rows.
     if (2 * warp >= run.end - run.start) return;
-    const uint4 result = finisher.finish(op, shared.outputs[finished - first], output_gates);
+    const uint4 result = gated_norm.apply(op, shared.outputs[finished - first], output_gates);
     if (run.start + own_row < run.end) reinterpret_cast<uint4*>(op.output)[piece] = result;
 }
 

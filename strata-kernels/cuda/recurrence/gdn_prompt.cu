@@ -1,4 +1,4 @@
-// The gated delta net for prompts: all chunks are prepared in parallel, and then each head scans through them.
+// The gated delta net for prefill: all chunks are prepared in parallel, and then each head scans through them.
 #include <algorithm>
 
 #include "recurrence/gdn.cuh"
@@ -12,7 +12,7 @@ struct alignas(16) Keys {
 };
 struct alignas(16) Values {
     HeadRow rows[CHUNK];
-    Mixing mixing;
+    Coupling coupling;
 };
 
 /// Some chunks of a prompt, with the scratch that `prepare` fills for them by chunk and head.
@@ -27,11 +27,12 @@ struct Span {
 /// Enough for a query, a key and the three values that share them in the largest model.
 constexpr int PREPARE_WARPS = 5, PREPARE_THREADS = PREPARE_WARPS * WARP;
 
-/// All of a prompt's work that does not depend on the matrix. One block for each key head of each chunk.
+/// All of a prompt's work that does not depend on the matrix. One block for each key head of each chunk. `opens` is set
+/// for a window's first span.
 __global__ __launch_bounds__(PREPARE_THREADS, 4) void prepare(const __grid_constant__ Gdn op, Span span, bool opens) {
     constexpr int GROUP = 4;
     __shared__ Keys keys;
-    __shared__ Mixing mixings[PREPARE_WARPS];
+    __shared__ Coupling couplings[PREPARE_WARPS];
     alignas(16) __shared__ Triangle lower[PREPARE_WARPS];
     // A scan leaves most of a large GPU idle, so a later span is prepared during the scan before it, into the other
     // half of the scratch. Only the last block waits for that scan, to keep the launches in order.
@@ -44,11 +45,12 @@ __global__ __launch_bounds__(PREPARE_THREADS, 4) void prepare(const __grid_const
         prefetch_sector(op.alpha + gate), prefetch_sector(op.beta + gate);
     }
 
+    // Convolve: a warp takes the query, the key, or one of the value heads that share them.
     for (int task = warp; task < 2 + sharers; task += PREPARE_WARPS) {
         const int part = min(task, 2), head = key_head + (task - part) * op.key_heads;
         const int channel = run.channel(head, part), index = first - (TAPS - 1) + lane;
-        // A lane works out the address of one row, which costs less than each working out all. Rows outside the
-        // sequence are clamped, since loads under a condition would wait for each other.
+        // Lane `i` works out row `i`'s address for all, which costs less than each lane working out every one. Rows
+        // outside the sequence are clamped, since loads under a condition would wait for each other.
         const uint64_t address = reinterpret_cast<uint64_t>(run.qkv(min(max(index, 0), run.end - 1)) + channel);
         uint2 packed[CHUNK + TAPS - 1];
 #pragma unroll
@@ -65,30 +67,32 @@ __global__ __launch_bounds__(PREPARE_THREADS, 4) void prepare(const __grid_const
                 if (part < 2) store_halves(keys.parts[part][at + i], halves);
             });
     }
-    __syncthreads();
+    __syncthreads();  // Two warps wrote the queries and keys, and all read them.
+
+    // Find each value head's coupling.
     for (int head = key_head + warp * op.key_heads; head < op.value_heads; head += PREPARE_WARPS * op.key_heads) {
         GateInputs inputs(op, head);
         inputs.load(run, first, head, 0, run.end);
-        relate(keys.parts[0], keys.parts[1], gates_of(inputs), lower[warp], mixings[warp]);
-        // In whole pieces, which the cache need not merge with what was there before.
-        uint4* to = reinterpret_cast<uint4*>(&span.values[chunk * op.value_heads + head].mixing);
-        for (int at = lane; at < sizeof(Mixing) / sizeof(uint4); at += WARP)
-            to[at] = reinterpret_cast<const uint4*>(&mixings[warp])[at];
-        __syncwarp();
+        find_coupling(keys.parts[0], keys.parts[1], gates_of(inputs), lower[warp], couplings[warp]);
+        // It goes to scratch in 16-byte pieces, which L2 need not merge with what was there before.
+        uint4* to = reinterpret_cast<uint4*>(&span.values[chunk * op.value_heads + head].coupling);
+        for (int at = lane; at < sizeof(Coupling) / sizeof(uint4); at += WARP)
+            to[at] = reinterpret_cast<const uint4*>(&couplings[warp])[at];
+        __syncwarp();  // Every lane has copied its pieces before the next head overwrites them.
     }
     if (!opens && blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_inputs();
 }
 
-/// The first warps carry the matrix.
+/// The first warps of a scan *carry* the matrix from chunk to chunk.
 using Carried = Columns<1>;
-/// The others fetch chunks ahead of them, and finish the rows of the chunk behind.
+/// The others are *helpers*. They fetch the chunks ahead, and normalise and store the rows of the chunk behind.
 constexpr int HELPERS = CHUNK * PIECES, SCAN_THREADS = Carried::THREADS + HELPERS;
 
-/// What is fetched for one turn of the scan.
+/// One step of the scan's ring buffer.
 struct Stage {
     Keys keys;
     Values values;
-    /// Those of the chunk before, a piece for each helper.
+    /// The output gates of the chunk before, a piece for each helper.
     uint4 gates[HELPERS];
 };
 
@@ -99,8 +103,9 @@ struct ScanMemory {
 };
 static_assert(sizeof(ScanMemory<2>) <= TURING_SHARED_BYTES && sizeof(ScanMemory<4>) <= AMPERE_SHARED_BYTES);
 
+/// Starts a helper's share of copying `from` to shared memory.
 template <typename T>
-DEVICE void stage(T& to, const T& from, uint32_t helper) {
+DEVICE void copy_share(T& to, const T& from, uint32_t helper) {
 #pragma unroll
     for (uint32_t at = 0; at < sizeof(T) / sizeof(uint4); at += HELPERS)
         if (at + HELPERS <= sizeof(T) / sizeof(uint4) || at + helper < sizeof(T) / sizeof(uint4))
@@ -115,26 +120,27 @@ DEVICE void help(const Run& run, const Span& span, ScanMemory<STAGES>& shared) {
     const uint32_t head = blockIdx.x, helper = threadIdx.x - Carried::THREADS, own_row = helper / PIECES;
     const Keys* keys = span.keys + head % op.key_heads;
     const Values* values = span.values + head;
-    const Finisher finisher(op);
+    const GatedNorm gated_norm(op);
     const auto index_in = [&](int chunk) { return span.first + chunk * CHUNK + int(own_row); };
     const auto is_wanted = [&](int index) { return uint32_t(index - run.start) < op.window.count; };
     wait_for_inputs();
 #pragma unroll 1
     for (int chunk = 1 - STAGES; chunk <= span.chunks; ++chunk) {
+        // Hands this chunk's stage over. In return the previous chunk's outputs are written, and its stage is free.
         if (chunk >= 0) wait_for_copies<STAGES - 2>(), sync_roles();
         const int ahead = chunk + STAGES - 1;
         Stage& next = shared.stages[ahead & (STAGES - 1)];
-        if (ahead < span.chunks) stage(next.keys, *keys, helper), stage(next.values, *values, helper);
+        if (ahead < span.chunks) copy_share(next.keys, *keys, helper), copy_share(next.values, *values, helper);
         if (const int index = index_in(ahead - 1); ahead <= span.chunks && is_wanted(index))
             copy_async(&next.gates[helper],
-                       reinterpret_cast<const uint4*>(op.gate) + Finisher::piece(run, index, head));
+                       reinterpret_cast<const uint4*>(op.gate) + GatedNorm::piece(run, index, head));
         commit_copies();
         keys += op.key_heads, values += op.value_heads;
         if (chunk <= 0) continue;
         const uint4 gates = shared.stages[chunk & (STAGES - 1)].gates[helper];
-        const uint4 result = finisher.finish(op, shared.outputs[(chunk - 1) & 1][own_row], gates);
+        const uint4 result = gated_norm.apply(op, shared.outputs[(chunk - 1) & 1][own_row], gates);
         if (const int index = index_in(chunk - 1); is_wanted(index))
-            reinterpret_cast<uint4*>(op.output)[Finisher::piece(run, index, head)] = result;
+            reinterpret_cast<uint4*>(op.output)[GatedNorm::piece(run, index, head)] = result;
     }
 }
 
@@ -150,20 +156,21 @@ __global__ __launch_bounds__(SCAN_THREADS, 1) void scan(const __grid_constant__ 
     const int whole_chunks = min((run.end - span.first) / CHUNK, span.chunks);
     columns.load(matrix, span.first);
     const auto step = [&](int chunk, bool is_whole) {
-        sync_roles();
+        sync_roles();  // This chunk's stage has landed, and the helpers have read the outputs that it overwrites.
         const Stage& stage = shared.stages[chunk & (STAGES - 1)];
-        columns.step(stage.keys.parts[0], stage.keys.parts[1], stage.values.rows, stage.values.mixing, is_whole,
+        columns.step(stage.keys.parts[0], stage.keys.parts[1], stage.values.rows, stage.values.coupling, is_whole,
                      shared.outputs[chunk & 1]);
     };
     for (int chunk = 0; chunk < whole_chunks; ++chunk) step(chunk, true);
     if (whole_chunks < span.chunks) step(whole_chunks, false);
-    sync_roles();
+    sync_roles();  // Hands the last chunk's outputs to the helpers.
     if (whole_chunks) columns.store(matrix);
 }
 
 constexpr int REMEMBER_THREADS = 1024;
 
-/// Runs beside the last scan, as `prepare` does beside the others. The ring's readers have all ended by then.
+/// Stores the prompt's last inputs in the ring. It runs beside the last scan, as `prepare` does beside the others. Only
+/// `prepare` reads the ring, and every launch of it has ended by then.
 __global__ __launch_bounds__(REMEMBER_THREADS) void remember_last(const __grid_constant__ Gdn op) {
     const Run run(op, 0, op.window.rows[0], op.window.count);
     const int head = blockIdx.x, first = run.first_remembered() + threadIdx.x / WARP * CHUNK;
@@ -176,7 +183,8 @@ __global__ __launch_bounds__(REMEMBER_THREADS) void remember_last(const __grid_c
     if (blockIdx.x == 0) wait_for_inputs();
 }
 
-/// Longer spans need more scratch and leave the first `prepare` longer alone; shorter ones start more scans.
+/// Longer spans need more scratch, and lengthen the first `prepare`, which no scan overlaps. Shorter ones need more
+/// launches.
 constexpr int SPAN_CHUNKS = 64;
 
 }  // namespace

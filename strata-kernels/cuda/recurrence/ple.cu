@@ -1,7 +1,8 @@
 // Gates the n-gram embedding for each stream, convolves it over time, and adds both to the streams.
 //
-// A stream's gated and normalised embedding is the row's value times one scale and the norm's weights. So the ring
-// keeps four scales and a value a row, and the convolution's input is never written.
+// A stream's gated and normalised embedding is the row's value times one scale and the norm's weights. So the ring of
+// earlier rows in the sequence's state keeps only four scales and one value a row, and the convolution's input, which
+// is four times as wide, is never written.
 #include "common/block.cuh"
 #include "common/launch.cuh"
 
@@ -15,7 +16,7 @@ struct alignas(16) Factors {
     float scales[STREAMS];
 };
 
-/// A run's rows must not overwrite any that its first row's taps read.
+/// Long enough that a run's rows overwrite none that its first row's taps read.
 __host__ __device__ uint32_t ring_rows(const Ple& op) { return (CONV_TAPS - 1) * op.dilation + ROW_TILE; }
 
 /// A row of the ring: its scales, then its value.
@@ -25,7 +26,7 @@ DEVICE float* remembered(const Ple& op, const Row& row, uint32_t index) {
 
 DEVICE float4 load(const float* from) { return *reinterpret_cast<const float4*>(from); }
 
-/// One block for each stream of each row.
+/// Finds the `Factors`, from how well the key matches the stream. One block for each stream of each row.
 __global__ __launch_bounds__(WEIGH_THREADS) void weigh(Ple op, Factors* factors) {
     const size_t row = blockIdx.x / STREAMS, stream = blockIdx.x % STREAMS, wide = size_t(blockIdx.x) * op.width;
     const float *key_norm = op.key_norm + stream * op.width, *query_norm = op.query_norm + stream * op.width;
@@ -81,6 +82,8 @@ __global__ __launch_bounds__(THREADS) void add(Ple op, const Factors* factors, u
         if (!row.state) continue;
         float4* target = reinterpret_cast<float4*>(op.streams + place * STREAMS * op.width + channel);
         const float4 before = *target, own = load_activations(op.value + place * op.width + at);
+
+        // Gather the taps, from this window or from the ring.
         float4 taps[CONV_TAPS] = {};
 #pragma unroll
         for (int tap = 0; tap < CONV_TAPS; ++tap) {
@@ -93,6 +96,8 @@ __global__ __launch_bounds__(THREADS) void add(Ple op, const Factors* factors, u
                 taps[tap] = load(slot + STREAMS + at) * slot[stream];
             }
         }
+
+        // Convolve, and add that and the gated value to the stream.
         const float4 sums = float4{add_dot(0.f, weights[0], {taps[0].x, taps[1].x, taps[2].x, taps[3].x}),
                                    add_dot(0.f, weights[1], {taps[0].y, taps[1].y, taps[2].y, taps[3].y}),
                                    add_dot(0.f, weights[2], {taps[0].z, taps[1].z, taps[2].z, taps[3].z}),
@@ -105,7 +110,7 @@ __global__ __launch_bounds__(THREADS) void add(Ple op, const Factors* factors, u
     }
 }
 
-/// A prompt's last rows may overwrite what its first ones read, so they wait for a launch of their own.
+/// A prompt's last rows may overwrite ring rows that its first ones read, so a launch of their own stores them.
 __global__ __launch_bounds__(THREADS) void remember_last(Ple op, const Factors* factors) {
     wait_for_inputs();
     for (uint32_t at = 4 * threadIdx.x; at < op.width; at += 4 * THREADS)

@@ -1,5 +1,6 @@
-// `Mix` for prompt rows: the norm, `down` with `inject` in separate sums, their activations, and `up`, whose epilogue
-// gates and averages the streams so that the gates never reach memory.
+// `Mix` for prefill, in four launches: the norm of the streams, unless the previous block took it; the products with
+// `down` and `inject`; their activation functions; and the product with `up`. That gives a gate for each value of each
+// stream, and its epilogue gates and averages the streams, so that those gates never reach global memory.
 #include "matmul/dense_prompt.cuh"
 #include "matmul/dispatch.cuh"
 #include "residual/pass.cuh"
@@ -7,10 +8,10 @@
 namespace {
 
 constexpr int THREADS = 256;
-/// `down` has few outputs and long rows, so only cutting its sums fills the GPU.
+/// `down` has few outputs and many inputs, so it fills the GPU only if its inputs are split into separate sums.
 constexpr uint32_t DOWN_SPLITS = 4;
 
-/// The mean over the streams of a product that was made in `splits` sums, `step` apart.
+/// Adds up a product that was made in `splits` sums, `step` apart, and divides it by the number of streams.
 DEVICE float4 mean_product(const float* sums, uint32_t splits, size_t step) {
     float4 total{};
 #pragma unroll 4
@@ -21,7 +22,7 @@ DEVICE float4 mean_product(const float* sums, uint32_t splits, size_t step) {
     return {total.x / STREAMS, total.y / STREAMS, total.z / STREAMS, total.w / STREAMS};
 }
 
-/// A thread takes four of `down`'s outputs, or a row's four write gates.
+/// A thread takes four of `down`'s outputs, or four of `inject`'s, which become a row's `Residual::gates`.
 __global__ void __launch_bounds__(THREADS)
     activate(Mix op, const float* down, const float* inject, uint32_t splits, Activation* bottleneck_values) {
     const size_t at = 4 * (size_t(blockIdx.x) * THREADS + threadIdx.x);
@@ -38,9 +39,9 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-/// The gates pass through shared memory, 64 rows at a time, to threads that each take eight values of a row. Groups
-/// that did this on their own would need no common barrier, but read the streams in pieces of 32 bytes, a quarter
-/// slower.
+/// The epilogue of `up` (see `multiply_dense`). The gates pass through shared memory, 64 rows at a time, to threads
+/// that each take eight values of a row. If each group of warps did this alone it would need no common barrier, but
+/// would read the streams in pieces of 32 bytes, which is a quarter slower.
 struct GatedAverage {
     static constexpr uint32_t PASS_ROWS = DENSE_THREADS / 4;
     /// Pieces of 16 bytes in a row of gates: two a strip.
@@ -59,7 +60,7 @@ struct GatedAverage {
         return reinterpret_cast<uint4*>(dynamic_shared()) + row * PIECES + (piece ^ row % 8 ^ piece / 8 * 2);
     }
 
-    /// The sigmoid, by one special function where `fast_sigmoid` takes two. They are what limits this epilogue.
+    /// The sigmoid, by one special-function instruction where `fast_sigmoid` takes two. Those limit this epilogue.
     DEVICE static float gate(float x) { return fmaf(__tanhf(0.5f * x), 0.5f, 0.5f); }
 
     /// The first of the thread's eight values.
@@ -103,15 +104,14 @@ struct GatedAverage {
         load(values, dense, task, false);
 #pragma unroll
         for (uint32_t pass = 0; pass < ROWS / PASS_ROWS; ++pass) {
-            // The previous pass must have read its gates.
-            target::sync_multipliers();
+            target::sync_multipliers();  // The previous pass has read the gates that this one overwrites.
 #pragma unroll
             for (uint32_t i = 0; i < PASS_ROWS / 4; ++i) {
                 const float(&sum)[4] = sums[pass * PASS_ROWS / 8 + i / 2];
                 reinterpret_cast<uint32_t*>(gates_at(i / 2 * 8 + 2 * t + i % 2, 2 * warp + g / 4))[g % 4] =
                     pack_halves(gate(sum[i % 2]), gate(sum[i % 2 + 2]));
             }
-            target::sync_multipliers();
+            target::sync_multipliers();  // Each warp wrote one strip's gates, and now reads those of all.
             alignas(16) uint32_t averages[4];
 #pragma unroll
             for (uint32_t pair = 0; pair < 4; ++pair) {

@@ -1,12 +1,13 @@
-// One pass over a prompt's residual, which is the largest thing that a layer touches: adds a block's output, takes the
-// next block's norm, or both.
+// One pass over the residual in prefill, which adds a block's output to the streams, takes the norm that the next mix
+// needs, or both. The residual is the largest thing that a layer touches, so doing both at once spares reading it
+// again.
 #pragma once
 
 #include <type_traits>
 
 #include "common/launch.cuh"
 
-/// A thread takes this many runs of four values from each stream, a block's width apart.
+/// A *quad* is four neighbouring values. In one *sweep* along a row, a thread takes this many from each stream.
 constexpr uint32_t ROW_QUADS = 2;
 constexpr uint32_t MOST_ROW_THREADS = 512;
 
@@ -17,7 +18,8 @@ DEVICE float4 add_scaled(float4 sum, float factor, float4 v) {
 /// The addend of a pass that only takes the norm.
 struct NoAddend {};
 
-/// A block a row. All its threads call `addend(row, columns, y)` for the four values from each of the columns on.
+/// One block a row. All its threads call `addend(row, columns, y)`, which sets each `y[i]` to the quad to add at
+/// `columns[i]`.
 template <typename Addend>
 __global__ void __launch_bounds__(MOST_ROW_THREADS, 2)
     pass_over_rows(const __grid_constant__ Residual residual, uint32_t width, const __grid_constant__ Addend addend) {
@@ -39,6 +41,8 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS, 2)
             [&](float4& value, uint32_t, uint32_t, uint32_t at) { value = *reinterpret_cast<float4*>(streams + at); });
     };
     wait_for_inputs();
+
+    // Update the streams, and sum their squares.
     float squares[STREAMS] = {};
     for (;; first += sweep) {
         if constexpr (std::is_same_v<Addend, NoAddend>) {
@@ -64,18 +68,20 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS, 2)
         if (first + sweep >= width) break;
     }
 
+    // Find each stream's scale.
     const StreamNorm& norm = residual.next_norm;
     if (!norm.output) return;
     const uint32_t lane = threadIdx.x % WARP;
 #pragma unroll
     for (uint32_t c = 0; c < STREAMS; ++c)
         if (const float sum = warp_sum(squares[c]); lane == 0) warp_squares[threadIdx.x / WARP][c] = sum;
-    __syncthreads();
+    __syncthreads();  // Every warp's sums are written before any are read.
     float total = 0.f, scales[STREAMS];
     for (uint32_t warp = 0; warp < blockDim.x / WARP; ++warp) total += warp_squares[warp][lane % STREAMS];
 #pragma unroll
     for (uint32_t c = 0; c < STREAMS; ++c) scales[c] = __shfl_sync(~0u, rsqrtf(total / float(width) + norm.epsilon), c);
-    // The last sweep is still in registers, and for most models it is the only one.
+
+    // Store the norm, going backwards: the last sweep is still in registers, and for most models it is the only one.
     for (;; first -= sweep, load()) {
         each_quad([&](const float4& v, uint32_t, uint32_t c, uint32_t at) {
             const float4 w = *reinterpret_cast<const float4*>(norm.weight + at);

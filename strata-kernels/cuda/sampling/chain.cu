@@ -1,4 +1,5 @@
-// The steps between a draft chain's passes, which keep the host out of it.
+// The steps between the draft layer's passes in speculative decoding. They run on the GPU, so that a whole chain of
+// drafts needs no round trip to the host.
 #include "common/launch.cuh"
 
 namespace {
@@ -6,7 +7,7 @@ namespace {
 constexpr int PICK_THREADS = 512;
 static_assert(MAX_GENERATED_ROWS <= PICK_THREADS, "a thread reads one row");
 
-/// A row of blocks for each entry of the chain, which share the copying of its streams.
+/// `blockIdx.x` is the run. Its blocks each find its last kept row, and share the copying of that row's streams.
 __global__ __launch_bounds__(PICK_THREADS) void pick(Pick op) {
     // Whether each row starts a run, or is the token that the row before it sampled.
     __shared__ bool starts[MAX_GENERATED_ROWS], agrees[MAX_GENERATED_ROWS];
@@ -17,7 +18,9 @@ __global__ __launch_bounds__(PICK_THREADS) void pick(Pick op) {
         starts[own] = row.state && (own == 0 || row.run_offset == 0);
         agrees[own] = row.state && !starts[own] && row.token == op.samples[own - 1];
     }
-    __syncthreads();
+    __syncthreads();  // Each row's flags are written before every thread walks them all.
+
+    // Find the run's first row, and go on while its drafts were right.
     uint32_t kept = 0;
     for (uint32_t runs = 0; kept < count && (runs += starts[kept]) <= blockIdx.x;) ++kept;
     const bool is_padding = kept == count;
@@ -42,16 +45,16 @@ __global__ __launch_bounds__(PICK_THREADS) void pick(Pick op) {
 
 __global__ void advance(Advance op) {
     wait_for_inputs();
-    const uint32_t link = blockIdx.x * WARP + threadIdx.x;
-    if (link >= op.count) return;
-    Row row = op.rows[link];
-    const uint32_t token = op.samples[link], position = op.sampling[link].position;
+    const uint32_t run = blockIdx.x * WARP + threadIdx.x;
+    if (run >= op.count) return;
+    Row row = op.rows[run];
+    const uint32_t token = op.samples[run], position = op.sampling[run].position;
     if (!row.state) return;
-    op.drafts[link * ROW_TILE + position % ROW_TILE] = token;
+    op.drafts[run * ROW_TILE + position % ROW_TILE] = token;
     row.token = token, ++row.index;
     for (uint32_t& axis : row.position) ++axis;
-    op.rows[link] = row;
-    op.sampling[link].token = token, op.sampling[link].position = position + 1;
+    op.rows[run] = row;
+    op.sampling[run].token = token, op.sampling[run].position = position + 1;
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Makes the most promising strips of roughly estimated logits exactly: a block for each group of each row.
+// Turns rough estimates of the LM head's logits into exact values for the most promising strips, and minus infinity for
+// the rest. One block for each group of strips of each row.
 #include "common/block.cuh"
 #include "common/launch.cuh"
 #include "formats/tile.cuh"
@@ -16,6 +17,7 @@ __global__ __launch_bounds__(THREADS, 2) void refine(Refine op) {
     const __half* input = op.input + size_t(blockIdx.y) * weights.inputs;
     wait_for_inputs();
 
+    // Choose the strip with the group's highest estimate, and erase the estimates.
     unsigned long long best = 0;
     const auto each_estimate = [&](auto visit) {
         const uint32_t first = (blockIdx.x + threadIdx.x / STRIP_ROWS * op.groups) * STRIP_ROWS + place;
@@ -30,6 +32,7 @@ __global__ __launch_bounds__(THREADS, 2) void refine(Refine op) {
     each_estimate([&](uint32_t output) { logits[output] = -INFINITY; });
     const uint32_t chosen = ~uint32_t(block_max(best));
 
+    // Multiply that strip by the input. The warps take its tiles in turn.
     float sums[2] = {};
     const uint8_t* strip = weights.data + size_t(chosen) * weights.strip_bytes;
     // Otherwise each of a warp's tiles would wait for memory in turn.
@@ -55,11 +58,13 @@ __global__ __launch_bounds__(THREADS, 2) void refine(Refine op) {
             }
         }
     }
+
+    // Add up the warps' sums.
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
         if (const float sum = warp_sum<4>(sums[row]); lane % 4 == 0) by_warp[warp][lane / 4 * 2 + row] = sum;
     }
-    __syncthreads();
+    __syncthreads();  // Every warp's sums are written before the first warp reads them.
     if (const uint32_t output = chosen * STRIP_ROWS + place; threadIdx.x < STRIP_ROWS && output < weights.outputs) {
         float total = 0.f;
         for (uint32_t other = 0; other < WARPS; ++other) total += by_warp[other][place];

@@ -1,7 +1,8 @@
 // Chooses each row's token as the highest score plus Gumbel noise, among those that the filters keep.
 //
-// The whole GPU adjusts the logits and notes the peak of each group of 128. Then one block a row reads only the groups
-// whose peaks matter. Nothing is sorted but the few tokens that top-k keeps.
+// In `survey`, the whole GPU adjusts the logits and notes the *peak*, or highest score, of each group of 128. In
+// `choose`, one block a row reads only the groups whose peaks matter. Nothing is sorted but the few tokens that top-k
+// keeps.
 #include <float.h>
 
 #include "common/block.cuh"
@@ -27,7 +28,8 @@ DEVICE float score_of(Key key) {
     return __uint_as_float(bits >> 31 ? bits ^ 0x80000000u : ~bits);
 }
 
-/// Further below the best than this, in units of the temperature, a whole vocabulary weighs under a millionth.
+/// Tokens further below the best than this, in units of the temperature, are left out of sums of probability. A whole
+/// vocabulary of them weighs under a millionth.
 constexpr float REACH = 27.f;
 
 /// SplitMix64's finaliser.
@@ -37,7 +39,8 @@ DEVICE uint64_t scramble(uint64_t bits) {
     return bits ^ bits >> 31;
 }
 
-/// A token's key with its noise added. Small fractions are the precise ones, so they give the large values.
+/// A token's key with its Gumbel noise added. Floats are most precise near zero, so small random fractions are made to
+/// give the large values, which decide the draw.
 DEVICE Key with_noise(const Sampling& entry, Key key) {
     constexpr uint64_t GOLDEN = 0x9E3779B97F4A7C15;
     const uint64_t counter = uint64_t(entry.position) << 32 | token_of(key);
@@ -61,7 +64,7 @@ struct Notes {
 
 DEVICE bool draws_from_all(const Sampling& entry) { return entry.temperature != 0.f && entry.top_k == 0; }
 
-/// Marks a count as that of a token which the repetition penalty has met.
+/// Set in the count of a token that the repetition penalty applies to. The other bits count its uses in the answer.
 constexpr uint32_t SEEN = 1u << 31;
 
 /// Applies penalties, bias and mask to a block's slice of a row, which starts at token `first`.
@@ -70,7 +73,7 @@ DEVICE void adjust(const Sampling* own, uint32_t first, uint32_t vocabulary, flo
     __shared__ float biases[SLICE];
     const Sampling entry = *own;
     for (uint32_t at = threadIdx.x; at < SLICE; at += SURVEY_THREADS) counts[at] = 0, biases[at] = 0.f;
-    __syncthreads();
+    __syncthreads();  // Both tables are zero before other threads fill them in.
     if (entry.history) {
         // Other rows of the run are storing their tokens in the history now, so those come from the entries.
         const uint32_t last = entry.position - 1, run_start = last - entry.run_offset;
@@ -85,7 +88,7 @@ DEVICE void adjust(const Sampling* own, uint32_t first, uint32_t vocabulary, flo
     }
     for (uint32_t i = threadIdx.x; i < entry.bias_count; i += SURVEY_THREADS)
         if (const TokenBias bias = entry.bias[i]; bias.token - first < SLICE) biases[bias.token - first] = bias.bias;
-    __syncthreads();
+    __syncthreads();  // All counts and biases are in before any is read.
 #pragma unroll
     for (uint32_t load = 0; load < SURVEY_LOADS; ++load) {
         const uint32_t at = 4 * (load * SURVEY_THREADS + threadIdx.x), token = first + at;
@@ -102,6 +105,7 @@ DEVICE void adjust(const Sampling* own, uint32_t first, uint32_t vocabulary, flo
     }
 }
 
+/// A block takes a slice of one row, and a warp one group for each load.
 __global__ __launch_bounds__(SURVEY_THREADS) void survey(Sample op, Notes notes) {
     wait_for_inputs();
     const uint32_t row = blockIdx.y, first = blockIdx.x * SLICE;
@@ -204,8 +208,9 @@ struct Keys {
         return floor;
     }
 
-    /// A floor that keeps `count` keys and not many more, from the peaks alone: if enough warps each hold `depth`
-    /// peaks above it, it is low enough.
+    /// A floor that keeps at least `count` keys and not many more, from the peaks alone. Each warp offers the `depth`th
+    /// highest of its threads' peaks. An offer is low enough if the warps that reach it hold `count` such peaks between
+    /// them, and the highest of those offers wins.
     DEVICE Key rough_floor(uint32_t count) const {
         __shared__ uint32_t by_warp[WARP], floor;
         const uint32_t lane = threadIdx.x % WARP, depth = divide_up(count, WARP);
@@ -219,10 +224,10 @@ struct Keys {
         }
         if (lane == 0) by_warp[threadIdx.x / WARP] = reached;
         if (threadIdx.x == 0) floor = 0;
-        __syncthreads();
+        __syncthreads();  // Every offer is written, and `floor` is zero, before the offers are compared.
         const uint32_t warps = __popc(__ballot_sync(~0u, by_warp[lane] >= reached));
         if (lane == 0 && warps * depth >= count) atomicMax(&floor, reached);
-        __syncthreads();
+        __syncthreads();  // `floor` is final before it is read.
         return Key(floor) << 32;
     }
 
@@ -231,15 +236,16 @@ struct Keys {
         __shared__ Key found[THREADS];
         __shared__ uint32_t found_count;
         if (threadIdx.x == 0) found_count = 0;
+        // The barriers in `rough_floor` put that reset before the additions.
         for (Key floor = rough_floor(count);;) {
             for_each(floor, [&](Key key, float) {
                 if (const uint32_t at = atomicAdd(&found_count, 1u); at < THREADS) found[at] = key;
             });
-            __syncthreads();
+            __syncthreads();  // All keys are listed before they are counted or ranked.
             if (found_count <= THREADS) break;
             floor = exact_floor(count);
             if (threadIdx.x == 0) found_count = 0;
-            __syncthreads();
+            __syncthreads();  // The count is zero again before any thread adds to it.
         }
         const uint32_t total = found_count;
         if (threadIdx.x < total) {
@@ -248,7 +254,7 @@ struct Keys {
             for (uint32_t other = 0; other < total; ++other) rank += found[other] > own;
             top[rank] = own;
         }
-        __syncthreads();
+        __syncthreads();  // `top` is whole before other threads read it.
         return min(count, total);
     }
 };
@@ -270,7 +276,7 @@ DEVICE uint32_t draw_listed(const Sampling& entry, const Key* top, uint32_t coun
         masses[rank] = fast_exp(score);
         noisy = with_noise(entry, top[rank]);
     }
-    __syncthreads();
+    __syncthreads();  // Every mass is written before the threads sum them.
     if (rank > 0 && rank < count) {
         float above = 0.f, total = 0.f;
         for (uint32_t other = 0; other < count; ++other)
@@ -280,8 +286,9 @@ DEVICE uint32_t draw_listed(const Sampling& entry, const Key* top, uint32_t coun
     return token_of(block_max(noisy));
 }
 
-/// Draws from more tokens than can be listed. The filters keep a prefix of the order, so the winner of a wider draw is
-/// the answer if they keep it. If not, the answer is the winner among the tokens above it.
+/// Draws from more tokens than can be listed, without sorting. Top-p and min-p keep the best tokens down to some point,
+/// so the winner of a draw that ignores them is the answer if they keep it. If not, the draw is repeated, with the same
+/// noise, among the tokens that score above that winner.
 DEVICE uint32_t draw_widely(const Sampling& entry, const Keys& keys, const Key* winners, Key best) {
     Key floor = entry.top_k ? keys.exact_floor(entry.top_k) : 0;
     const auto mass_from = [&](Key from) {
@@ -303,6 +310,7 @@ DEVICE uint32_t draw_widely(const Sampling& entry, const Keys& keys, const Key* 
     }
 }
 
+/// Fills in a row's logprobs.
 DEVICE void report(const Keys& keys, const Key* top, uint32_t count, uint32_t token, Logprobs& logprobs) {
     const float best = count ? score_of(top[0]) : 0.f, total = logf(keys.mass_from(0, best, 1.f));
     if (const uint32_t rank = threadIdx.x; rank < MAX_ALTERNATIVES) {
@@ -311,7 +319,7 @@ DEVICE void report(const Keys& keys, const Key* top, uint32_t count, uint32_t to
         if (rank == 0) logprobs.chosen = count ? keys.logits[token] - best - total : 0.f, logprobs.count = count;
         __threadfence_system();
     }
-    __syncthreads();
+    __syncthreads();  // The logprobs are written and fenced before the token, which tells the host that they are ready.
 }
 
 __global__ __launch_bounds__(THREADS) void choose(Sample op, Notes notes) {

@@ -1,4 +1,4 @@
-// Layer norm after the stream's pending bias, one block a row.
+// Adds the last product's bias to the tower's residual stream, and takes its layer norm. One block a row.
 #include "common/block.cuh"
 #include "common/launch.cuh"
 

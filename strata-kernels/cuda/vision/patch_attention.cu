@@ -1,7 +1,7 @@
 // Flash attention between all patches of a picture.
 //
-// A first launch adds the bias, rotates, pads each head to a whole number of chunks and lays it out as the warps will
-// hold it, so that the second copies whole tiles as they lie.
+// A first launch adds the bias, applies RoPE, pads each head to a whole number of chunks and lays it out as it will lie
+// in shared memory. The second can then copy whole tiles as they are.
 #include "attention/flash.cuh"
 #include "vision/patches.cuh"
 
@@ -52,18 +52,19 @@ __global__ __launch_bounds__(OCTET_PAIRS) void lay_out(PatchAttention op, Heads 
         const float2 other = read(low ? 2 * pair + half : 2 * pair - half);
         if (index < 2 * op.heads)
             own = {fmaf(other.x, sines[0], own.x * cosines[0]), fmaf(other.y, sines[1], own.y * cosines[1])};
-        // Pairs are transposed within a chunk, as in the text model's cache.
+        // Pairs are transposed within a chunk, as in the KV cache (see `attention/attention.cuh`).
         uint4& slice = heads.of(0, index)[blockIdx.x][pair / 16][swizzled_place(token, pair % 4)];
         reinterpret_cast<uint32_t*>(&slice)[pair / 4 % 4] = pack_halves(own.x, own.y);
     }
 }
 
+/// A block takes `BLOCK_QUERIES` patches of one head. Keys and values pass through two buffers, a tile at a time.
 __global__ __launch_bounds__(FLASH_THREADS, 2) void attend_patches(PatchAttention op, Heads heads) {
     __shared__ Octet keys[2][TILE_OCTETS], values[2][TILE_OCTETS];
     const uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4, slot = swizzled_place(g, t);
     const uint32_t count = op.grid.rows * op.grid.columns, head = blockIdx.y;
     const uint32_t first = blockIdx.x * BLOCK_QUERIES + threadIdx.x / WARP * TILES * QUERY_TILE;
-    const auto stage = [&](uint32_t tile) {
+    const auto fetch_tile = [&](uint32_t tile) {
         const auto copy = [&](Octet* to, const Octet* from) {
 #pragma unroll
             for (uint32_t i = 0; i < TILE_OCTETS * CHUNKS * WARP; i += FLASH_THREADS)
@@ -75,8 +76,10 @@ __global__ __launch_bounds__(FLASH_THREADS, 2) void attend_patches(PatchAttentio
         commit_copies();
     };
     static_assert(TILE_OCTETS % FLASH_WARPS == 0 && BLOCK_QUERIES % TILE_TOKENS == 0);
+
+    // Load the queries into registers.
     wait_for_inputs();
-    stage(0);
+    fetch_tile(0);
     QueryChunk queries[TILES][CHUNKS];
 #pragma unroll
     for (uint32_t i = 0; i < TILES * CHUNKS; ++i) {
@@ -86,12 +89,12 @@ __global__ __launch_bounds__(FLASH_THREADS, 2) void attend_patches(PatchAttentio
             {{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}}};
     }
 
+    // Attend to a tile at a time.
     Softmax<CHUNKS> softmax[TILES]{Softmax<CHUNKS>(op.head_width), Softmax<CHUNKS>(op.head_width)};
     for (uint32_t tile = 0, start = 0; start < count; ++tile, start += TILE_TOKENS) {
-        // Past the barrier this tile has arrived, and no warp still reads the one before it.
         wait_for_copies<0>();
-        __syncthreads();
-        if (start + TILE_TOKENS < count) stage(tile + 1);
+        __syncthreads();  // This tile has landed, and no warp still reads the buffer that is filled next.
+        if (start + TILE_TOKENS < count) fetch_tile(tile + 1);
         float scores[TILES][TILE_OCTETS][4] = {};
 #pragma unroll
         for (int i = 0; i < CHUNKS * TILE_OCTETS; ++i) {
@@ -111,6 +114,7 @@ __global__ __launch_bounds__(FLASH_THREADS, 2) void attend_patches(PatchAttentio
         attend_tile<WIDTH, TILES>(softmax, scores, values[tile % 2], 0);
     }
 
+    // Normalise and store the results, without the padding.
 #pragma unroll
     for (int own = 0; own < TILES; ++own) {
         softmax[own].finish();

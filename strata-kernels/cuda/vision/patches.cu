@@ -8,6 +8,7 @@ constexpr int THREADS = 256;
 /// The two embeddings on either side of a patch along one axis.
 struct Neighbours {
     uint32_t low, high;
+    /// How far the patch lies from `low` towards `high`, from 0 to 1.
     float past;
 
     DEVICE Neighbours(uint32_t at, uint32_t count, uint32_t side) {
