@@ -17,6 +17,14 @@ DEVICE const __half* collected(const Experts& op, uint32_t row, uint32_t rank) {
     return op.tiers.collected + (size_t(row) * op.active + rank) * op.width;
 }
 
+/// Pairs with the host's releasing store, so that its outputs are visible once its answer is. The CPU lies outside the
+/// device's scope, which is all that `__threadfence` covers.
+DEVICE uint32_t acquire_answer(const Mailbox& mailbox) {
+    uint32_t answer;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(answer) : "l"(&mailbox.answer) : "memory");
+    return answer;
+}
+
 /// The whole work of a launch's extra blocks. Only the first of them collects, since each poll crosses PCIe.
 DEVICE void collect_from_host(const Experts& op, bool is_first) {
     __shared__ uint32_t pair_count;
@@ -27,14 +35,13 @@ DEVICE void collect_from_host(const Experts& op, bool is_first) {
 
     // Wait for the host's answer.
     if (threadIdx.x == 0 && !plan.gave_up) {
-        volatile Mailbox& mailbox = *op.tiers.mailbox;
+        Mailbox& mailbox = *op.tiers.mailbox;
         const uint32_t request = plan.request;
-        for (const uint64_t start = nanoseconds(); mailbox.answer != request;)
+        for (const uint64_t start = nanoseconds(); acquire_answer(mailbox) != request;)
             if (nanoseconds() - start > HOST_WAIT_NANOSECONDS) {
-                mailbox.timed_out = plan.gave_up = 1;
+                static_cast<volatile Mailbox&>(mailbox).timed_out = plan.gave_up = 1;
                 break;
             }
-        __threadfence();
     }
 
     // Copy its outputs, a tile of rows at a time. A *pair* is a row and one of its ranks.
