@@ -22,6 +22,7 @@ pub(crate) struct App {
     pub started: u64,
     pub context: usize,
     pub has_vision: bool,
+    pub max_picture_pixels: usize,
     pub tokenizer: Arc<Tokenizer>,
     pub template: Option<ChatTemplate>,
     pub slot: Slot,

@@ -122,6 +122,7 @@ impl Server {
             started: unix_time(),
             context: engine.info().context,
             has_vision: model.vision.is_some(),
+            max_picture_pixels: engine.options().max_picture_pixels,
             tokenizer: engine.tokenizer().clone(),
             template,
             slot: Slot::new(engine, Box::new(load)),

@@ -71,6 +71,15 @@ impl ChatTemplate {
         &self.source
     }
 
+    /// The levels of reasoning effort that the template tells apart, lowest first. Most templates have none.
+    pub fn efforts(&self) -> Vec<&'static str> {
+        let with = |level| Some((level, probe(&self.jinja, json!({"reasoning_effort": level}))?));
+        // Of two names for one level, the higher is kept.
+        let mut levels: Vec<_> = ["xhigh", "high", "medium", "low"].into_iter().filter_map(with).collect();
+        levels.dedup_by(|lower, higher| lower.1 == higher.1);
+        if levels.len() < 2 { Vec::new() } else { levels.into_iter().rev().map(|(level, _)| level).collect() }
+    }
+
     /// Runs the template on an object of variables, adapting nothing.
     pub fn render(&self, variables: &Value) -> Result<String, ChatError> {
         self.jinja.render(variables)

@@ -172,6 +172,7 @@ fn reference_cases_render_exactly() {
 fn reference_templates_take_every_effort_and_a_long_chat() {
     for name in ["flash-next.chat_template.jinja", "flash-next.chat_template.gguf.jinja"] {
         let template = reference_template(name);
+        assert_eq!(template.efforts(), ["low", "medium", "xhigh"]);
         let with =
             |effort: &str| spell(&template, &Chat { effort: Some(effort.into()), ..chat(&[(Role::User, "Hi")]) });
         assert!(with("none").ends_with("</think>\n\n"));

@@ -148,6 +148,11 @@ impl Engine {
         &self.info
     }
 
+    /// The options that it was loaded with.
+    pub fn options(&self) -> &EngineOptions {
+        &self.options
+    }
+
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {
         &self.shared.frontend.tokenizer

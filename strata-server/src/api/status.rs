@@ -44,6 +44,8 @@ pub(super) async fn props(State(app): State<Arc<App>>) -> Json<Value> {
         "default_generation_settings": {"n_ctx": app.context},
         "chat_template": app.template.as_ref().map_or("", |template| template.source()),
         "modalities": {"vision": app.has_vision, "audio": false},
+        "max_picture_pixels": app.max_picture_pixels,
+        "reasoning_efforts": app.template.as_ref().map(|template| template.efforts()).unwrap_or_default(),
         "bos_token": bos,
         "eos_token": eos,
         "build_info": concat!("strata ", env!("CARGO_PKG_VERSION")),
