@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use strata_model::{Draft, Model, Pixels};
+use strata_model::{ChatTemplate, Companions, Draft, Model, Pixels};
 use strata_runtime::runner::{CacheFormat, DeviceChoice, Runner, RunnerInfo, RunnerOptions};
 use strata_runtime::{Engine, EngineOptions};
 
@@ -28,6 +28,9 @@ pub struct FileArgs {
     /// The vision tower's file, for pictures [default: found beside the model]
     #[arg(long, value_name = "FILE")]
     mmproj: Option<PathBuf>,
+    /// The n-gram table's file, if it has one of its own [default: found beside the model]
+    #[arg(long, value_name = "FILE")]
+    ngram_table: Option<PathBuf>,
     /// Do not ask before a large download
     #[arg(short, long)]
     yes: bool,
@@ -38,6 +41,9 @@ pub struct FileArgs {
 pub struct ModelArgs {
     #[command(flatten)]
     files: FileArgs,
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
     /// cpu, cuda or cuda:N; auto takes the GPU with most free memory, or else the CPU
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
@@ -85,7 +91,7 @@ impl FileArgs {
             None if self.no_mtp || !wants_drafts => Draft::None,
             None => files.draft.map_or(Draft::Find, Draft::File),
         };
-        let model = Model::open_with(files.model, draft)?;
+        let model = Model::open_with(files.model, Companions { draft, ngram_table: self.ngram_table.clone() })?;
         Ok(match &self.mmproj {
             Some(tower) => model.with_vision(tower)?,
             None => model,
@@ -127,8 +133,17 @@ impl ModelArgs {
             max_picture_pixels: self.max_picture_pixels,
             ..Default::default()
         };
-        Ok(Prepared { model: self.files.open(self.spec > 1)?, options })
+        let template = self.chat_template.as_deref().map(read_template).transpose()?;
+        let mut model = self.files.open(self.spec > 1)?;
+        if let Some(template) = template {
+            model = model.with_chat_template(template);
+        }
+        Ok(Prepared { model, options })
     }
+}
+
+fn read_template(path: &Path) -> Result<ChatTemplate> {
+    ChatTemplate::new(&crate::input::text(path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
 /// A model that is ready to load.

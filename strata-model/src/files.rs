@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::error::{Error, Result, invalid};
+use crate::architecture::Architecture;
+use crate::error::{self, Error, Result, invalid};
+use crate::gguf::{Contents, Header};
 
 /// What the name of a weights file says of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +21,7 @@ pub struct FileName<'a> {
 
 /// What a weights file holds, by the conventions of those who publish them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FileKind {
     /// A model, as GGUF.
     Gguf,
@@ -28,16 +31,22 @@ pub enum FileKind {
     Draft,
     /// A vision tower: `*mmproj*.gguf`.
     Tower,
+    /// An n-gram table: `ple-*.gguf`.
+    NgramTable,
 }
 
 impl<'a> FileName<'a> {
     /// Reads a name, whose stem keeps any folders that precede it with `/`. Gives none for a file without weights.
     pub fn parse(path: &'a str) -> Option<Self> {
         let (whole, ending) = path.rsplit_once('.')?;
-        let kind = match (whole.rsplit('/').next()?, ending) {
+        let (name, ending) = (whole.rsplit('/').next()?.to_ascii_lowercase(), ending.to_ascii_lowercase());
+        let kind = match (name.as_str(), ending.as_str()) {
+            // macOS leaves `._NAME` beside each file that it copies to another system's disk.
+            (name, _) if name.starts_with('.') => return None,
             (_, "safetensors") => FileKind::Safetensors,
             (name, "gguf") if name.starts_with("mtp-") => FileKind::Draft,
             (name, "gguf") if name.contains("mmproj") => FileKind::Tower,
+            (name, "gguf") if name.starts_with("ple-") => FileKind::NgramTable,
             // An importance matrix only guides quantising.
             (name, "gguf") if name.starts_with("imatrix") => return None,
             (_, "gguf") => FileKind::Gguf,
@@ -78,36 +87,78 @@ pub(crate) fn find_weights(path: &Path) -> Result<Weights> {
         }
         return Ok(Weights::Gguf(path.to_owned()));
     }
-    let mut models = list(path, FileKind::Gguf)?;
-    models.dedup_by(|a, b| FileName::of(a) == FileName::of(b));
-    let files = list(path, FileKind::Safetensors)?;
-    match &models[..] {
-        [model] => Ok(Weights::Gguf(model.clone())),
-        [first, second, ..] => {
-            Err(invalid!("both {} and {} are models; give the path of one", first.display(), second.display()))
+    let mut found = models_in(path)?;
+    if found.is_empty() {
+        // A repository often keeps each quantisation in a folder of its own.
+        found = entries(path)?.iter().filter_map(|folder| models_in(folder).ok()).flatten().collect();
+    }
+    match <[Weights; 1]>::try_from(found) {
+        Ok([model]) => Ok(model),
+        Err(none) if none.is_empty() => {
+            Err(invalid!("{} holds no model; give a .gguf file or its folder", path.display()))
         }
-        [] if files.is_empty() => Err(invalid!("{} holds no model; give a .gguf file or its folder", path.display())),
-        [] => Ok(Weights::Safetensors { folder: path.to_owned(), files }),
+        Err(several) => {
+            let paths =
+                several.into_iter().map(|(Weights::Gguf(path) | Weights::Safetensors { folder: path, .. })| path);
+            let paths = error::list(&paths.collect::<Vec<_>>());
+            Err(invalid!("{} holds several models ({paths}); give the path of one", path.display()))
+        }
     }
 }
 
-/// The draft layers or towers that may belong to a model's file: those named after it first, then the nearest.
+/// The models in a folder, told from stray files by their headers.
+fn models_in(folder: &Path) -> Result<Vec<Weights>> {
+    let mut named = list(folder, FileKind::Gguf)?;
+    named.dedup_by(|a, b| FileName::of(a) == FileName::of(b));
+    let is_runnable =
+        |header: Header| header.contents() == Contents::Model && Architecture::of(&header.metadata).is_ok();
+    let runnable: Vec<_> = named.iter().filter(|file| Header::read(file).is_ok_and(is_runnable)).cloned().collect();
+    let files = safetensors_in(folder)?;
+    if runnable.is_empty() && !files.is_empty() {
+        return Ok(vec![Weights::Safetensors { folder: folder.to_owned(), files }]);
+    }
+    // If nothing can be run, opening what looks like a model says why.
+    let may_be_model = |file: &PathBuf| matches!(contents(file), None | Some(Contents::Model | Contents::LaterShard));
+    let models = if runnable.is_empty() { named.into_iter().filter(may_be_model).collect() } else { runnable };
+    Ok(models.into_iter().map(Weights::Gguf).collect())
+}
+
+/// A checkpoint's files. Others may lie beside them, such as the same weights under other names.
+fn safetensors_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let all = list(folder, FileKind::Safetensors)?;
+    let is_standard = |file: &&PathBuf| FileName::of(file).is_some_and(|name| name.stem == "model");
+    let standard: Vec<_> = all.iter().filter(is_standard).cloned().collect();
+    Ok(if standard.is_empty() { all } else { standard })
+}
+
+/// The draft layers, towers or tables that may belong to a model's file: those named after it first, then the nearest.
 pub(crate) fn companions(model: &Path, kind: FileKind) -> Vec<PathBuf> {
     let Ok(model) = std::path::absolute(model) else { return Vec::new() };
-    let here_and_above = model.ancestors().skip(1).take(2);
-    let folders: Vec<_> = match kind {
-        FileKind::Draft => model
-            .parent()
-            .map(Path::to_owned)
-            .into_iter()
-            .chain(here_and_above.map(|folder| folder.join("MTP")))
-            .collect(),
-        _ => here_and_above.map(Path::to_owned).collect(),
+    let mut folders: Vec<_> = model.ancestors().skip(1).take(2).map(Path::to_owned).collect();
+    if kind == FileKind::Draft {
+        let special = folders.iter().map(|folder| folder.join("MTP"));
+        folders = folders.iter().take(1).cloned().chain(special).collect();
+    }
+    // Reading a header takes a while, so only a name that leaves doubt calls for it.
+    let is_companion = |file: &PathBuf| match (FileName::of(file), kind) {
+        (Some(name), _) if name.kind == kind => true,
+        (Some(FileName { stem, kind: FileKind::Gguf, .. }), FileKind::Draft) if *file != model => {
+            stem.to_ascii_lowercase().contains("mtp") && contents(file) == Some(Contents::Draft)
+        }
+        (Some(FileName { kind: FileKind::Gguf, .. }), FileKind::NgramTable) => {
+            contents(file) == Some(Contents::NgramTable)
+        }
+        _ => false,
     };
-    let mut found: Vec<_> = folders.iter().flat_map(|folder| list(folder, kind).unwrap_or_default()).collect();
+    let mut found: Vec<_> =
+        folders.iter().flat_map(|folder| entries(folder).unwrap_or_default()).filter(is_companion).collect();
     let stem = model_name(&model);
     found.sort_by_key(|file| !FileName::of(file).is_some_and(|name| name.stem.contains(&stem)));
     found
+}
+
+fn contents(file: &Path) -> Option<Contents> {
+    Header::read(file).ok().map(|header| header.contents())
 }
 
 /// A GGUF file's stem, or the name of a safetensors file's folder or repository.
@@ -138,10 +189,14 @@ fn is_kind(file: &Path, kind: FileKind) -> bool {
 
 /// A folder's files of one kind, in order of name.
 fn list(folder: &Path, kind: FileKind) -> Result<Vec<PathBuf>> {
-    let entries = folder.read_dir().map_err(Error::io(folder))?;
-    let mut files: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(|file| is_kind(file, kind)).collect();
-    files.sort();
-    Ok(files)
+    Ok(entries(folder)?.into_iter().filter(|file| is_kind(file, kind) && !file.is_dir()).collect())
+}
+
+/// Everything in a folder, in order of name.
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths: Vec<_> = folder.read_dir().map_err(Error::io(folder))?.flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    Ok(paths)
 }
 
 #[cfg(test)]
@@ -155,6 +210,8 @@ mod tests {
         assert_eq!(parse("best-of-3.gguf"), Some(("best-of-3", None, FileKind::Gguf)));
         assert_eq!(parse("model-00001-of-00002.safetensors"), Some(("model", Some(2), FileKind::Safetensors)));
         assert_eq!(parse("MTP/mtp-m.gguf"), Some(("MTP/mtp-m", None, FileKind::Draft)));
+        assert_eq!(parse("ple-m.GGUF"), Some(("ple-m", None, FileKind::NgramTable)));
+        assert_eq!(parse("Q4/._m.gguf"), None);
         assert_eq!(parse("README.md"), None);
     }
 

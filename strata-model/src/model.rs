@@ -1,53 +1,21 @@
 //! A whole model: opening it from its files, and what it is made of.
 
-use std::fmt;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use strata_kernels::ops::STREAMS;
-
-use crate::describe::{Describer, by_name, draft, hugging_face, vision};
-use crate::error::{Result, ensure, invalid};
+use crate::architecture::Architecture;
+use crate::chat::ChatTemplate;
+use crate::describe::{Describer, Inventory, draft, hugging_face, ngram_table, vision};
+use crate::error::{ChatError, Result};
 use crate::files::{self, Weights};
 use crate::gguf::{Gguf, Metadata};
 use crate::layers::{DraftLayer, Layer, Ple, Read};
-use crate::rope::Rope;
+use crate::mapped::MappedFile;
+use crate::rope::{Rope, Yarn};
 use crate::tensor::Tensor;
 use crate::tokenizer::Kind;
 use crate::vision::Vision;
-
-/// A family of models. It displays as its GGUF name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Architecture {
-    /// Qwen3.8-Flash-Next.
-    Qwen4Exp,
-    /// Dense Qwen3.5.
-    Qwen35,
-    /// Qwen3.5 and Qwen3.6 with experts.
-    Qwen35Moe,
-    /// Llama and its likes, such as SmolLM2.
-    Llama,
-}
-
-impl Architecture {
-    pub(crate) fn from_name(name: &str) -> Result<Self> {
-        let all = [Self::Qwen4Exp, Self::Qwen35, Self::Qwen35Moe, Self::Llama];
-        all.into_iter().find(|architecture| architecture.to_string() == name).ok_or_else(|| {
-            invalid!("architecture `{name}` is not supported; use a qwen4exp, qwen35, qwen35moe or llama model")
-        })
-    }
-
-    /// Streams in the residual.
-    pub fn streams(self) -> usize {
-        if self == Self::Qwen4Exp { STREAMS as usize } else { 1 }
-    }
-}
-
-impl fmt::Display for Architecture {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
-    }
-}
 
 /// The sampling settings that a model's makers recommend, where its files give them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -64,6 +32,7 @@ pub struct RecommendedSampling {
 
 /// Where a model's draft layer comes from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Draft {
     /// The model's own file, or else an `mtp-*.gguf` beside it or in a nearby folder `MTP`, if one fits.
     #[default]
@@ -74,9 +43,51 @@ pub enum Draft {
     None,
 }
 
-/// A model's description. Its matrices stay in their files, so opening and cloning are quick.
+/// Where the parts of a model come from that may have files of their own. A [`Draft`] converts into it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Companions {
+    /// The draft layer.
+    pub draft: Draft,
+    /// A file that holds only an n-gram table, which takes the place of any in the model. Without it, a model that
+    /// lacks its table takes the one beside it.
+    pub ngram_table: Option<PathBuf>,
+}
+
+impl From<Draft> for Companions {
+    fn from(draft: Draft) -> Self {
+        Self { draft, ..Self::default() }
+    }
+}
+
+/// A model whose files have been checked. Its matrices stay in their files, so opening and cloning are quick.
+///
+/// Its [`Description`] can be read through it:
+///
+/// ```no_run
+/// let model = strata_model::Model::open("model.gguf").unwrap();
+/// println!("{} has {} layers", model.name, model.layers.len());
+/// ```
+///
+/// The kernels rely on the sizes that were checked, so it cannot be changed:
+///
+/// ```compile_fail,E0594
+/// let mut model = strata_model::Model::open("model.gguf").unwrap();
+/// model.vocabulary *= 1000;
+/// ```
 #[derive(Clone, Debug)]
-pub struct Model {
+pub struct Model(Arc<Description>);
+
+impl Deref for Model {
+    type Target = Description;
+
+    fn deref(&self) -> &Description {
+        &self.0
+    }
+}
+
+/// What a model is made of.
+#[derive(Clone, Debug)]
+pub struct Description {
     /// The name that the model gives itself, or else its file's.
     pub name: String,
     /// Its family.
@@ -109,8 +120,11 @@ pub struct Model {
     pub draft_file: Option<PathBuf>,
     /// The tower that reads pictures: a `*mmproj*.gguf` beside the model or one level up, if one fits.
     pub vision: Option<Vision>,
-    source: Arc<Gguf>,
+    pub(crate) source: Arc<Gguf>,
     folder: Option<PathBuf>,
+    draft_shards: Vec<Arc<MappedFile>>,
+    /// Compiled when it is first asked for.
+    pub(crate) template: OnceLock<Result<Option<ChatTemplate>, ChatError>>,
 }
 
 impl Model {
@@ -119,48 +133,100 @@ impl Model {
         Self::open_with(path, Draft::Find)
     }
 
-    /// Like [`Self::open`], with a choice of draft layer.
-    pub fn open_with(path: impl AsRef<Path>, draft: Draft) -> Result<Self> {
-        let path = path.as_ref();
-        let (source, folder) = open_source(path)?;
-        let mut model = Self::describe(source, folder, draft == Draft::Find).map_err(|error| error.in_file(path))?;
-        let separate = match draft {
-            Draft::File(path) => Some((path.clone(), draft::open(&model, &path)?)),
-            Draft::Find if model.draft.is_none() && model.architecture != Architecture::Llama => draft::find(&model),
-            Draft::Find | Draft::None => None,
-        };
-        if let Some((path, layer)) = separate {
-            (model.draft_file, model.draft) = (Some(path), Some(layer));
+    /// Like [`Self::open`], with a choice of [`Draft`] or of all [`Companions`].
+    pub fn open_with(path: impl AsRef<Path>, companions: impl Into<Companions>) -> Result<Self> {
+        let (path, Companions { draft, ngram_table }) = (path.as_ref(), companions.into());
+        let (mut source, folder) = open_source(path)?;
+        let in_file = |error: crate::Error| error.in_file(path);
+        match ngram_table {
+            Some(table) => ngram_table::open(&mut source, &table)?,
+            None if ngram_table::is_missing(&source).map_err(in_file)? => ngram_table::find(&mut source)?,
+            None => {}
         }
-        model.vision = vision::find(&model);
-        Ok(model)
+        let mut description = Description::new(source, folder, draft == Draft::Find).map_err(in_file)?;
+        description.vision = vision::find(&description);
+        let model = Self(Arc::new(description));
+        match draft {
+            Draft::File(path) => model.with_draft(path),
+            Draft::Find if model.draft.is_none() => Ok(draft::find(&model).unwrap_or(model)),
+            Draft::Find | Draft::None => Ok(model),
+        }
     }
 
-    /// Takes the vision tower from this file, which must fit.
-    pub fn with_vision(self, path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { vision: Some(vision::open_for(&self, path.as_ref())?), ..self })
+    /// The same model with the draft layer in this file, which must fit.
+    pub fn with_draft(&self, path: impl AsRef<Path>) -> Result<Self> {
+        let (path, name) = (path.as_ref(), &self.name);
+        let file = Gguf::open(path)?;
+        let layer = draft::describe(self, &file).map_err(|error| {
+            error.reworded(|cause| {
+                format!("{} is not a draft layer for {name}: {cause}. Give that model's own, or none", path.display())
+            })
+        })?;
+        Ok(self.with(|model| {
+            (model.draft, model.draft_file, model.draft_shards) = (Some(layer), Some(path.to_owned()), file.files);
+        }))
     }
 
-    fn describe(source: Gguf, folder: Option<PathBuf>, with_own_draft: bool) -> Result<Self> {
+    /// The same model with the vision tower in this file, which must fit.
+    pub fn with_vision(&self, path: impl AsRef<Path>) -> Result<Self> {
+        let vision = vision::open_for(self, path.as_ref())?;
+        Ok(self.with(|model| model.vision = Some(vision)))
+    }
+
+    /// The same model with its context stretched.
+    #[must_use]
+    pub fn with_yarn(&self, yarn: Yarn) -> Self {
+        self.with(|model| model.rope.yarn = Some(yarn))
+    }
+
+    /// The same model with another chat template in place of its own.
+    #[must_use]
+    pub fn with_chat_template(&self, template: ChatTemplate) -> Self {
+        self.with(|model| model.template = Ok(Some(template)).into())
+    }
+
+    fn with(&self, change: impl FnOnce(&mut Description)) -> Self {
+        let mut description = Description::clone(self);
+        change(&mut description);
+        Self(Arc::new(description))
+    }
+
+    /// Every file of weights that the model reads: [`Description::files`], and its draft layer's and tower's.
+    pub fn all_files(&self) -> impl Iterator<Item = &Path> {
+        self.mapped_files().map(|file| file.path.as_path())
+    }
+
+    /// Gives [`Error::Changed`](crate::Error::Changed) if any of those files has been written to since it was opened.
+    /// If this passes, all that was read before it is sound. It costs one system call a file.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.mapped_files().try_for_each(|file| file.check_unchanged())
+    }
+
+    fn mapped_files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
+        let tower = self.vision.iter().flat_map(|tower| &tower.mapped);
+        self.source.files.iter().chain(&self.draft_shards).chain(tower)
+    }
+}
+
+impl Description {
+    pub(crate) fn new(source: Gguf, folder: Option<PathBuf>, with_own_draft: bool) -> Result<Self> {
+        source.contents().require_model()?;
         let source = Arc::new(source);
         let metadata = &source.metadata;
-        let tensors = if folder.is_some() { hugging_face::llama(&source.tensors) } else { by_name(&source.tensors) };
-        let has_layers = tensors.keys().any(|name| name.starts_with("blk.0."));
-        ensure!(
-            has_layers || !tensors.keys().any(|name| name.contains(".nextn.") || name.starts_with("mtp.")),
-            "this is only a draft layer; give the main model, which finds it if they share a folder"
-        );
+        let is_gguf = folder.is_none();
+        let tensors = if is_gguf { Inventory::new(&source.tensors) } else { hugging_face::llama(&source.tensors) };
         let mut describer = Describer::new(metadata, tensors)?;
-        describer.interleaved_heads &= folder.is_none();
+        describer.traits.interleaved_heads &= is_gguf;
         let (embedding, head) = describer.vocabulary_matrices()?;
-        Ok(Self {
-            name: metadata.get("general.name")?.map_or_else(|| files::model_name(&source.paths[0]), <&str>::into),
+        let file_name = || source.paths.first().map_or_else(|| "this model".to_owned(), |file| files::model_name(file));
+        let description = Self {
+            name: metadata.get("general.name")?.map_or_else(file_name, <&str>::into),
             architecture: describer.architecture,
             width: describer.width,
             vocabulary: embedding.outputs(),
             sampled_vocabulary: used_tokens(metadata)?.unwrap_or(usize::MAX).min(embedding.outputs()),
             context_length: describer.size("context_length")?,
-            epsilon: describer.epsilon()?,
+            epsilon: describer.positive("attention.layer_norm_rms_epsilon", None)?,
             rope: describer.rope()?,
             sampling: RecommendedSampling {
                 temperature: metadata.get("general.sampling.temp")?,
@@ -177,7 +243,11 @@ impl Model {
             vision: None,
             source: source.clone(),
             folder,
-        })
+            draft_shards: Vec::new(),
+            template: OnceLock::new(),
+        };
+        describer.refuse_unused_in_model(description.draft.is_some())?;
+        Ok(description)
     }
 
     /// The GGUF metadata. A safetensors model has only its sizes here.
@@ -190,7 +260,7 @@ impl Model {
         self.folder.as_deref()
     }
 
-    /// The files that hold the weights, but for a separate draft layer's.
+    /// The model's shards, and then its n-gram table if that has a file of its own.
     pub fn files(&self) -> &[PathBuf] {
         &self.source.paths
     }
@@ -221,9 +291,6 @@ fn used_tokens(metadata: &Metadata) -> Result<Option<usize>> {
 fn open_source(path: &Path) -> Result<(Gguf, Option<PathBuf>)> {
     match files::find_weights(path)? {
         Weights::Gguf(file) => Ok((Gguf::open(file)?, None)),
-        Weights::Safetensors { folder, files } => {
-            let (metadata, tensors) = (hugging_face::read_config(&folder)?, hugging_face::read_tensors(&files)?);
-            Ok((Gguf { metadata, tensors, paths: files }, Some(folder)))
-        }
+        Weights::Safetensors { folder, files } => Ok((hugging_face::read(&folder, &files)?, Some(folder))),
     }
 }

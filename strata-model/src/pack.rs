@@ -12,11 +12,12 @@ use strata_kernels::matmul::ExpertShape;
 use strata_kernels::ops::ExpertMatrix;
 use strata_kernels::{Format, pack};
 
-use crate::error::{Result, ensure};
-use crate::gguf::{Metadata, Writer};
+use crate::error::{Error, Result, ensure};
+use crate::gguf::{Header, Metadata, Writer};
 use crate::layers::{Ffn, Moe, Routed, Swiglu};
 use crate::model::Model;
 use crate::ngram;
+use crate::output::Output;
 use crate::tensor::Tensor;
 
 /// Changes whenever the layout of a strip or of a blob does.
@@ -31,7 +32,6 @@ pub(crate) const TABLE_CHECKSUM_BYTES: usize = 2;
 const ALIGNMENT: usize = 256;
 /// Tensors start on pages of their own, so that each layer's blobs can be pinned alone.
 const PAGE_BYTES: u32 = 4096;
-const DAMAGED: &str = "the pack is damaged; make it again with `strata pack`";
 
 impl Moe {
     /// Where an expert's matrices are in its blob, and the blob's size. Its last four bytes are for a checksum.
@@ -85,10 +85,12 @@ fn seal_row<const N: usize>(tensor: &str, index: usize, row: &mut [u8]) {
 }
 
 pub(crate) fn check_row<const N: usize>(tensor: &Tensor, noun: &str, index: usize, row: &[u8]) -> Result<()> {
-    let (name, path) = (tensor.name(), tensor.path().display());
-    let is_sound = row.ends_with(&row_checksum::<N>(name, index, row));
-    ensure!(is_sound, "{path}: {noun} {index} of {name} fails its checksum, so {DAMAGED}");
-    Ok(())
+    let (name, file) = (tensor.name(), tensor.file());
+    if row.len() >= N && row.ends_with(&row_checksum::<N>(name, index, row)) {
+        return Ok(());
+    }
+    file.check_unchanged()?;
+    Err(Error::BadPack(format!("{noun} {index} of {name} fails its checksum")).in_file(&file.path))
 }
 
 /// The length of a row of the n-gram table with its checksum. GGUF has no type for plain bytes, so it is listed as F16.
@@ -103,11 +105,14 @@ pub(crate) fn blob_names(prefix: &str) -> (String, String) {
 
 pub(crate) fn check_version(metadata: &Metadata) -> Result<()> {
     let version: u32 = metadata.require(VERSION_KEY)?;
-    ensure!(
-        version == VERSION,
-        "the pack has version {version}, and this build reads {VERSION}; make it again with `strata pack`"
-    );
+    if version != VERSION {
+        return Err(Error::BadPack(format!("the pack has version {version}, and this build reads {VERSION}")));
+    }
     Ok(())
+}
+
+pub(crate) fn is_pack(metadata: &Metadata) -> bool {
+    matches!(metadata.get::<u32>(VERSION_KEY), Ok(Some(_)))
 }
 
 /// The checksum of everything in a pack but its blobs and its n-gram table.
@@ -131,19 +136,21 @@ fn checksum<'a>(metadata: &Metadata, tensors: impl Iterator<Item = &'a Tensor>) 
 impl Model {
     /// Whether the model is a pack file.
     pub fn is_pack(&self) -> bool {
-        matches!(self.metadata().get::<u32>(VERSION_KEY), Ok(Some(_)))
+        is_pack(self.metadata())
     }
 
     /// If this is a pack, checks all of it but the blobs and the n-gram table, which are checked as they are read.
     pub fn check_pack(&self) -> Result<()> {
         let stored = self.metadata().get::<u32>(CHECKSUM_KEY)?;
-        let is_sound = !self.is_pack() || stored == Some(checksum(self.metadata(), self.tensors().iter())?);
-        ensure!(is_sound, "{} fails its checksum, so {DAMAGED}", self.files()[0].display());
+        if self.is_pack() && stored != Some(checksum(self.metadata(), self.tensors().iter())?) {
+            self.check_unchanged()?;
+            return Err(Error::BadPack(format!("{} fails its checksum", self.files()[0].display())));
+        }
         Ok(())
     }
 
     /// Writes the model as a pack file, which appears only once it is whole. `progress` is told the bytes done and
-    /// the bytes in all.
+    /// the bytes in all. The only file that it replaces is an older pack of the same model.
     pub fn write_pack(&self, path: &Path, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<()> {
         ensure!(!self.is_pack(), "{} is a pack already", self.files()[0].display());
         let own_layers = self.all_layers().take(if self.draft_file.is_some() { self.layers.len() } else { usize::MAX });
@@ -154,6 +161,11 @@ impl Model {
             })
             .collect();
         ensure!(!layers.is_empty(), "{} has no routed experts, so a pack would gain nothing", self.name);
+        let mut output = Output::create(path, self.all_files(), |old| {
+            let Ok(Header { metadata, .. }) = Header::read(old) else { return false };
+            is_pack(&metadata) && metadata.require("general.name").is_ok_and(|name: &str| name == self.name)
+        })?;
+        self.check_unchanged()?;
         let is_packed = |tensor: &Tensor| {
             layers.iter().any(|(_, _, stacks)| {
                 [&stacks.gate, &stacks.up, &stacks.down].iter().any(|own| own.name() == tensor.name())
@@ -204,7 +216,9 @@ impl Model {
                 advance(blobs.len());
             });
         }
-        writer.write(path)
+        writer.fill(&mut output)?;
+        self.check_unchanged()?;
+        output.commit()
     }
 }
 

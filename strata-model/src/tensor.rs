@@ -1,63 +1,34 @@
 //! Weights as they lie in a file: their format, their shape, and where each row is.
 
-use std::fs::File;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::Mmap;
-use positioned_io::ReadAt;
-use strata_kernels::{Format, platform};
+use strata_kernels::Format;
 
-use crate::error::{Error, Result, ensure, invalid};
-
-/// A weights file, both open and mapped.
-#[derive(Debug)]
-pub(crate) struct MappedFile {
-    pub path: PathBuf,
-    pub bytes: Mmap,
-    file: File,
-}
-
-impl MappedFile {
-    pub fn open(path: &Path) -> Result<Arc<Self>> {
-        // Asked before opening, which would wait for ever on a pipe.
-        ensure!(path.metadata().map_err(Error::io(path))?.is_file(), "{} is not a regular file", path.display());
-        let file = File::open(path).map_err(Error::io(path))?;
-        // SAFETY: the mapping is only read, and a model's files must not change while it is open.
-        let bytes = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
-        ensure!(!bytes.is_empty(), "{} is empty; download it again", path.display());
-        let start = bytes[..bytes.len().min(64)].trim_ascii_start();
-        ensure!(
-            !start.starts_with(b"version https://git-lfs"),
-            "{} is a Git LFS pointer, not a model; run `git lfs pull`, or download the file itself",
-            path.display()
-        );
-        ensure!(
-            ![&b"<!doctype"[..], b"<html"].iter().any(|tag| start.to_ascii_lowercase().starts_with(tag)),
-            "{} is a web page, not a model; download the file itself (a link with /resolve/, not /blob/)",
-            path.display()
-        );
-        Ok(Arc::new(Self { path: path.to_owned(), bytes, file }))
-    }
-}
+use crate::error::{Result, ensure, invalid, support};
+use crate::layers::Vector;
+use crate::mapped::MappedFile;
 
 /// A vector, a matrix or a stack of matrices in a file. Cloning is cheap, and keeps the file open.
 ///
-/// Two tensors are equal if they are the same weights of the same open file.
+/// Two tensors are equal if they are the same weights of the same open file. Methods that take a row or a matrix
+/// panic if it is out of range.
 #[derive(Clone, Debug)]
 pub struct Tensor {
     name: Arc<str>,
     format: Format,
     shape: Vec<usize>,
-    file: Arc<MappedFile>,
+    /// Absent only inside an [`Outline`](crate::Outline), which reads no weights.
+    file: Option<Arc<MappedFile>>,
     /// Bytes from the start of the file to the first row.
     offset: usize,
     row_stride: usize,
     matrix_stride: usize,
     /// The width of heads whose two halves the file interleaves, row by row.
     interleaved_heads: Option<usize>,
+    /// The factor of each matrix, if the file gives any.
+    scales: Option<Vector>,
 }
 
 impl PartialEq for Tensor {
@@ -80,7 +51,7 @@ impl Tensor {
         name: &str,
         format: Format,
         shape: Vec<usize>,
-        file: &Arc<MappedFile>,
+        file: Option<&Arc<MappedFile>>,
         offset: usize,
     ) -> Result<Self> {
         let width = shape.first().copied().unwrap_or(1);
@@ -92,7 +63,7 @@ impl Tensor {
         let end = (shape.iter().skip(1).chain([&blocks]))
             .try_fold(format.block_bytes(), |bytes, &length| bytes.checked_mul(length))
             .and_then(|bytes| bytes.checked_add(offset));
-        let length = file.bytes.len();
+        let length = file.map_or(isize::MAX as usize, |file| file.bytes.len());
         if end.is_none_or(|end| end > length) {
             return Err(invalid!(
                 "the file is truncated or damaged: tensor {name} lies beyond its {length} bytes; download it again"
@@ -100,8 +71,8 @@ impl Tensor {
         }
         let row_stride = format.row_bytes(width);
         let matrix_stride = row_stride * shape.get(1).unwrap_or(&1);
-        let file = file.clone();
-        Ok(Self { name: name.into(), format, shape, file, offset, row_stride, matrix_stride, interleaved_heads: None })
+        let (name, file) = (name.into(), file.cloned());
+        Ok(Self { name, format, shape, file, offset, row_stride, matrix_stride, interleaved_heads: None, scales: None })
     }
 
     /// The name in the file.
@@ -139,21 +110,27 @@ impl Tensor {
         self.row_bytes() * self.shape.iter().skip(1).product::<usize>()
     }
 
+    /// What products with the first matrix are multiplied by: the file's `.scale` for it, or else 1.
+    pub fn scale(&self) -> f32 {
+        self.scales.as_ref().map_or(1.0, |scales| scales[0])
+    }
+
     /// One matrix of a stack.
     pub fn matrix(&self, index: usize) -> Self {
         assert!(index < self.shape.iter().skip(2).product());
         let (shape, offset) = (vec![self.inputs(), self.outputs()], self.offset + index * self.matrix_stride);
-        Self { shape, offset, ..self.clone() }
+        let scales = self.scales.as_ref().map(|scales| [scales[index]].into());
+        Self { shape, offset, scales, ..self.clone() }
     }
 
     /// One row of the first matrix, from the mapping.
     pub fn row(&self, index: usize) -> &[u8] {
-        &self.file.bytes[self.row_offset(index)..][..self.row_bytes()]
+        &self.file().bytes[self.row_offset(index)..][..self.row_bytes()]
     }
 
     /// Asks the system to start reading a row, so that many rows cost one wait.
     pub fn prefetch_row(&self, index: usize) {
-        platform::prefetch(&self.file.file, self.row_offset(index), self.row_bytes());
+        self.file().prefetch(self.row_offset(index), self.row_bytes());
     }
 
     /// Copies rows of the first matrix. Unlike [`Self::row`], this leaves no pages mapped into the process.
@@ -162,32 +139,37 @@ impl Tensor {
         let adjacent = self.row_stride == self.row_bytes() && self.interleaved_heads.is_none();
         let step = if adjacent { rows.len().max(1) } else { 1 };
         for (row, bytes) in rows.step_by(step).zip(bytes.chunks_mut(step * self.row_bytes())) {
-            self.file.file.read_exact_at(self.row_offset(row) as u64, bytes).map_err(Error::io(&self.file.path))?;
+            self.file().read(self.row_offset(row), bytes)?;
         }
         Ok(())
     }
 
-    /// Decodes the first matrix.
+    /// Decodes the first matrix, and applies its scale.
     pub fn to_floats(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.inputs() * self.outputs()];
         for (index, values) in values.chunks_mut(self.inputs()).enumerate() {
             self.format.decode(self.row(index), values);
         }
+        values.iter_mut().for_each(|value| *value *= self.scale());
         values
     }
 
-    pub(crate) fn path(&self) -> &Path {
-        &self.file.path
+    pub(crate) fn has_file(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub(crate) fn file(&self) -> &MappedFile {
+        self.file.as_ref().expect("no weights are read from a header alone")
     }
 
     /// Some bytes of a tensor that is as the file lists it, from the mapping, read ahead.
     pub(crate) fn stored(&self, start: usize, length: usize) -> &[u8] {
-        platform::prefetch(&self.file.file, self.offset + start, length);
-        &self.file.bytes[self.offset..][..self.bytes()][start..][..length]
+        self.file().prefetch(self.offset + start, length);
+        &self.file().bytes[self.offset..][..self.bytes()][start..][..length]
     }
 
     fn identity(&self) -> impl Eq + Hash {
-        (Arc::as_ptr(&self.file), &self.name, self.offset, &self.shape)
+        (self.file.as_ref().map(Arc::as_ptr), &self.name, self.offset, &self.shape)
     }
 
     fn row_offset(&self, index: usize) -> usize {
@@ -210,7 +192,7 @@ impl Tensor {
 
     /// The first and the second half of each row.
     pub(crate) fn halve_columns(&self) -> Result<(Self, Self)> {
-        ensure!(
+        support!(
             self.inputs().is_multiple_of(2 * self.format.block_weights()),
             "tensor {} cannot be halved between blocks of {}; use a file that stores it as Q8_0",
             self.name,
@@ -225,6 +207,11 @@ impl Tensor {
     pub(crate) fn into_matrix(self, outputs: usize) -> Self {
         let (inputs, bytes) = (self.shape.iter().product::<usize>() / outputs, self.bytes());
         Self { shape: vec![inputs, outputs], row_stride: bytes / outputs, matrix_stride: bytes, ..self }
+    }
+
+    /// The same weights with a factor for each matrix.
+    pub(crate) fn with_scales(self, scales: Vector) -> Self {
+        Self { scales: Some(scales), ..self }
     }
 
     /// Presents stored rows `2j` and `2j + 1` of each head as rows `j` and `j + width / 2`.

@@ -1,8 +1,11 @@
 //! The vision tower, which turns a picture into rows of the text model's width.
 
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::layers::Vector;
+use crate::mapped::MappedFile;
 use crate::tensor::Tensor;
 
 /// A matrix with a bias.
@@ -41,8 +44,22 @@ pub struct Block {
 }
 
 /// Qwen3-VL's tower, from an `mmproj` file. Each 2 x 2 patches make one *cell*, which is one token of a prompt.
+///
+/// Its [`Description`] can be read through it, but not changed, since the kernels rely on the sizes that were checked.
 #[derive(Clone, Debug)]
-pub struct Vision {
+pub struct Vision(pub(crate) Arc<Description>);
+
+impl Deref for Vision {
+    type Target = Description;
+
+    fn deref(&self) -> &Description {
+        &self.0
+    }
+}
+
+/// What a vision tower is made of.
+#[derive(Clone, Debug)]
+pub struct Description {
     /// Its file.
     pub file: PathBuf,
     /// Values in a patch's stream.
@@ -71,6 +88,7 @@ pub struct Vision {
     pub merger_up: Linear,
     /// From that to the text model's width.
     pub merger_down: Linear,
+    pub(crate) mapped: Vec<Arc<MappedFile>>,
 }
 
 impl Vision {

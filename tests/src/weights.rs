@@ -31,6 +31,16 @@ impl Weights {
         values
     }
 
+    /// These rows and then another's, in each matrix of a stack.
+    pub fn join(&self, second: &Self) -> Self {
+        assert_eq!(self.format, second.format);
+        let count = self.shape.get(2).copied().unwrap_or(1);
+        let pairs = self.bytes.chunks(self.bytes.len() / count).zip(second.bytes.chunks(second.bytes.len() / count));
+        let mut shape = self.shape.clone();
+        shape[1] += second.shape[1];
+        Self { format: self.format, shape, bytes: pairs.flat_map(|(first, second)| [first, second].concat()).collect() }
+    }
+
     /// Each row's bytes.
     pub fn rows(&self) -> std::slice::Chunks<'_, u8> {
         self.bytes.chunks(self.format.row_bytes(self.shape[0]))

@@ -20,7 +20,7 @@ const FUEL_PER_BYTE: u64 = 64;
 #[error("{0}")]
 struct Raised(String);
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(super) struct Jinja(Environment<'static>);
 
 impl Jinja {

@@ -17,7 +17,7 @@ use crate::{Chat, ChatError, Message, Model, Part, Prompt, Role, Tokenizer, Tool
 const PICTURE_PLACEHOLDER: &str = "<|image_pad|>";
 
 /// A model's chat template.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct ChatTemplate {
     source: Arc<str>,
     jinja: Jinja,
@@ -29,7 +29,8 @@ pub struct ChatTemplate {
 impl Model {
     /// Compiles the model's chat template. Base models have none.
     pub fn chat_template(&self) -> Result<Option<ChatTemplate>, ChatError> {
-        self.folder().map_or_else(|| ChatTemplate::from_gguf(self.metadata()), ChatTemplate::from_folder)
+        let own = || self.folder().map_or_else(|| ChatTemplate::from_gguf(self.metadata()), ChatTemplate::from_folder);
+        self.template.get_or_init(own).clone()
     }
 }
 

@@ -4,11 +4,12 @@ use strata_kernels::Format;
 use strata_kernels::ops::{MAX_ACTIVE_EXPERTS, MAX_EXPERTS, STREAMS};
 
 use super::Describer;
-use crate::error::{Result, ensure, invalid};
+use crate::architecture::Gate;
+use crate::error::{Error, Result, ensure, invalid, support};
 use crate::layers::{Attention, Ffn, Gdn, HyperConnection, Indexer, Layer, Mixer, Moe, Ple, Read, Routed, Swiglu};
-use crate::model::Architecture;
 use crate::ngram::{self, NgramHash, NgramTable};
 use crate::pack::{self, Blobs};
+use crate::tensor::Tensor;
 
 const GDN_HEAD_WIDTH: usize = 128;
 pub(super) const INDEXER_HEAD_WIDTH: usize = 128;
@@ -20,7 +21,7 @@ impl Describer<'_> {
     /// The main model's layers.
     pub fn layers(&self) -> Result<Vec<Layer>> {
         let with_ple: Vec<usize> = self.get("ple.layers")?.unwrap_or_default();
-        ensure!(with_ple.len() <= 1, "n-gram embeddings in more than one layer are not supported");
+        support!(with_ple.len() <= 1, "n-gram embeddings in more than one layer are not supported");
         let layer = |index| {
             let ple = with_ple.contains(&index).then(|| self.ple(&format!("blk.{index}."))).transpose()?;
             Ok(Layer { ple, ..self.layer(index, self.is_recurrent(index)?)? })
@@ -40,7 +41,7 @@ impl Describer<'_> {
 
     pub(super) fn layer(&self, index: usize, recurrent: bool) -> Result<Layer> {
         let prefix = format!("blk.{index}.");
-        let ffn_norm = if self.architecture == Architecture::Llama { "ffn_norm" } else { "post_attention_norm" };
+        let ffn_norm = self.traits.ffn_norm;
         Ok(Layer {
             ple: None,
             mixer_read: self.read(&format!("{prefix}hc_attn"), &format!("{prefix}attn_norm"), true)?,
@@ -50,17 +51,16 @@ impl Describer<'_> {
                 Mixer::Attention(self.attention(&prefix, index)?.into())
             },
             ffn_read: self.read(&format!("{prefix}hc_ffn"), &format!("{prefix}{ffn_norm}"), true)?,
-            ffn: match self.architecture {
-                Architecture::Qwen4Exp | Architecture::Qwen35Moe => Ffn::Moe(self.moe(&prefix)?.into()),
-                Architecture::Qwen35 | Architecture::Llama => {
-                    Ffn::Dense(self.swiglu(&prefix, "", "feed_forward_length")?.into())
-                }
+            ffn: if self.traits.has_experts {
+                Ffn::Moe(self.moe(&prefix)?.into())
+            } else {
+                Ffn::Dense(self.swiglu(&prefix, "", "feed_forward_length")?.into())
             },
         })
     }
 
     fn is_recurrent(&self, index: usize) -> Result<bool> {
-        if self.architecture == Architecture::Llama {
+        if self.traits.gdn_gate.is_none() {
             return Ok(false);
         }
         match self.get::<Vec<bool>>("attention.recurrent_layers")?.and_then(|layers| layers.get(index).copied()) {
@@ -71,17 +71,31 @@ impl Describer<'_> {
 
     /// The hyper-connection or the plain norm, whichever the architecture has.
     pub(super) fn read(&self, hyper: &str, plain: &str, writes: bool) -> Result<Read> {
-        if self.architecture.streams() == 1 {
+        if self.traits.streams == 1 {
             return Ok(Read::Norm(self.norm(plain, self.width)?));
         }
         let streams = self.fixed("hyper_connection.count", STREAMS as usize)?;
         let (all, rank) = (streams * self.width, self.width_key("hyper_connection.low_rank")?);
-        Ok(Read::Hyper(Box::new(HyperConnection {
-            norm: self.norm(&format!("{hyper}_norm"), all)?,
-            down: self.matrix(&format!("{hyper}_down"), all, rank)?,
-            up: self.matrix(&format!("{hyper}_up"), rank, all)?,
-            inject: writes.then(|| self.matrix(&format!("{hyper}_inject"), all, streams)).transpose()?,
-        })))
+        let (down, inject) = if writes {
+            let parts = [(format!("{hyper}_down"), rank), (format!("{hyper}_inject"), streams)];
+            let [down, inject] = self.side_by_side(&format!("{hyper}_down_inject"), all, parts)?;
+            (down, Some(inject))
+        } else {
+            (self.matrix(&format!("{hyper}_down"), all, rank)?, None)
+        };
+        let (norm, up) = (self.norm(&format!("{hyper}_norm"), all)?, self.matrix(&format!("{hyper}_up"), rank, all)?);
+        Ok(Read::Hyper(Box::new(HyperConnection { norm, down, up, inject })))
+    }
+
+    /// A layer's projections of a block's input, which a file may join.
+    fn projections<const N: usize>(
+        &self,
+        prefix: &str,
+        joined: &str,
+        parts: [(&str, usize); N],
+    ) -> Result<[Tensor; N]> {
+        let parts = parts.map(|(name, outputs)| (format!("{prefix}{name}"), outputs));
+        self.side_by_side(&format!("{prefix}{joined}"), self.width, parts)
     }
 
     fn gdn(&self, prefix: &str) -> Result<Gdn> {
@@ -90,15 +104,18 @@ impl Describer<'_> {
         let (key_heads, value_heads) = (self.size("ssm.group_count")?, self.size("ssm.time_step_rank")?);
         ensure!(value_heads.is_multiple_of(key_heads), "{value_heads} value heads cannot share {key_heads} key heads");
         let channels = (2 * key_heads + value_heads) * head;
-        let project = |name: &str, outputs| self.matrix(&format!("{prefix}{name}"), self.width, outputs);
+        let [qkv, gate] =
+            self.projections(prefix, "attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", value_heads * head)])?;
+        let [beta, alpha] =
+            self.projections(prefix, "ssm_beta_alpha", [("ssm_beta", value_heads), ("ssm_alpha", value_heads)])?;
         Ok(Gdn {
             key_heads,
             value_heads,
-            silu_gate: self.architecture != Architecture::Qwen4Exp,
-            qkv: project("attn_qkv", channels)?,
-            gate: project("attn_gate", value_heads * head)?,
-            alpha: project("ssm_alpha", value_heads)?,
-            beta: project("ssm_beta", value_heads)?,
+            silu_gate: self.traits.gdn_gate == Some(Gate::Silu),
+            qkv,
+            gate,
+            alpha,
+            beta,
             conv: self.vector(&format!("{prefix}ssm_conv1d.weight"), &[taps, channels])?,
             decay: self.vector(&format!("{prefix}ssm_a"), &[value_heads])?,
             decay_bias: self.vector(&format!("{prefix}ssm_dt.bias"), &[value_heads])?,
@@ -111,11 +128,18 @@ impl Describer<'_> {
         let (heads, head_width) = (self.size("attention.head_count")?, self.head_width()?);
         let kv_heads = self.get("attention.head_count_kv")?.unwrap_or(heads);
         ensure!(heads.is_multiple_of(kv_heads), "{heads} query heads cannot share {kv_heads} key heads");
-        let gated = self.architecture != Architecture::Llama;
-        let project = |name: &str, heads| self.matrix(&format!("{prefix}{name}"), self.width, heads * head_width);
-        let rotated = |name, heads| {
-            let matrix = project(name, heads)?;
-            Result::<_>::Ok(if self.interleaved_heads { matrix.with_interleaved_heads(head_width) } else { matrix })
+        let scale = self.get::<f32>("attention.scale")?.filter(|&scale| scale != 0.0);
+        support!(
+            scale.is_none_or(|scale| (scale * (head_width as f32).sqrt() - 1.0).abs() < 1e-5),
+            "{} is not one over the root of a head's width, which is not supported; use another model",
+            self.key("attention.scale")
+        );
+        let gated = self.traits.gated_attention;
+        let parts = [("attn_q", if gated { 2 * heads } else { heads }), ("attn_k", kv_heads), ("attn_v", kv_heads)];
+        let [query, key, value] =
+            self.projections(prefix, "attn_qkv", parts.map(|(name, heads)| (name, heads * head_width)))?;
+        let rotated = |matrix: Tensor| {
+            if self.traits.interleaved_heads { matrix.with_interleaved_heads(head_width) } else { matrix }
         };
         let norm = |name: &str| gated.then(|| self.norm(&format!("{prefix}{name}"), head_width)).transpose();
         Ok(Attention {
@@ -123,9 +147,9 @@ impl Describer<'_> {
             kv_heads,
             head_width,
             gated,
-            query: rotated("attn_q", if gated { 2 * heads } else { heads })?,
-            key: rotated("attn_k", kv_heads)?,
-            value: project("attn_v", kv_heads)?,
+            query: rotated(query),
+            key: rotated(key),
+            value,
             query_norm: norm("attn_q_norm")?,
             key_norm: norm("attn_k_norm")?,
             indexer: self.indexer(&format!("{prefix}indexer."), index)?,
@@ -183,27 +207,28 @@ impl Describer<'_> {
             shared: self.swiglu(prefix, "_shexp", "expert_shared_feed_forward_length")?,
         };
         let blob_bytes = moe.blob_layout().1;
-        ensure!(u32::try_from(blob_bytes).is_ok(), "experts of {blob_bytes} bytes each are not supported");
+        support!(u32::try_from(blob_bytes).is_ok(), "experts of {blob_bytes} bytes each are not supported");
         if let Routed::Packed(Blobs(blobs)) = &moe.experts {
             let fits = blobs.shape().len() == 2 && (blobs.row_bytes(), blobs.outputs()) == (blob_bytes, count);
-            ensure!(fits, "tensor {} does not fit the model's sizes; make the pack again", blobs.name());
+            if !fits {
+                return Err(Error::BadPack(format!("tensor {} does not fit the model's sizes", blobs.name())));
+            }
         }
         Ok(moe)
     }
 
     fn routed(&self, prefix: &str, count: usize, hidden: usize) -> Result<([Format; 3], Routed)> {
         let (blobs, formats) = pack::blob_names(prefix);
-        if let Some(blobs) = self.tensors.get(&blobs) {
+        if self.tensors.has(&blobs) {
             pack::check_version(self.metadata)?;
             let known: Vec<_> =
                 self.metadata.require::<Vec<u32>>(&formats)?.into_iter().filter_map(Format::from_id).collect();
             let formats =
-                known.try_into().map_err(|_| invalid!("{formats} is not three known types; make the pack again"))?;
-            return Ok((formats, Routed::Packed(Blobs(blobs.clone()))));
+                known.try_into().map_err(|_| Error::BadPack(format!("{formats} is not three known types")))?;
+            return Ok((formats, Routed::Packed(Blobs(self.tensors.take(&blobs)?.clone()))));
         }
-        let stack = |name: &str, inputs, outputs| {
-            self.tensor(&format!("{prefix}ffn_{name}_exps.weight"), &[inputs, outputs, count])
-        };
+        let stack =
+            |name: &str, inputs, outputs| self.scaled(&format!("{prefix}ffn_{name}_exps"), &[inputs, outputs, count]);
         let (gate, up) = if self.has(&format!("{prefix}ffn_gate_up_exps")) {
             stack("gate_up", self.width, 2 * hidden)?.split_rows(hidden)
         } else {
@@ -214,12 +239,12 @@ impl Describer<'_> {
     }
 
     fn ple(&self, prefix: &str) -> Result<Ple> {
-        ensure!(self.architecture.streams() > 1, "n-gram embeddings need hyper-connections; convert the model again");
+        ensure!(self.traits.streams > 1, "n-gram embeddings need hyper-connections; convert the model again");
         let dilation = self.fixed("ple.ngram_size", NGRAM_TOKENS)?;
         let taps = self.fixed("ple.conv_kernel", CONV_TAPS)?;
         let table = self.ngram_table()?;
         let hash = self.ngram_hash(table.stored.outputs() as u64)?;
-        let (joined, all) = (hash.heads() * table.width, self.architecture.streams() * self.width);
+        let (joined, all) = (hash.heads() * table.width, self.traits.streams * self.width);
         Ok(Ple {
             hash,
             table,
@@ -235,15 +260,16 @@ impl Describer<'_> {
 
     fn ngram_table(&self) -> Result<NgramTable> {
         let width = self.width_key("embedding_length_per_layer_input")?;
-        let rows = self.find(&format!("{}.weight", ngram::TABLE))?.outputs();
+        let name = format!("{}.weight", ngram::TABLE);
+        let rows = self.tensors.take(&name)?.outputs();
         let Some(id) = self.metadata.get(pack::TABLE_FORMAT_KEY)? else {
-            let stored = self.matrix(ngram::TABLE, width, rows)?;
+            let stored = self.tensor(&name, &[width, rows])?;
             return Ok(NgramTable { format: stored.format(), stored, has_checksums: false, width });
         };
-        let misfit = || invalid!("the n-gram table does not fit the model's sizes; make the pack again");
+        let misfit = || Error::BadPack("the n-gram table does not fit the model's sizes".into());
         let format =
             Format::from_id(id).filter(|format| width.is_multiple_of(format.block_weights())).ok_or_else(misfit)?;
-        let stored = self.matrix(ngram::TABLE, pack::table_row_halves(format, width), rows)?;
+        let stored = self.tensor(&name, &[pack::table_row_halves(format, width), rows])?;
         (stored.format() == Format::F16)
             .then_some(NgramTable { stored, has_checksums: true, format, width })
             .ok_or_else(misfit)

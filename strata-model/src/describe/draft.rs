@@ -1,20 +1,32 @@
 //! Finds and describes a draft layer, in a model's own file or in any of the layouts that draft files have.
 
-use std::path::{Path, PathBuf};
-
-use super::{Describer, by_name, hugging_face};
+use super::{Describer, Inventory, block_of, hugging_face};
+use crate::architecture::Architecture;
 use crate::error::{Result, ensure, invalid};
 use crate::files::{FileKind, companions};
 use crate::gguf::{Gguf, Metadata};
 use crate::layers::DraftLayer;
-use crate::model::{Architecture, Model};
+use crate::model::{Description, Model};
 
 /// The architecture of draft files that keep Hugging Face's names and have no sizes of their own.
 const BARE_ARCHITECTURE: &str = "qwen4exp-mtp";
 
+/// What a draft layer may bring along of the model's own: the embedding, the head and the norm before it.
+const COPIES: [&str; 3] = [".nextn.embed_tokens.", ".nextn.shared_head_head.", ".nextn.shared_head_norm."];
+/// What a draft file holds outside its blocks, so that llama.cpp can load it like a model.
+const MODEL_PARTS: [&str; 6] =
+    ["token_embd.", "output.", "output_norm.", "output_hc_", "rope_freqs.", "per_layer_token_embd."];
+
+pub(super) fn is_copy(name: &str) -> bool {
+    COPIES.iter().any(|part| name.contains(part))
+}
+
 impl Describer<'_> {
     /// The draft layer that follows the main layers, if there is one.
     pub fn draft(&self) -> Result<Option<DraftLayer>> {
+        if !self.traits.takes_draft {
+            return Ok(None);
+        }
         let index = self.depth()?;
         let name = |name: &str| format!("blk.{index}.nextn.{name}");
         let (embedding_projection, hidden_projection) = if self.has(&name("eh_proj")) {
@@ -26,31 +38,27 @@ impl Describer<'_> {
             return Ok(None);
         };
         let mixer = if self.has(&name("hc_head_norm")) { name("hc_head") } else { "output_hc".to_owned() };
+        let norm =
+            if self.has(&name("shared_head_norm")) { name("shared_head_norm") } else { "output_norm".to_owned() };
         Ok(Some(DraftLayer {
             embedding_norm: self.norm(&name("enorm"), self.width)?,
-            hidden_norm: self.norm(&name("hnorm"), self.architecture.streams() * self.width)?,
+            hidden_norm: self.norm(&name("hnorm"), self.traits.streams * self.width)?,
             embedding_projection,
             hidden_projection,
             layer: self.layer(index, false)?,
-            head_read: self.read(&mixer, &name("shared_head_norm"), false)?,
+            head_read: self.read(&mixer, &norm, false)?,
         }))
     }
 }
 
 /// Reads `model`'s draft layer from a file.
-pub(crate) fn open(model: &Model, path: &Path) -> Result<DraftLayer> {
-    describe(model, &Gguf::open(path)?).map_err(|cause| {
-        invalid!("{} is not a draft layer for {}: {cause}. Give that model's own, or none", path.display(), model.name)
-    })
-}
-
-fn describe(model: &Model, file: &Gguf) -> Result<DraftLayer> {
+pub(crate) fn describe(model: &Description, file: &Gguf) -> Result<DraftLayer> {
     let depth = model.layers.len();
     let bare = file.metadata.get("general.architecture")? == Some(BARE_ARCHITECTURE);
     let describer = if bare && model.architecture == Architecture::Qwen4Exp {
         Describer { norm_offset: 1.0, ..Describer::new(model.metadata(), hugging_face::draft(&file.tensors, depth))? }
     } else {
-        Describer::new(&file.metadata, by_name(&file.tensors))?
+        Describer::new(&file.metadata, Inventory::new(&file.tensors))?
     };
     let (architecture, width, layers) = (describer.architecture, describer.width, describer.depth()?);
     ensure!(
@@ -65,15 +73,23 @@ fn describe(model: &Model, file: &Gguf) -> Result<DraftLayer> {
     if let (Some(theirs), Some(ours)) = (tokens(&file.metadata)?, tokens(model.metadata())?) {
         ensure!(theirs == ours, "its vocabulary has {theirs} tokens, not {ours}");
     }
-    describer.draft()?.ok_or_else(|| invalid!("it holds no draft tensors"))
+    let layer = describer.draft()?.ok_or_else(|| invalid!("it holds no draft tensors"))?;
+    describer.tensors.refuse_unused(|name| match block_of(name) {
+        Some(block) => block != depth || is_copy(name),
+        None => MODEL_PARTS.iter().any(|part| name.starts_with(part)),
+    })?;
+    Ok(layer)
 }
 
-/// The first fitting `mtp-*.gguf` beside the model, or in a folder `MTP` there or one level up.
-pub(crate) fn find(model: &Model) -> Option<(PathBuf, DraftLayer)> {
+/// The model with the first fitting draft file beside it, or in a folder `MTP` there or one level up.
+pub(crate) fn find(model: &Model) -> Option<Model> {
+    if !model.architecture.traits().takes_draft {
+        return None;
+    }
     let mut refusal = None;
     for candidate in companions(&model.files()[0], FileKind::Draft) {
-        match open(model, &candidate) {
-            Ok(layer) => return Some((candidate, layer)),
+        match model.with_draft(candidate) {
+            Ok(model) => return Some(model),
             Err(error) => refusal = refusal.or(Some(error)),
         }
     }

@@ -1,16 +1,18 @@
 //! Translates Hugging Face checkpoints into GGUF's keys and tensor names.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value as Json;
 use strata_kernels::Format;
 
-use super::Tensors;
-use crate::error::{Error, Result, ensure, invalid};
+use super::Inventory;
+use crate::error::{Error, Result, ensure, invalid, support, unsupported};
 use crate::files::read_optional_json;
-use crate::gguf::Metadata;
-use crate::tensor::{MappedFile, Tensor};
+use crate::gguf::{Gguf, Metadata};
+use crate::mapped::MappedFile;
+use crate::tensor::Tensor;
 
 /// Applied in order, each to whatever the ones before it left of a name.
 const RENAMES: &[(&str, &str)] = &[
@@ -72,13 +74,13 @@ fn rename(name: &str) -> String {
 }
 
 /// A `llama` checkpoint's tensors by their GGUF names.
-pub(crate) fn llama(tensors: &[Tensor]) -> Tensors {
+pub(crate) fn llama(tensors: &[Tensor]) -> Inventory {
     tensors.iter().map(|tensor| (rename(tensor.name()), tensor.clone())).collect()
 }
 
 /// The `mtp.*` tensors by the names that they would have as block `index`.
-pub(super) fn draft(tensors: &[Tensor], index: usize) -> Tensors {
-    let mut renamed = Tensors::new();
+pub(super) fn draft(tensors: &[Tensor], index: usize) -> Inventory {
+    let mut renamed = Vec::new();
     for tensor in tensors {
         let name = rename(tensor.name()).replace("mtp.layers.0.", &format!("blk.{index}."));
         let name = name.replace("mtp.", &format!("blk.{index}.nextn."));
@@ -86,24 +88,34 @@ pub(super) fn draft(tensors: &[Tensor], index: usize) -> Tensors {
         let query_rows = tensor.outputs().saturating_sub(super::blocks::INDEXER_HEAD_WIDTH);
         if name.contains("index_qk_proj") && query_rows > 0 {
             let (query, key) = tensor.split_rows(query_rows);
-            renamed.insert(name.replace("index_qk_proj", "q_proj"), query);
-            renamed.insert(name.replace("index_qk_proj", "k_proj"), key);
+            renamed.push((name.replace("index_qk_proj", "q_proj"), query));
+            renamed.push((name.replace("index_qk_proj", "k_proj"), key));
         } else {
-            renamed.insert(name, tensor.clone());
+            renamed.push((name, tensor.clone()));
         }
     }
-    renamed
+    renamed.into_iter().collect()
 }
 
-/// A folder's configuration as GGUF metadata.
-pub(crate) fn read_config(folder: &Path) -> Result<Metadata> {
+/// A checkpoint's configuration as GGUF metadata, and its tensors under their own names.
+pub(crate) fn read(folder: &Path, shards: &[PathBuf]) -> Result<Gguf> {
+    let metadata = read_config(folder)?;
+    let files = shards.iter().map(|path| MappedFile::open(path)).collect::<Result<Vec<_>>>()?;
+    Ok(Gguf::new(read_tensors(&files)?, metadata, files))
+}
+
+fn read_config(folder: &Path) -> Result<Metadata> {
     let config = read_optional_json(&folder.join("config.json"))?;
     ensure!(config.is_object(), "{} holds no config.json; download the whole model", folder.display());
     let kind = config["model_type"].as_str().unwrap_or("unknown");
-    ensure!(kind == "llama", "only llama is read from safetensors, and this model is {kind}; use a GGUF of it");
+    support!(kind == "llama", "only llama is read from safetensors, and this model is {kind}; use a GGUF of it");
     let rope = if config["rope_scaling"].is_object() { &config["rope_scaling"] } else { &config["rope_parameters"] };
     let scaling = rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default");
-    ensure!(scaling == "default", "RoPE scaling `{scaling}` is not read from safetensors; use a GGUF of the model");
+    support!(scaling == "default", "RoPE scaling `{scaling}` is not read from safetensors; use a GGUF of the model");
+    let turned = rope["partial_rotary_factor"].as_f64().or(config["partial_rotary_factor"].as_f64()).unwrap_or(1.0);
+    support!(turned == 1.0, "partial_rotary_factor is {turned}, and only 1 is supported; use another model");
+    let activation = config["hidden_act"].as_str().unwrap_or("silu");
+    support!(matches!(activation, "silu" | "swish"), "hidden_act `{activation}` is not supported; use another model");
 
     let generation = read_optional_json(&folder.join("generation_config.json"))?;
     let mut metadata = Metadata::default();
@@ -121,11 +133,10 @@ pub(crate) fn read_config(folder: &Path) -> Result<Metadata> {
     Ok(metadata)
 }
 
-/// The tensors of some safetensors files, under their own names.
-pub(crate) fn read_tensors(paths: &[PathBuf]) -> Result<Vec<Tensor>> {
+fn read_tensors(files: &[Arc<MappedFile>]) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::new();
-    for path in paths {
-        let file = MappedFile::open(path)?;
+    for file in files {
+        let path = &file.path;
         let (header_bytes, header) = SafeTensors::read_metadata(&file.bytes).map_err(|cause| {
             invalid!("{}: the file is truncated or damaged ({cause}); download it again", path.display())
         })?;
@@ -136,10 +147,10 @@ pub(crate) fn read_tensors(paths: &[PathBuf]) -> Result<Vec<Tensor>> {
                 Dtype::F32 => Format::F32,
                 Dtype::F16 => Format::F16,
                 Dtype::BF16 => Format::BF16,
-                other => return Err(invalid!("tensor {name} is {other:?}, which is not supported; use a GGUF")),
+                other => return Err(unsupported!("tensor {name} is {other:?}, which is not supported; use a GGUF")),
             };
             let (shape, offset) = (entry.shape.iter().rev().copied(), size_of::<u64>() + header_bytes);
-            let tensor = Tensor::new(&name, format, shape.collect(), &file, offset + entry.data_offsets.0);
+            let tensor = Tensor::new(&name, format, shape.collect(), Some(file), offset + entry.data_offsets.0);
             tensors.push(tensor.map_err(|error: Error| error.in_file(path))?);
         }
     }

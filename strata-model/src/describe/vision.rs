@@ -1,51 +1,83 @@
 //! Finds and describes a vision tower's file.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use strata_kernels::ops::MAX_PATCH_HEAD_WIDTH;
 
-use super::{Describer, by_name};
-use crate::error::{Result, ensure, invalid};
+use super::{Describer, Inventory, keys};
+use crate::architecture::Architecture;
+use crate::error::{Error, Result, ensure, invalid, support};
 use crate::files::{FileKind, companions};
 use crate::gguf::Gguf;
-use crate::model::{Architecture, Model};
-use crate::vision::{Block, LayerNorm, Linear, Vision};
+use crate::model;
+use crate::vision::{Block, Description, LayerNorm, Linear, Vision};
+
+/// How many rotated pairs follow a picture's time, row and column. The kernels deal them out in turn.
+const ROPE_SECTIONS: [usize; 3] = [11, 11, 10];
 
 pub(crate) fn open(path: &Path) -> Result<Vision> {
-    let file = Gguf::open(path)?;
-    describe(&file, path).map_err(|error| error.in_file(path))
+    Ok(Vision(Arc::new(describe(&Gguf::open(path)?).map_err(|error| error.in_file(path))?)))
 }
 
 /// The tower in a file, if it makes rows for this model.
-pub(crate) fn open_for(model: &Model, path: &Path) -> Result<Vision> {
+pub(crate) fn open_for(model: &model::Description, path: &Path) -> Result<Vision> {
     let vision = open(path)?;
-    let width = vision.merger_down.weights.outputs();
-    ensure!(
-        width == model.width && model.architecture != Architecture::Llama,
-        "{} is a vision tower for a Qwen model of width {width}, not for {}. Give that model's own, or none",
-        path.display(),
-        model.name
-    );
+    check_fit(model, &vision).map_err(|error| error.in_file(path))?;
     Ok(vision)
 }
 
-/// The first fitting `*mmproj*.gguf` beside the model or one level up.
-pub(crate) fn find(model: &Model) -> Option<Vision> {
-    companions(&model.files()[0], FileKind::Tower).iter().find_map(|file| open_for(model, file).ok())
+pub(crate) fn check_fit(model: &model::Description, tower: &Description) -> Result<()> {
+    let width = tower.merger_down.weights.outputs();
+    ensure!(
+        width == model.width && model.architecture.traits().takes_pictures,
+        "this is a vision tower for a Qwen model of width {width}, not for {}. Give that model's own, or none",
+        model.name
+    );
+    let key = format!("{}.rope.dimension_sections", model.architecture);
+    let sections: Option<Vec<usize>> = model.metadata().get(&key)?;
+    support!(
+        sections.is_none_or(|sections| sections.starts_with(&ROPE_SECTIONS)),
+        "pictures are supported only if the model's {key} is {ROPE_SECTIONS:?}; give no tower"
+    );
+    Ok(())
 }
 
-fn describe(file: &Gguf, path: &Path) -> Result<Vision> {
+/// The first fitting `*mmproj*.gguf` beside the model or one level up.
+pub(crate) fn find(model: &model::Description) -> Option<Vision> {
+    if !model.architecture.traits().takes_pictures {
+        return None;
+    }
+    let mut refusal = None;
+    for candidate in companions(&model.files()[0], FileKind::Tower) {
+        match open_for(model, &candidate) {
+            Ok(tower) => return Some(tower),
+            Err(error @ Error::Unsupported(_)) => refusal = refusal.or(Some(error)),
+            // Other models' towers often share a folder, and call for no word.
+            Err(_) => {}
+        }
+    }
+    tracing::warn!("going on without a vision tower: {}", refusal?);
+    None
+}
+
+pub(crate) fn describe(file: &Gguf) -> Result<Description> {
     let metadata = &file.metadata;
     ensure!(
         metadata.get("clip.projector_type")? == Some("qwen3vl_merger"),
         "this is not a vision tower of type qwen3vl_merger; give the model's mmproj file"
     );
     let deepstack: Vec<bool> = metadata.get("clip.vision.is_deepstack_layers")?.unwrap_or_default();
-    ensure!(!deepstack.contains(&true), "towers with deepstack layers are not supported; give the model's mmproj file");
-    let tower = Describer::with_prefix(Architecture::Qwen4Exp, "clip.vision".into(), metadata, by_name(&file.tensors))?;
+    support!(
+        !deepstack.contains(&true),
+        "towers with deepstack layers are not supported; give the model's mmproj file"
+    );
+    keys::refuse_other_arithmetic(metadata, "clip")?;
+    let tower =
+        Describer::with_prefix(Architecture::Qwen4Exp, "clip.vision".into(), metadata, Inventory::new(&file.tensors))?;
     let (width, heads, hidden) =
         (tower.width, tower.size("attention.head_count")?, tower.width_key("feed_forward_length")?);
-    ensure!(
+    support!(
         width.is_multiple_of(8 * heads) && width / heads <= MAX_PATCH_HEAD_WIDTH as usize,
         "{heads} heads share a width of {width}, \
          but only multiples of 8 up to {MAX_PATCH_HEAD_WIDTH} each are supported"
@@ -69,11 +101,11 @@ fn describe(file: &Gguf, path: &Path) -> Result<Vision> {
             down: tower.linear(&stem("ffn_down"), hidden, width)?,
         })
     };
-    Ok(Vision {
-        file: path.to_owned(),
+    let description = Description {
+        file: file.paths.first().cloned().unwrap_or_default(),
         width,
         heads,
-        epsilon: tower.require("attention.layer_norm_epsilon")?,
+        epsilon: tower.positive("attention.layer_norm_epsilon", None)?,
         colour_mean: colours("image_mean")?,
         colour_deviation: colours("image_std")?,
         patch_weights: [patch_weights("v.patch_embd.weight")?, patch_weights("v.patch_embd.weight.1")?],
@@ -84,7 +116,10 @@ fn describe(file: &Gguf, path: &Path) -> Result<Vision> {
         merger_norm: tower.layer_norm("v.post_ln")?,
         merger_up: tower.linear("mm.0", 4 * width, 4 * width)?,
         merger_down: tower.linear("mm.2", 4 * width, tower.width_key("projection_dim")?)?,
-    })
+        mapped: file.files.clone(),
+    };
+    tower.tensors.refuse_unused(|_| false)?;
+    Ok(description)
 }
 
 impl Describer<'_> {

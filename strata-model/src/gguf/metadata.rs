@@ -91,6 +91,12 @@ impl FromValue<'_> for bool {
     }
 }
 
+impl<'a> FromValue<'a> for &'a Value {
+    fn from_value(value: &'a Value) -> Option<Self> {
+        Some(value)
+    }
+}
+
 impl<'a> FromValue<'a> for &'a str {
     fn from_value(value: &'a Value) -> Option<Self> {
         if let Value::String(value) = value { Some(value) } else { None }

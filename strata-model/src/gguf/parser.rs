@@ -1,13 +1,7 @@
 //! Parses one GGUF file's header.
 
-use std::collections::HashSet;
-use std::sync::Arc;
-
-use strata_kernels::Format;
-
-use super::{MAGIC, Metadata, VERSION, Value, alignment};
-use crate::error::{Result, ensure, invalid};
-use crate::tensor::{MappedFile, Tensor};
+use super::{Header, MAGIC, Metadata, TensorInfo, VERSION, Value, alignment};
+use crate::error::{Result, ensure, invalid, support};
 
 /// A damaged count can fit in a file of many gigabytes, so counts are also held to these.
 const MAX_HEADER_BYTES: usize = 256 << 20;
@@ -16,48 +10,67 @@ const MAX_AXES: u32 = 4;
 const MAX_NESTING: usize = 4;
 const DAMAGED: &str = "the file is truncated or damaged";
 
-pub(super) fn parse(file: &Arc<MappedFile>) -> Result<(Metadata, Vec<Tensor>)> {
-    let header = &file.bytes[..file.bytes.len().min(MAX_HEADER_BYTES)];
-    ensure!(header.starts_with(MAGIC), "not a GGUF file; give a .gguf file, or a folder of safetensors");
-    let mut parser = Parser { rest: &header[MAGIC.len()..], values_left: MAX_VALUES };
-    let version = parser.u32()?;
-    ensure!(
-        (2..=VERSION).contains(&version),
-        "GGUF version {version} is not supported; use a little-endian file of version 2 or 3"
-    );
-    let (tensor_count, key_count) = (parser.count("tensors")?, parser.count("keys")?);
-
-    let mut metadata = Metadata::default();
-    for _ in 0..key_count {
-        let (key, kind) = (parser.string()?, parser.u32()?);
-        metadata.set(key, parser.value(kind, 0)?);
-    }
-    let entries = (0..tensor_count).map(|_| parser.entry()).collect::<Result<Vec<_>>>()?;
-    let data = (header.len() - parser.rest.len()).next_multiple_of(alignment(&metadata)?);
-
-    let mut names = HashSet::new();
-    let tensors = entries.into_iter().map(|Entry { name, shape, format, offset }| {
-        ensure!(names.insert(name), "tensor {name} appears twice; convert the model again");
-        Tensor::new(name, format, shape, file, data.saturating_add(offset))
-    });
-    Ok((metadata, tensors.collect::<Result<_>>()?))
+/// The header of a whole file.
+pub(super) fn parse(file: &[u8]) -> Result<Header> {
+    Parser::new(file).header()
 }
 
-struct Entry<'a> {
-    name: &'a str,
-    shape: Vec<usize>,
-    format: Format,
-    offset: usize,
+/// The header at the start of a file, or none if more bytes could complete it.
+pub(super) fn parse_start(start: &[u8]) -> Result<Option<Header>> {
+    let mut parser = Parser::new(start);
+    match parser.header() {
+        Err(_) if parser.wants_more => Ok(None),
+        result => result.map(Some),
+    }
 }
 
 struct Parser<'a> {
     rest: &'a [u8],
+    position: usize,
     values_left: usize,
+    /// Whether the bytes ran out at a place that a header may reach.
+    wants_more: bool,
 }
 
 impl<'a> Parser<'a> {
+    fn new(bytes: &'a [u8]) -> Self {
+        let rest = &bytes[..bytes.len().min(MAX_HEADER_BYTES)];
+        Self { rest, position: 0, values_left: MAX_VALUES, wants_more: false }
+    }
+
+    fn header(&mut self) -> Result<Header> {
+        let is_gguf = self.rest.iter().zip(MAGIC).all(|(byte, magic)| byte == magic);
+        ensure!(is_gguf, "not a GGUF file; give a .gguf file, or a folder of safetensors");
+        self.take(MAGIC.len())?;
+        let version = self.u32()?;
+        support!(
+            (2..=VERSION).contains(&version),
+            "GGUF version {version} is not supported; use a little-endian file of version 2 or 3"
+        );
+        let (tensor_count, key_count) = (self.count("tensors")?, self.count("keys")?);
+
+        let mut metadata = Metadata::default();
+        for _ in 0..key_count {
+            let (key, kind) = (self.string()?, self.u32()?);
+            ensure!(
+                metadata.get::<&Value>(key)?.is_none(),
+                "metadata key {key} appears twice; convert the model again"
+            );
+            metadata.set(key, self.value(kind, 0)?);
+        }
+        let mut tensors = (0..tensor_count).map(|_| self.tensor()).collect::<Result<Vec<_>>>()?;
+        let data = self.position.next_multiple_of(alignment(&metadata)?);
+        tensors.iter_mut().for_each(|tensor| tensor.offset = data.saturating_add(tensor.offset));
+        Ok(Header { metadata, tensors })
+    }
+
     fn take(&mut self, length: usize) -> Result<&'a [u8]> {
-        self.rest.split_off(..length).ok_or_else(|| invalid!("{DAMAGED}: its header is cut short; download it again"))
+        let Some(bytes) = self.rest.split_off(..length) else {
+            self.wants_more = length <= MAX_HEADER_BYTES - self.position;
+            return Err(invalid!("{DAMAGED}: its header is cut short; download it again"));
+        };
+        self.position += length;
+        Ok(bytes)
     }
 
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
@@ -74,10 +87,7 @@ impl<'a> Parser<'a> {
 
     fn count(&mut self, what: &str) -> Result<usize> {
         let count = self.size()?;
-        ensure!(
-            count <= self.rest.len().min(self.values_left),
-            "{DAMAGED}: it claims {count} {what}; download it again"
-        );
+        ensure!(count <= self.values_left, "{DAMAGED}: it claims {count} {what}; download it again");
         self.values_left -= count;
         Ok(count)
     }
@@ -109,14 +119,10 @@ impl<'a> Parser<'a> {
         })
     }
 
-    fn entry(&mut self) -> Result<Entry<'a>> {
+    fn tensor(&mut self) -> Result<TensorInfo> {
         let (name, axes) = (self.string()?, self.u32()?);
         ensure!(axes <= MAX_AXES, "{DAMAGED}: tensor {name} has {axes} axes; download it again");
         let shape = (0..axes).map(|_| self.size()).collect::<Result<_>>()?;
-        let id = self.u32()?;
-        let format = Format::from_id(id).ok_or_else(|| {
-            invalid!("tensor {name} has storage type {id}, which is not supported; use another quantisation")
-        })?;
-        Ok(Entry { name, shape, format, offset: self.size()? })
+        Ok(TensorInfo { name: name.to_owned(), shape, type_id: self.u32()?, offset: self.size()? })
     }
 }

@@ -78,6 +78,17 @@ proptest! {
     }
 
     #[test]
+    fn a_header_asks_for_more_until_it_is_whole(contents in contents()) {
+        let (file, metadata) = write(&contents);
+        let bytes = std::fs::read(&file).unwrap();
+        let header = (0..bytes.len()).find_map(|length| Header::parse(&bytes[..length]).unwrap()).unwrap();
+        prop_assert_eq!(header.metadata, metadata);
+        for (index, tensor) in header.tensors.iter().enumerate() {
+            prop_assert_eq!((tensor.format(), bytes[tensor.offset]), (Some(contents.1[index].0), index as u8));
+        }
+    }
+
+    #[test]
     fn a_damaged_file_is_refused_or_stays_within_itself(
         contents in contents(),
         damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),

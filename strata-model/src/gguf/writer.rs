@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use atomic_write_file::AtomicWriteFile;
 use positioned_io::WriteAt;
 use rayon::prelude::*;
 use strata_kernels::Format;
 
 use super::{MAGIC, Metadata, VERSION, Value, alignment};
 use crate::error::{Error, Result, ensure};
+use crate::output::Output;
 
 /// Roughly how much of a tensor is made at a time.
 const PIECE_BYTES: usize = 4 << 20;
@@ -42,16 +42,27 @@ impl<'a> Writer<'a> {
         self.tensors.push(Entry { name: name.to_owned(), format, shape: shape.to_vec(), fill: Box::new(fill) });
     }
 
-    /// Writes the file. It has no name until it is whole, so a writer that fails or is killed leaves nothing behind.
+    /// Writes the file, in place of any that is at `path`. It has no name until it is whole, so a writer that fails
+    /// or is killed leaves nothing behind.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (path, alignment) = (path.as_ref(), alignment(&self.metadata)?);
-        ensure!(!path.is_dir(), "{} is a folder; name a file to write", path.display());
+        let mut output = Output::create(path.as_ref(), [], |_| true)?;
+        self.fill(&mut output)?;
+        output.commit()
+    }
+
+    pub(crate) fn fill(&self, Output { file, path }: &mut Output) -> Result<()> {
+        let alignment = alignment(&self.metadata)?;
         let mut header = [*MAGIC, VERSION.to_le_bytes()].concat();
         put_size(&mut header, self.tensors.len());
         put_size(&mut header, self.metadata.iter().len());
         self.metadata.iter().for_each(|(key, value)| header.extend(value.encode(key)));
         let (mut pieces, mut end) = (Vec::new(), 0);
         for tensor in &self.tensors {
+            let Entry { name, format, shape, .. } = tensor;
+            ensure!(
+                shape.first().is_some_and(|&width| width > 0 && width.is_multiple_of(format.block_weights())),
+                "tensor {name} has shape {shape:?}, which is not whole blocks of {format}"
+            );
             put_string(&mut header, &tensor.name);
             header.extend((tensor.shape.len() as u32).to_le_bytes());
             tensor.shape.iter().for_each(|&length| put_size(&mut header, length));
@@ -66,16 +77,14 @@ impl<'a> Writer<'a> {
         }
         let data = header.len().next_multiple_of(alignment);
 
-        let write = || {
-            let mut file = AtomicWriteFile::open(path)?;
+        let mut write = || {
             file.set_len((data + end) as u64)?;
             file.write_all_at(0, &header)?;
             pieces.par_iter().try_for_each(|&(tensor, row, offset, length)| {
                 let mut bytes = vec![0; length];
                 (tensor.fill)(row, &mut bytes);
                 file.try_clone()?.write_all_at((data + offset) as u64, &bytes)
-            })?;
-            file.commit()
+            })
         };
         write().map_err(Error::io(path))
     }

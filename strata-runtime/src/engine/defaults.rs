@@ -1,6 +1,6 @@
 //! Completes a request's sampling with what the model's makers recommend, and checks its ranges.
 
-use strata_model::{Architecture, Model, RecommendedSampling};
+use strata_model::{Model, RecommendedSampling};
 
 use crate::error::invalid;
 use crate::runner::Sampling;
@@ -13,7 +13,7 @@ pub(crate) struct Defaults {
 
 impl Defaults {
     pub(crate) fn of(model: &Model) -> Self {
-        Self { from_file: model.sampling, is_qwen: model.architecture != Architecture::Llama }
+        Self { from_file: model.sampling, is_qwen: model.architecture.has_qwen_sampling() }
     }
 
     /// Fills in what `options` leave out, and checks the rest. `direct` is a chat reply without reasoning.

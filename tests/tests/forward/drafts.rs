@@ -14,6 +14,10 @@ on_each_device!(every_layout_drafts_alike, a_qwen35_draft_takes_the_normalised_h
 fn layout_b(mut draft: Checkpoint) -> Checkpoint {
     let rename = |(name, weights): (String, _)| (name.replace("blk.4.nextn.hc_head", "output_hc"), weights);
     draft.tensors = draft.tensors.into_iter().map(rename).collect();
+    // Published files bring these along, and the draft layer has no use for them.
+    for name in ["token_embd", "output", "blk.4.nextn.shared_head_norm", "blk.4.nextn.shared_head_head"] {
+        draft.tensors.insert(format!("{name}.weight"), Weights::floats(&[1], [0.0]));
+    }
     draft
 }
 
@@ -21,15 +25,7 @@ fn layout_b(mut draft: Checkpoint) -> Checkpoint {
 fn layout_c(draft: &Checkpoint) -> Checkpoint {
     let get = |name: &str| draft.tensors[&format!("blk.4.{name}.weight")].clone();
     let norm = |name: &str| Weights::floats(&get(name).shape, get(name).values().iter().map(|weight| weight - 1.0));
-    let join = |first: &str, second: &str| {
-        let (mut joined, second) = (get(first), get(second));
-        let count = joined.shape.get(2).copied().unwrap_or(1);
-        let pairs =
-            joined.bytes.chunks(joined.bytes.len() / count).zip(second.bytes.chunks(second.bytes.len() / count));
-        joined.bytes = pairs.flat_map(|(first, second)| [first, second].concat()).collect();
-        joined.shape[1] += second.shape[1];
-        joined
-    };
+    let join = |first: &str, second: &str| get(first).join(&get(second));
     let half = |which: usize| {
         let both = get("nextn.eh_proj");
         let bytes = both.rows().flat_map(|row| row.chunks(row.len() / 2).nth(which).unwrap()).copied().collect();

@@ -9,14 +9,8 @@ use strata_tests::{Checkpoint, Weights, fixture};
 
 use crate::kit::*;
 
-#[track_caller]
-fn assert_refused(path: &Path, words: &str) {
-    let message = Model::open(path).unwrap_err().to_string();
-    assert!(message.contains(words) && !message.contains('\n'), "{message}");
-}
-
 /// Writes the fixture as three shards: one of metadata alone, one of the n-gram table, and one of the rest.
-fn write_shards(folder: &Path) -> [PathBuf; 3] {
+pub fn write_shards(folder: &Path) -> [PathBuf; 3] {
     let Checkpoint { mut metadata, tensors } = Checkpoint::read(&fixture(QWEN4EXP));
     metadata.set("split.tensors.count", tensors.len() as i32);
     let (table, rest) = tensors.into_iter().partition(|(name, _)| name.starts_with("per_layer"));
@@ -62,7 +56,7 @@ fn what_is_no_model_is_told_apart() {
     assert_refused(folder.path(), "holds no model");
     assert_refused(&path, "No such file");
     assert_refused(&fixture(MINI_NEXT_DRAFT), "only a draft layer");
-    assert_refused(&fixture("conformance/qwen4exp-mmproj.gguf"), "architecture `clip` is not supported");
+    assert_refused(&fixture("conformance/qwen4exp-mmproj.gguf"), "only a vision tower");
     for (contents, words) in [
         ("\n<!DOCTYPE html><html></html>", "is a web page"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0", "is a Git LFS pointer"),
@@ -73,6 +67,37 @@ fn what_is_no_model_is_told_apart() {
         std::fs::write(&path, contents).unwrap();
         assert_refused(&path, words);
     }
+}
+
+#[test]
+fn a_folder_opens_despite_stray_files() {
+    let (top, model) = (tempfile::tempdir().unwrap(), Checkpoint::read(&fixture(MINI_NEXT)));
+    let folder = top.path().join("Q8_0");
+    std::fs::create_dir_all(folder.join("old.gguf")).unwrap();
+    for name in ["._model.gguf", "model.gguf.part", "empty.gguf", "adapter_model.safetensors", "README.md"] {
+        std::fs::write(folder.join(name), if name == "empty.gguf" { "" } else { "stray" }).unwrap();
+    }
+    for (name, key, value) in [
+        ("model-imatrix.gguf", "general.type", "imatrix"),
+        ("style-lora.gguf", "general.type", "adapter"),
+        ("dflash-model.gguf", "general.architecture", "dflash"),
+    ] {
+        let mut stray = Checkpoint { metadata: model.metadata.clone(), ..Checkpoint::default() };
+        stray.tensors.insert("blk.0.x".into(), Weights::floats(&[1], [0.0]));
+        stray.metadata.set(key, value);
+        stray.write(&folder.join(name));
+    }
+    std::fs::copy(fixture(MINI_NEXT_DRAFT), folder.join("model-MTP-Q8_0.gguf")).unwrap();
+    model.write(&folder.join("model.GGUF"));
+    for path in [&folder, top.path()] {
+        let opened = Model::open(path).unwrap();
+        assert_eq!(
+            opened.all_files().collect::<Vec<_>>(),
+            ["model.GGUF", "model-MTP-Q8_0.gguf"].map(|name| folder.join(name))
+        );
+    }
+    model.write(&folder.join("other.gguf"));
+    assert_refused(&folder, "several models");
 }
 
 #[test]
@@ -125,7 +150,7 @@ fn a_file_may_scale_its_own_rope() {
     model.metadata.set("qwen35.rope.scaling.original_context_length", 262_144_u32);
     model.tensors.insert("rope_freqs.weight".into(), Weights::floats(&[32], [4.0; 32]));
     model.write(&folder.path().join("model.gguf"));
-    let (scaled, plain) = (Model::open(folder.path()).unwrap().rope, Model::open(fixture(QWEN4EXP)).unwrap().rope);
+    let (scaled, plain) = (&Model::open(folder.path()).unwrap().rope, &Model::open(fixture(QWEN4EXP)).unwrap().rope);
     let ratios: Vec<_> =
         scaled.frequencies().iter().zip(plain.frequencies()).map(|(new, old)| 4.0 * new / old).collect();
     // At this length the ramp runs from pair 14 to pair 22.
@@ -137,7 +162,7 @@ fn a_file_may_scale_its_own_rope() {
 
 #[test]
 fn a_draft_file_is_found_unless_it_is_for_another_model() {
-    assert!(Model::open(fixture(MINI_NEXT)).unwrap().draft_file.unwrap().ends_with(MINI_NEXT_DRAFT));
+    assert!(Model::open(fixture(MINI_NEXT)).unwrap().draft_file.as_ref().unwrap().ends_with(MINI_NEXT_DRAFT));
     assert!(Model::open_with(fixture(MINI_NEXT), Draft::None).unwrap().draft.is_none());
 
     let message = Model::open_with(fixture(QWEN4EXP), Draft::File(fixture(MINI_NEXT_DRAFT))).unwrap_err().to_string();

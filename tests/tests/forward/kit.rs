@@ -86,6 +86,12 @@ pub fn first_tokens(outcomes: &[Outcome], count: usize) -> Vec<u32> {
 }
 
 #[track_caller]
+pub fn assert_refused(path: &Path, words: &str) {
+    let message = Model::open(path).unwrap_err().to_string();
+    assert!(message.contains(words) && !message.contains('\n'), "{message}");
+}
+
+#[track_caller]
 pub fn assert_same_bits(what: &str, actual: &[f32], expected: &[f32], width: usize) {
     assert_eq!(actual.len(), expected.len(), "{what}");
     if let Some(at) = actual.iter().zip(expected).position(|(a, b)| a.to_bits() != b.to_bits()) {

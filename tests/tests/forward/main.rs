@@ -1,15 +1,19 @@
 //! The forward pass, from model files to logits and tokens, on each device.
 
 mod blocks;
+mod changes;
 mod conformance;
 mod drafts;
 mod exactness;
 mod files;
+mod headers;
 mod kit;
+mod layouts;
 mod limits;
 mod mini_next;
 mod packs;
 mod random;
+mod refusals;
 mod smollm2;
 mod tiers;
 mod twin;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use strata_model::{Draft, Model};
+use strata_model::{Draft, Error, Model};
 use strata_runtime::runner::{DeviceChoice, Runner, RunnerOptions, Sampling};
 use strata_tests::{Checkpoint, fixture};
 
@@ -112,4 +112,25 @@ fn a_pack_appears_only_when_it_is_whole() {
     std::fs::remove_file(&path).unwrap();
     std::fs::create_dir(&path).unwrap();
     assert!(model.write_pack(&path, &|_, _| {}).is_err() && files() == 1);
+}
+
+#[test]
+fn a_pack_replaces_only_an_older_pack_of_its_model() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    for (name, source) in [("model.gguf", MINI_NEXT), ("mtp-model.gguf", MINI_NEXT_DRAFT), ("other.gguf", QWEN4EXP)] {
+        std::fs::copy(fixture(source), path(name)).unwrap();
+    }
+    std::fs::write(path("notes.txt"), "mine").unwrap();
+    write_pack(&path("other.gguf"), folder.path());
+    let model = Model::open(path("model.gguf")).unwrap();
+    for name in ["model.gguf", "./model.gguf", "mtp-model.gguf", "other.gguf", "packed.gguf", "notes.txt"] {
+        let before = std::fs::read(path(name)).unwrap();
+        assert!(matches!(model.write_pack(&path(name), &|_, _| {}), Err(Error::WouldReplace { .. })), "{name}");
+        assert!(std::fs::read(path(name)).unwrap() == before, "{name}");
+    }
+    std::fs::write(path("own.gguf"), "").unwrap();
+    for _ in 0..2 {
+        model.write_pack(&path("own.gguf"), &|_, _| {}).unwrap();
+    }
 }

@@ -43,9 +43,13 @@ pub struct Tensor {
 }
 
 pub enum Content {
-    Noise { rms: f32 },
+    Noise {
+        rms: f32,
+    },
     NearOne,
     Decay,
+    /// The rows of one matrix and then those of another.
+    Joined(Box<[Tensor; 2]>),
 }
 
 impl Tensor {
@@ -59,8 +63,39 @@ impl Tensor {
             Content::Noise { rms } => self.format.fill_random(rms, rng.u64(..), out),
             Content::NearOne => floats(out, &mut || 1.0 + 0.02 * walk::normal(&mut rng)),
             Content::Decay => floats(out, &mut || -(7.0 * rng.f32() - 6.0).exp()),
+            Content::Joined(ref parts) => {
+                let (rows, row_bytes) = (parts[0].shape[1], self.format.row_bytes(self.shape[0]));
+                let (upper, lower) = out.split_at_mut(out.len().min(rows.saturating_sub(first) * row_bytes));
+                parts[0].fill(seed, first, upper);
+                parts[1].fill(seed, first.saturating_sub(rows), lower);
+            }
         }
     }
+}
+
+/// The matrices that llama.cpp's converter joins: the name of the whole, and those of its parts in order.
+const JOINS: [(&str, [&str; 2]); 4] = [
+    ("hc_attn_down_inject", ["hc_attn_down", "hc_attn_inject"]),
+    ("hc_ffn_down_inject", ["hc_ffn_down", "hc_ffn_inject"]),
+    ("attn_qkv_gate", ["attn_qkv", "attn_gate"]),
+    ("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]),
+];
+
+/// Joins matrices as that converter does. The second of a pair takes the storage type of the first.
+pub fn join(mut tensors: Vec<Tensor>) -> Vec<Tensor> {
+    for (joined, [upper, lower]) in JOINS {
+        while let Some(place) = tensors.iter().position(|tensor| tensor.name.ends_with(&format!(".{lower}.weight"))) {
+            let second = tensors.remove(place);
+            let partner = second.name.replace(lower, upper);
+            let place = tensors.iter().position(|tensor| tensor.name == partner).expect("a layer has both or neither");
+            let first = tensors.remove(place);
+            let (name, format) = (partner.replace(upper, joined), first.format);
+            let shape = vec![first.shape[0], first.shape[1] + second.shape[1]];
+            let content = Content::Joined(Box::new([first, Tensor { format, ..second }]));
+            tensors.insert(place, Tensor { name, format, shape, content });
+        }
+    }
+    tensors
 }
 
 /// Writes a GGUF file. `fill` is given a tensor, and what [`Tensor::fill`] takes.

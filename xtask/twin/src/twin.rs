@@ -42,6 +42,9 @@ pub struct Twin {
     /// Also write `wrong-draft`, a draft layer that is always wrong, under a name that only --mtp finds
     #[arg(long)]
     pub wrong_draft: bool,
+    /// Join the matrices that read the same input, as llama.cpp's converter does today
+    #[arg(long)]
+    pub joined: bool,
     /// Chooses the weights
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
@@ -63,7 +66,8 @@ impl Twin {
             Ok(())
         };
 
-        let body = body(&shape, self.experts);
+        let lay_out = |tensors| if self.joined { tensors::join(tensors) } else { tensors };
+        let body = lay_out(body(&shape, self.experts));
         let shard = |number: u16, mut metadata: Metadata| {
             set_all(&mut metadata, "split", [("no", number), ("count", 2)]);
             metadata.set("split.tensors.count", body.len() as i32 + 1);
@@ -81,7 +85,7 @@ impl Twin {
             let _ = fs::remove_file(&link);
             symlink::symlink_file(table.canonicalize()?, link)?;
         }
-        let draft = tensors::draft(&shape, &mut |role, _| if role == Role::Sensitive { BF16 } else { Q8_0 });
+        let draft = lay_out(tensors::draft(&shape, &mut |role, _| if role == Role::Sensitive { BF16 } else { Q8_0 }));
         write(&here("mtp-twin.gguf"), shape.metadata(true), &draft)?;
         if self.wrong_draft {
             let noise = |tensor: &Tensor, row, out: &mut [u8]| tensor.fill(self.seed, row, out);
@@ -113,6 +117,9 @@ pub(crate) fn body(shape: &Shape, experts: Format) -> Vec<Tensor> {
 
 #[cfg(test)]
 mod tests {
+    use strata_model::Outline;
+    use strata_model::gguf::{Header, TensorInfo};
+
     use super::*;
 
     #[test]
@@ -124,5 +131,29 @@ mod tests {
         let file = body.iter().map(bytes).sum::<usize>() + 11_000_000;
         assert!(file.abs_diff(37_623_740_192) < 1_000_000, "{file}");
         assert_eq!(bytes(&tensors::table(&Shape::FLASH_NEXT, IQ4_NL)) + 192, 28_800_138_432);
+    }
+
+    #[test]
+    fn the_published_tensors_pass_the_check_of_headers_joined_or_not() {
+        let header = |metadata, tensors: Vec<Tensor>| {
+            let info =
+                |Tensor { name, format, shape, .. }| TensorInfo { name, shape, type_id: format as u32, offset: 0 };
+            Header { metadata, tensors: tensors.into_iter().map(info).collect() }
+        };
+        let shape = Shape { vocabulary: 1024, ..Shape::FLASH_NEXT };
+        let mut metadata = shape.metadata(false);
+        tokenizer::add(&mut metadata, shape.vocabulary);
+        for (lay_out, count) in [(std::convert::identity as fn(_) -> _, 1223), (tensors::join, 1223 - 2 * 48 - 2 * 36)]
+        {
+            let shards = [
+                header(metadata.clone(), lay_out(body(&shape, Q2_0))),
+                header(Metadata::default(), vec![tensors::table(&shape, IQ4_NL)]),
+            ];
+            assert_eq!(shards[0].tensors.len(), count);
+            let outline = Outline::check(&shards).unwrap();
+            let draft = lay_out(tensors::draft(&shape, &mut |_, _| Q8_0));
+            outline.check_draft(&[header(shape.metadata(true), draft)]).unwrap();
+            outline.check_tower(&header(tower::metadata(), tower::tensors())).unwrap();
+        }
     }
 }

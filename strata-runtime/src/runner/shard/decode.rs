@@ -98,6 +98,8 @@ impl Runner {
             // Nothing waits for this, so it runs during the host's next step.
             self.launch(draft_cache)?;
         }
+        // The window may have read the n-gram table or a pack's experts from their files.
+        self.program.model.check_unchanged()?;
 
         // SAFETY: the results are in host memory, and the work that writes them has ended.
         let results = unsafe { &*self.workspace.results() };

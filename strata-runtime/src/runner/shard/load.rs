@@ -32,6 +32,7 @@ impl Runner {
     /// Packs a model's weights onto a device. `progress` is told the bytes done and the bytes in all.
     pub fn load(model: &Model, options: &RunnerOptions, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
         let mut stopwatch = Stopwatch(Instant::now());
+        model.check_unchanged()?;
         let (model, wanted) = with_context(model, options.max_context)?;
         let threads = ThreadPoolBuilder::new()
             .num_threads(options.threads)
@@ -105,6 +106,7 @@ impl Runner {
             runner.segments(rows, 1, 1).into_iter().try_for_each(|segment| runner.recording(segment).map(drop))?;
         }
         stopwatch.lap("recording windows");
+        runner.program.model.check_unchanged()?;
         Ok(runner)
     }
 }
@@ -119,7 +121,7 @@ fn with_context(model: &Model, context: Option<usize>) -> Result<(Model, usize)>
         if context > most {
             return Err(RunnerError::ContextTooLong { context, most, limit: "the model" });
         }
-        model.rope.yarn = Some(Yarn { factor: context.div_ceil(original_context) as f32, original_context });
+        model = model.with_yarn(Yarn { factor: context.div_ceil(original_context) as f32, original_context });
     }
     Ok((model, context))
 }

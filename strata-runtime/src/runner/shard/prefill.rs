@@ -81,7 +81,7 @@ impl Runner {
         while sequence.len() < end {
             self.run_chunk(sequence, tokens, end, pictures, Some(&mut each))?;
         }
-        Ok(())
+        Ok(self.program.model.check_unchanged()?)
     }
 
     fn check_prefill(&self, sequence: &Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()> {
