@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use crate::error::{Result, invalid, unsupported};
 use crate::tensor::Tensor;
 
-/// The endings of tensors that change no result. The first is the range to which other engines round a product's
-/// activations; the second is in older Llama checkpoints, and follows from the RoPE base.
-const HARMLESS: [&str; 2] = [".input_scale", ".rotary_emb.inv_freq"];
+/// The endings of tensors that change no result. The first three give the ranges to which other engines round
+/// activations and the KV cache. The last is in older Llama checkpoints, and follows from the RoPE base.
+const HARMLESS: [&str; 4] = [".input_scale", ".k_scale", ".v_scale", ".rotary_emb.inv_freq"];
 
 /// Tensors by their GGUF names, each with whether it has been taken.
 pub(crate) struct Inventory(BTreeMap<String, (Tensor, Cell<bool>)>);

@@ -41,8 +41,10 @@ fn a_tensor_that_the_model_does_not_use_is_named() {
         write_with(QWEN35, name, &path);
         assert_unsupported(&path, name);
     }
-    write_with(QWEN35, "blk.0.ffn_down.input_scale", &path);
-    Model::open(&path).unwrap();
+    for harmless in ["blk.0.ffn_down.input_scale", "blk.3.attn_k.k_scale"] {
+        write_with(QWEN35, harmless, &path);
+        Model::open(&path).unwrap();
+    }
 }
 
 #[test]
