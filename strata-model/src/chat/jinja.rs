@@ -1,13 +1,12 @@
 //! Jinja as `transformers` sets it up for chat templates.
 
-use std::io;
+use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
+use super::python::{to_json, to_text};
 use crate::ChatError;
 
 const NAME: &str = "chat";
@@ -29,11 +28,19 @@ impl Jinja {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(explain)?);
         environment.set_debug(false);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_formatter(|output, _, value| Ok(output.write_str(&to_text(value))?));
+        environment.add_filter("string", to_text);
         environment.add_filter("tojson", to_json);
+        // In Python, texts and dictionaries are sequences too, and `None` is not an empty one.
+        environment.add_test("sequence", is_iterable);
+        environment.add_test("iterable", is_iterable);
+        environment.add_function("strftime_now", strftime_now);
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(message)))
         });
-        environment.add_template_owned(NAME, source.to_owned()).map_err(explain)?;
+        environment
+            .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
+            .map_err(explain)?;
         Ok(Self(environment))
     }
 
@@ -61,33 +68,26 @@ fn explain(error: Error) -> ChatError {
     }
 }
 
-/// Python's `json.dumps` without ASCII escapes. Jinja's own filter would escape HTML.
-fn to_json(value: Value, options: Kwargs) -> Result<String, Error> {
-    let mut json = Vec::new();
-    let written = match options.get::<Option<u8>>("indent")? {
-        Some(width) => {
-            let indent = vec![b' '; width.into()];
-            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent)))
+/// `{% generation %}` marks the assistant's text for training. In a prompt it only opens a scope, as `with` does.
+fn without_generation_tags(source: &str) -> String {
+    let is_padding = |character: char| character.is_whitespace() || matches!(character, '-' | '+');
+    let pieces = source.split("{%").map(|piece| match piece.split_once("%}") {
+        Some((tag, _)) if matches!(tag.trim_matches(is_padding), "generation" | "endgeneration") => {
+            piece.replacen("generation", "with", 1)
         }
-        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
-    };
-    written.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
-    Ok(String::from_utf8_lossy(&json).into_owned())
+        _ => piece.to_owned(),
+    });
+    pieces.collect::<Vec<_>>().join("{%")
 }
 
-/// One line, with a space after each comma and colon.
-struct Spaced;
+fn is_iterable(value: &Value) -> bool {
+    value.kind() != ValueKind::None && value.try_iter().is_ok()
+}
 
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
+/// The local time, as C's `strftime` spells it.
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| Error::new(ErrorKind::InvalidOperation, format!("`{format}` is not a format for a time")))?;
+    Ok(text)
 }

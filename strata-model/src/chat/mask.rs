@@ -55,6 +55,10 @@ impl Mask {
     }
 }
 
+pub(super) fn is_mark(character: char) -> bool {
+    BREAK.contains(character) || SYSTEM_MARK.contains(character)
+}
+
 /// Restores rendered text to what the caller and the template wrote.
 pub(super) fn unmask(mut text: &str) -> Cow<'_, str> {
     let mut plain = String::new();

@@ -2,6 +2,7 @@
 
 mod jinja;
 mod mask;
+mod python;
 mod template;
 
 use std::sync::Arc;

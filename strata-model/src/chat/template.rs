@@ -2,6 +2,7 @@
 //!
 //! The template runs unchanged. What it would refuse, though clients commonly send it, is adapted on the way in.
 
+use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -20,14 +21,17 @@ const PICTURE_PLACEHOLDER: &str = "<|image_pad|>";
 #[derive(Clone, Debug)]
 pub struct ChatTemplate {
     source: Arc<str>,
-    jinja: Jinja,
+    /// A model whose template does not compile still serves raw text, so the error waits for a chat.
+    jinja: Result<Jinja, ChatError>,
     takes_late_system: bool,
     /// What the template appends to ask for a reply.
     reply_header: String,
+    /// Some models have a second template, named `tool_use`, for chats with tools.
+    for_tools: Option<Arc<Self>>,
 }
 
 impl Model {
-    /// Compiles the model's chat template. Base models have none.
+    /// The model's chat template. Base models have none. One that does not compile is given too, and fails each chat.
     pub fn chat_template(&self) -> Result<Option<ChatTemplate>, ChatError> {
         let own = || self.folder().map_or_else(|| ChatTemplate::from_gguf(self.metadata()), ChatTemplate::from_folder);
         self.template.get_or_init(own).clone()
@@ -37,34 +41,53 @@ impl Model {
 impl ChatTemplate {
     /// Compiles a Jinja template.
     pub fn new(source: &str) -> Result<Self, ChatError> {
-        let jinja = Jinja::compile(source)?;
+        let template = Self::lenient(source);
+        template.jinja.as_ref().map_err(ChatError::clone)?;
+        Ok(template)
+    }
+
+    fn lenient(source: &str) -> Self {
+        let jinja = Jinja::compile(source);
         let late = "a late instruction";
         let takes_late_system = probe(&jinja, json!({"messages": [turn("user", "a"), turn("system", late)]}))
             .is_some_and(|text| text.contains(late));
         let [without, with] = [false, true].map(|ask| probe(&jinja, json!({"add_generation_prompt": ask})));
         let reply_header = with.zip(without).and_then(|(with, without)| with.strip_prefix(&without).map(String::from));
-        Ok(Self { source: source.into(), jinja, takes_late_system, reply_header: reply_header.unwrap_or_default() })
+        let reply_header = reply_header.unwrap_or_default();
+        Self { source: source.into(), jinja, takes_late_system, reply_header, for_tools: None }
     }
 
-    /// The template in a GGUF's metadata. Base models have none.
+    /// A model's own templates, by the names that `transformers` gives them.
+    fn of_model(default: Option<&str>, tool_use: Option<&str>) -> Option<Self> {
+        let for_tools = tool_use.map(|source| Arc::new(Self::lenient(source)));
+        let template = Self { for_tools, ..Self::lenient(default.or(tool_use)?) };
+        if let Err(error) = &template.jinja {
+            tracing::warn!("this model takes only raw text unless it is given another template, since {error}");
+        }
+        Some(template)
+    }
+
+    /// The template in a GGUF's metadata, as [`Model::chat_template`] gives it.
     pub fn from_gguf(metadata: &Metadata) -> Result<Option<Self>, ChatError> {
-        let source = metadata.get("tokenizer.chat_template").map_err(failed)?;
-        source.map(Self::new).transpose()
+        let source = |key| metadata.get(key).map_err(failed);
+        Ok(Self::of_model(source("tokenizer.chat_template")?, source("tokenizer.chat_template.tool_use")?))
     }
 
-    /// The template in a Hugging Face folder's `chat_template.jinja` or `tokenizer_config.json`.
+    /// The same from a Hugging Face folder's `chat_template.jinja` or `tokenizer_config.json`.
     pub fn from_folder(folder: &Path) -> Result<Option<Self>, ChatError> {
-        if let Ok(source) = std::fs::read_to_string(folder.join("chat_template.jinja")) {
-            return Self::new(&source).map(Some);
+        let file = |name| std::fs::read_to_string(folder.join(name)).ok();
+        if let Some(source) = file("chat_template.jinja") {
+            return Ok(Self::of_model(Some(&source), file("additional_chat_templates/tool_use.jinja").as_deref()));
         }
         let config = read_optional_json(&folder.join("tokenizer_config.json")).map_err(failed)?;
-        let source = match &config["chat_template"] {
-            Value::Array(named) => {
-                named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-            }
-            source => Some(source),
-        };
-        source.and_then(Value::as_str).map(Self::new).transpose()
+        let listed = &config["chat_template"];
+        let named = |name: &str| listed.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
+        Ok(Self::of_model(listed.as_str().or_else(|| named("default")), named("tool_use")))
+    }
+
+    /// The template that takes this one's place for `chat`, if there is one.
+    fn substitute(&self, chat: &Chat) -> Option<&Self> {
+        self.for_tools.as_deref().filter(|_| !chat.tools.is_empty())
     }
 
     /// The Jinja source.
@@ -83,11 +106,14 @@ impl ChatTemplate {
 
     /// Runs the template on an object of variables, adapting nothing.
     pub fn render(&self, variables: &Value) -> Result<String, ChatError> {
-        self.jinja.render(variables)
+        self.jinja.as_ref().map_err(ChatError::clone)?.render(variables)
     }
 
     /// The prompt that asks for the next reply in `chat`.
     pub fn prompt(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, ChatError> {
+        if let Some(template) = self.substitute(chat) {
+            return template.prompt(tokenizer, chat);
+        }
         let mask = Mask::new(tokenizer);
         let (messages, opening) = match chat.messages.split_last() {
             Some((last, earlier)) if last.role == Role::Assistant && last.calls.is_empty() => (earlier, last.text()),
@@ -103,6 +129,9 @@ impl ChatTemplate {
 
     /// The turns of `chat` as a later prompt will spell them, without asking for a reply.
     pub fn history(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, ChatError> {
+        if let Some(template) = self.substitute(chat) {
+            return template.history(tokenizer, chat);
+        }
         let mut variables = self.variables(tokenizer, &Mask::new(tokenizer), chat, &chat.messages);
         variables["add_generation_prompt"] = false.into();
         self.encode(tokenizer, self.render(&variables)?, &chat.messages)
@@ -150,9 +179,12 @@ impl ChatTemplate {
                 Some(texts.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n"))
             }
         };
+        let mut calls = CallIds::default();
         let rest = rest.iter().map(|message| {
             let disguised = message.role == Role::System && !(self.takes_late_system && is_instruction(message));
-            message_json(mask, message, disguised)
+            let mut json = message_json(mask, message, disguised);
+            calls.link(&mut json);
+            json
         });
         system.map(|text| turn("system", &mask.text(&text))).into_iter().chain(rest).collect()
     }
@@ -202,10 +234,10 @@ fn failed(error: crate::Error) -> ChatError {
 }
 
 /// Renders a one-line chat with `overrides`, to learn what the template accepts.
-fn probe(jinja: &Jinja, overrides: Value) -> Option<String> {
+fn probe(jinja: &Result<Jinja, ChatError>, overrides: Value) -> Option<String> {
     let mut variables = json!({"messages": [turn("user", "a")], "bos_token": "", "eos_token": ""});
     variables.as_object_mut()?.extend(overrides.as_object()?.clone());
-    jinja.render(&variables).ok()
+    jinja.as_ref().ok()?.render(&variables).ok()
 }
 
 fn turn(role: &str, text: &str) -> Value {
@@ -235,16 +267,43 @@ fn message_json(mask: &Mask, message: &Message, disguised: bool) -> Value {
     let mut json = json!({"role": role});
     json["content"] = content;
     if !message.reasoning.is_empty() {
+        // Templates know it by either name.
         json["reasoning_content"] = mask.text(&message.reasoning).into();
+        json["thinking"] = json["reasoning_content"].clone();
     }
     if !message.calls.is_empty() {
         let calls = message.calls.iter().map(|call| {
             let function = json!({"name": mask.text(&call.name), "arguments": mask.object(&call.arguments)});
-            json!({"type": "function", "function": function})
+            json!({"id": null, "type": "function", "function": function})
         });
         json["tool_calls"] = calls.collect();
     }
     json
+}
+
+/// Gives calls the ids that some templates print or check, and each result the id and name of its call.
+#[derive(Default)]
+struct CallIds {
+    count: usize,
+    unanswered: VecDeque<(Value, Value)>,
+}
+
+impl CallIds {
+    fn link(&mut self, message: &mut Value) {
+        if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
+            self.unanswered.clear();
+            for call in calls {
+                self.count += 1;
+                // Mistral's templates insist on nine letters or digits.
+                call["id"] = format!("call{:05}", self.count).into();
+                self.unanswered.push_back((call["id"].clone(), call["function"]["name"].clone()));
+            }
+        } else if message["role"] == "tool"
+            && let Some((id, name)) = self.unanswered.pop_front()
+        {
+            (message["tool_call_id"], message["name"]) = (id, name);
+        }
+    }
 }
 
 fn tool_json(tool: &Tool) -> Value {

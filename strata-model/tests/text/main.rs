@@ -1,5 +1,6 @@
 //! The tokenizer, the chat template and the reply parser, on mini-next's vocabulary.
 
+mod jinja;
 mod reply;
 mod template;
 mod tokenizer;

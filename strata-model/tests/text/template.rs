@@ -9,7 +9,7 @@ use strata_model::{Chat, ChatError, ChatTemplate, Message, Part, Role, Tool, Too
 use crate::{TEMPLATE, TOKENIZER, ids, mini_next_cases, read_json, seeded};
 
 /// Reads a fixture's conversation, which is spelt as template variables.
-fn chat_of(case: &Value) -> Chat {
+pub fn chat_of(case: &Value) -> Chat {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let message = |message: Value| {
