@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: their fixtures, a measure of error, and models made on the spot.
 
 mod cases;
+pub mod smollm2;
 mod weights;
 
 use std::path::{Path, PathBuf};
@@ -69,20 +70,28 @@ pub fn read_npy(path: &Path) -> Vec<f32> {
     bytemuck::pod_collect_to_vec(&bytes[data..])
 }
 
-/// Bounds on the relative error of rows. The worst row is not bounded, since rounding can flip a selection.
+/// Bounds on the relative error of rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Tolerance {
     /// For the median row.
     pub median: f32,
     /// For the 90th percentile.
     pub p90: f32,
+    /// For every row.
+    pub worst: f32,
 }
 
 impl Tolerance {
     /// Activations, or only a cache, in f16.
-    pub const F16: Self = Self { median: 0.002, p90: 0.003 };
+    pub const F16: Self = Self { median: 0.002, p90: 0.003, worst: 0.005 };
     /// Activations in blocks of 8-bit integers.
-    pub const INT8: Self = Self { median: 0.04, p90: 0.06 };
+    pub const INT8: Self = Self { median: 0.04, p90: 0.06, worst: 0.1 };
+
+    /// For a model that selects experts or blocks, on an input that was not chosen to avoid near-ties among them.
+    /// Rounding can then flip a selection, and leave a few rows far off.
+    pub const fn excusing_near_ties(self) -> Self {
+        Self { worst: f32::INFINITY, ..self }
+    }
 
     /// Panics unless the rows of `actual` are this close to those of `expected`.
     pub fn check(self, what: &str, actual: &[f32], expected: &[f32], width: usize) {
@@ -94,8 +103,9 @@ impl Tolerance {
         let mut errors: Vec<_> = actual.chunks(width).zip(expected.chunks(width)).map(error).collect();
         assert!(errors.iter().all(|error| error.is_finite()), "{what}: errors by row: {errors:?}");
         errors.sort_by(f32::total_cmp);
-        let (median, p90) = (errors[errors.len() / 2], errors[errors.len() * 9 / 10]);
-        println!("{what}: median {median:.6}, p90 {p90:.6}");
-        assert!(median <= self.median && p90 <= self.p90, "{what}: median {median}, p90 {p90}, beyond {self:?}");
+        let [median, p90, worst] = [errors.len() / 2, errors.len() * 9 / 10, errors.len() - 1].map(|at| errors[at]);
+        let found = format!("{what}: median {median:.6}, p90 {p90:.6}, worst {worst:.6}");
+        println!("{found}");
+        assert!(median <= self.median && p90 <= self.p90 && worst <= self.worst, "{found}, beyond {self:?}");
     }
 }

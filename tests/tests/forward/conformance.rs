@@ -1,4 +1,6 @@
 //! Logits against those that transformers computed for the same weights.
+//!
+//! The inputs avoid near-ties among experts and blocks, so every row is held to the bound.
 
 use strata_model::Model;
 use strata_runtime::runner::{DeviceChoice, Picture, Runner, RunnerOptions};
@@ -50,4 +52,13 @@ fn a_picture_takes_its_own_positions(device: DeviceChoice) {
     logits.extend(continued_logits(&mut runner, &mut sequence, &tokens[prompt..], 5));
     let expected = read_npy(&fixture("conformance/vision.logits.npy"));
     Tolerance::F16.check("a picture", &logits, &expected, runner.info().vocabulary);
+}
+
+#[test]
+#[should_panic(expected = "worst 0.0100")]
+fn one_row_that_is_off_by_a_hundredth_fails() {
+    let expected = read_npy(&fixture("conformance/qwen4exp.logits.npy"));
+    let (mut actual, width) = (expected.clone(), Model::open(fixture(QWEN4EXP)).unwrap().vocabulary);
+    actual[16 * width..][..width].iter_mut().for_each(|logit| *logit *= 1.01001);
+    Tolerance::F16.check("one row", &actual, &expected, width);
 }

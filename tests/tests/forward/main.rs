@@ -13,6 +13,7 @@ mod limits;
 mod mini_next;
 mod packs;
 mod random;
+mod real_weights;
 mod refusals;
 mod smollm2;
 mod tiers;

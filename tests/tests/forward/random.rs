@@ -113,7 +113,14 @@ fn safetensors(model: &Checkpoint) -> Vec<u8> {
 }
 
 fn a_mix_of_storage_types_matches_its_decoded_weights(device: DeviceChoice) {
-    let (folder, mut model) = (tempfile::tempdir().unwrap(), random_model(MIXED, &Format::ALL));
+    check_against_decoded(MIXED, Tolerance::INT8.excusing_near_ties(), device);
+    // With every expert and every block selected, there is no tie to excuse a row.
+    let experts = Experts { count: MIXED.experts.active, ..MIXED.experts };
+    check_against_decoded(Shape { experts, indexer: (2, 128), ..MIXED }, Tolerance::INT8, device);
+}
+
+fn check_against_decoded(shape: Shape, tolerance: Tolerance, device: DeviceChoice) {
+    let (folder, mut model) = (tempfile::tempdir().unwrap(), random_model(shape, &Format::ALL));
     let (mixed, decoded) = (folder.path().join("mixed.gguf"), folder.path().join("decoded.gguf"));
     model.write(&mixed);
     model.tensors.values_mut().for_each(|weights| *weights = Weights::floats(&weights.shape, weights.values()));
@@ -122,6 +129,6 @@ fn a_mix_of_storage_types_matches_its_decoded_weights(device: DeviceChoice) {
     let tokens = random_tokens(90, VOCABULARY);
     let expected = chunk_logits(&mut load_path(&decoded, DeviceChoice::Cpu), &tokens, 90);
     let mut runner = load_path(&mixed, device);
-    Tolerance::INT8.check("mixed types by chunks", &chunk_logits(&mut runner, &tokens, 50), &expected, VOCABULARY);
-    Tolerance::INT8.check("mixed types by windows", &window_logits(&mut runner, &tokens, 8), &expected, VOCABULARY);
+    tolerance.check("mixed types by chunks", &chunk_logits(&mut runner, &tokens, 50), &expected, VOCABULARY);
+    tolerance.check("mixed types by windows", &window_logits(&mut runner, &tokens, 8), &expected, VOCABULARY);
 }

@@ -1,69 +1,23 @@
 //! Real weights: SmolLM2 against transformers' token ids and greedy continuations.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use serde::Deserialize;
 use strata_model::{ChatTemplate, Message, Role, Tokenizer};
 use strata_runtime::runner::{DeviceChoice, Run, Sampling};
-use strata_tests::read_json;
+use strata_tests::smollm2::{Chat, Encoded, Reference, Turn};
 
 use crate::kit::*;
 
 /// Rounding may flip a choice whose two best logits are closer than this.
 const MARGIN: f32 = 0.25;
-
-#[derive(Deserialize)]
-struct Reference {
-    model: String,
-    revision: String,
-    chats: Vec<Chat>,
-    tokenizer: Vec<Encoded>,
-}
-
-#[derive(Deserialize)]
-struct Encoded {
-    text: String,
-    ids: Vec<u32>,
-    /// Present where the text does not survive encoding.
-    decoded: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Chat {
-    messages: Vec<Turn>,
-    prompt_ids: Vec<u32>,
-    greedy_ids: Vec<u32>,
-    margins: Vec<f32>,
-}
-
-#[derive(Deserialize)]
-struct Turn {
-    role: String,
-    content: String,
-}
-
-fn download(reference: &Reference, names: [&str; 2]) -> PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("smollm2");
-    std::fs::create_dir_all(&folder).unwrap();
-    let tls = ureq::tls::TlsConfig::builder().root_certs(ureq::tls::RootCerts::PlatformVerifier).build();
-    let agent = ureq::Agent::config_builder().tls_config(tls).build().new_agent();
-    for name in names.into_iter().filter(|name| !folder.join(name).exists()) {
-        let url = format!("https://huggingface.co/{}/resolve/{}/{name}", reference.model, reference.revision);
-        let mut file = tempfile::NamedTempFile::new_in(&folder).unwrap();
-        std::io::copy(&mut agent.get(url).call().unwrap().body_mut().as_reader(), &mut file).unwrap();
-        file.persist(folder.join(name)).unwrap();
-    }
-    folder
-}
+const CACHE: &str = env!("CARGO_TARGET_TMPDIR");
 
 #[test]
 #[ignore = "downloads 270 MB"]
 fn picks_the_reference_tokens() {
-    let reference: Reference = read_json("conformance/smollm2.json");
-    let (mut runner, greedy) = (
-        load_path(&download(&reference, ["config.json", "model.safetensors"]), DeviceChoice::Cpu),
-        Sampling::default(),
-    );
+    let reference = Reference::read();
+    let (mut runner, greedy) =
+        (load_path(&reference.download_weights(Path::new(CACHE)), DeviceChoice::Cpu), Sampling::default());
     for (index, Chat { prompt_ids, greedy_ids, margins, .. }) in reference.chats.iter().enumerate() {
         let (mut sequence, mut picks) = (prompted(&mut runner, prompt_ids), Vec::new());
         for tokens in [&prompt_ids[prompt_ids.len() - 1..], &greedy_ids[..greedy_ids.len() - 1]].concat().chunks(8) {
@@ -79,8 +33,8 @@ fn picks_the_reference_tokens() {
 #[test]
 #[ignore = "downloads 2 MB"]
 fn texts_and_chats_have_the_reference_ids() {
-    let reference: Reference = read_json("conformance/smollm2.json");
-    let folder = download(&reference, ["tokenizer.json", "tokenizer_config.json"]);
+    let reference = Reference::read();
+    let folder = reference.download(Path::new(CACHE), ["tokenizer.json", "tokenizer_config.json"]);
     let tokenizer = Tokenizer::from_folder(&folder).unwrap();
     for Encoded { text, ids, decoded } in &reference.tokenizer {
         assert_eq!(&tokenizer.encode(text), ids, "{text:?}");

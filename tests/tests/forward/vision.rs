@@ -18,7 +18,8 @@ fn the_tower_matches_its_reference(device: DeviceChoice) {
     let mut runner = load(QWEN4EXP, device);
     let picture = pixels("conformance/vision.resized.png");
     let rows = runner.encode(&picture).unwrap();
-    let tolerance = if runner.info().gpu.is_some() { Tolerance::F16 } else { Tolerance { median: 1e-4, p90: 1e-4 } };
+    let exact = Tolerance { median: 1e-4, p90: 1e-4, worst: 1e-4 };
+    let tolerance = if runner.info().gpu.is_some() { Tolerance::F16 } else { exact };
     tolerance.check("the tower", &rows, &read_npy(&fixture("conformance/vision.rows.npy")), runner.model().width);
     assert_eq!(runner.encode(&picture).unwrap(), rows);
 }
