@@ -1,6 +1,7 @@
 //! Which of the published Flash-Next files suits this machine.
 
 use anyhow::Result;
+use strata_runtime::runner::{Fit, Footprint};
 
 use crate::hub::Hub;
 use crate::hub::names::{self, FLASH_NEXT, Name};
@@ -12,10 +13,6 @@ const DENSE_BYTES: u64 = 3_600_000_000;
 const DRAFT_BYTES: u64 = 2_800_000_000;
 /// What all the downloads share: the n-gram table, the draft layer and the tower.
 const SHARED_BYTES: u64 = 28_800_000_000 + DRAFT_BYTES + 900_000_000;
-/// Sequence state, scratch and a desktop.
-const GPU_RESERVE: u64 = 3_000_000_000;
-/// The engine's own buffers and the operating system.
-const RAM_RESERVE: u64 = 6_000_000_000;
 
 /// One of the files, and how it would fare here.
 pub struct Candidate {
@@ -23,16 +20,6 @@ pub struct Candidate {
     pub download_bytes: u64,
     pub fit: Fit,
     pub disk: Disk,
-}
-
-/// Where a file's experts would live.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fit {
-    Gpu,
-    GpuAndRam,
-    Ram,
-    /// With this much RAM it would fit.
-    Needs(u64),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,20 +48,13 @@ pub fn candidates(machine: &Machine, hub: &Hub) -> Result<Vec<Candidate>> {
 }
 
 fn fit(weights: u64, gpu_memory: u64, ram: u64) -> Fit {
-    let weights = weights + DRAFT_BYTES;
-    if gpu_memory >= weights + GPU_RESERVE {
-        return Fit::Gpu;
-    }
-    // Unless all are on the GPU, RAM keeps every expert.
-    let holds_dense = gpu_memory >= DENSE_BYTES + GPU_RESERVE;
-    let (fit, in_ram) = if holds_dense { (Fit::GpuAndRam, weights - DENSE_BYTES) } else { (Fit::Ram, weights) };
-    if ram >= in_ram + RAM_RESERVE { fit } else { Fit::Needs(in_ram + RAM_RESERVE) }
+    Footprint::estimate(DENSE_BYTES, weights + DRAFT_BYTES - DENSE_BYTES).fit(gpu_memory, ram)
 }
 
 /// The most precise file that the GPU holds whole, or else the fastest that fits at all. Downloaded ones go first.
 pub fn best(candidates: &[Candidate]) -> Option<&Candidate> {
     [Disk::Downloaded, Disk::HasRoom].into_iter().find_map(|disk| {
-        let mut possible = candidates.iter().filter(|file| file.disk == disk && !matches!(file.fit, Fit::Needs(_)));
+        let mut possible = candidates.iter().filter(|file| file.disk == disk && !matches!(file.fit, Fit::NeedsRam(_)));
         possible.clone().rfind(|file| file.fit == Fit::Gpu).or(possible.next())
     })
 }
@@ -83,7 +63,7 @@ pub fn best(candidates: &[Candidate]) -> Option<&Candidate> {
 pub fn default_name(hub: &Hub) -> Result<String> {
     let candidates = candidates(&Machine::probe()?, hub)?;
     let Some(Candidate { name, .. }) = best(&candidates) else {
-        let lacking = if matches!(candidates[0].fit, Fit::Needs(_)) { "RAM" } else { "free disk" };
+        let lacking = if matches!(candidates[0].fit, Fit::NeedsRam(_)) { "RAM" } else { "free disk" };
         note!("Using the tiny smollm2: Flash-Next needs more {lacking} (see `strata doctor`).");
         return Ok(names::SMOLLM2.to_owned());
     };

@@ -1,9 +1,14 @@
 //! The flag to try after a library's error. The libraries know no flags.
 
 use strata_runtime::Error;
+use strata_runtime::runner::RunnerError;
 
 pub fn cure(error: &anyhow::Error) -> Option<String> {
-    error.chain().find_map(|cause| engine_cure(cause.downcast_ref()?))
+    error.chain().find_map(|cause| {
+        (cause.downcast_ref().and_then(engine_cure))
+            .or_else(|| cause.downcast_ref().and_then(runner_cure))
+            .or_else(|| cause.downcast_ref().and_then(device_cure))
+    })
 }
 
 fn engine_cure(error: &Error) -> Option<String> {
@@ -13,6 +18,32 @@ fn engine_cure(error: &Error) -> Option<String> {
         Error::OptionOutOfRange { name, .. } => format!("change --{}", name.replace('_', "-")),
         Error::NoVisionTower => "give the tower's file with --mmproj".into(),
         Error::NoChatTemplate => "use `strata run --raw`".into(),
+        Error::Runner(error) => return runner_cure(error),
+        _ => return None,
+    })
+}
+
+fn runner_cure(error: &RunnerError) -> Option<String> {
+    Some(match error {
+        RunnerError::TooLittleMemory { .. } => {
+            "free some or raise --vram, choose a smaller model, or pass `--device cpu`".into()
+        }
+        RunnerError::TooLittleRam { .. } => "make one with `strata pack`".into(),
+        RunnerError::ContextTooLong { most, .. } => format!("pass --max-context {most} or less"),
+        RunnerError::ContextOverflow { .. } => "shorten the input or raise --max-context".into(),
+        RunnerError::NoVisionTower => return engine_cure(&Error::NoVisionTower),
+        RunnerError::Interrupted(_) => "--threads sets their number".into(),
+        RunnerError::Device(error) => return device_cure(error),
+        _ => return None,
+    })
+}
+
+fn device_cure(error: &strata_kernels::Error) -> Option<String> {
+    use strata_kernels::Error::{NoDriver, NoSuchGpu, OldDriver, Threads};
+    Some(match error {
+        NoDriver | OldDriver(_) => "or pass `--device cpu`".into(),
+        NoSuchGpu { .. } => "choose a listed one, or pass `--device cpu`".into(),
+        Threads(_) => "ask for fewer with --threads".into(),
         _ => return None,
     })
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use strata_model::{ChatTemplate, Companions, Draft, Model, Pixels};
 use strata_runtime::runner::{CacheFormat, DeviceChoice, Runner, RunnerInfo, RunnerOptions};
-use strata_runtime::{Engine, EngineOptions};
+use strata_runtime::{Engine, EngineOptions, LoadProgress};
 
 use crate::choice::default_name;
 use crate::hub::names::Name;
@@ -165,7 +165,7 @@ impl Prepared {
 
     fn with_progress<T>(
         &self,
-        load: impl FnOnce(&(dyn Fn(u64, u64) + Sync)) -> Result<T>,
+        load: impl FnOnce(LoadProgress) -> Result<T>,
         info: impl FnOnce(&T) -> &RunnerInfo,
     ) -> Result<T> {
         let started = std::time::Instant::now();

@@ -40,6 +40,8 @@ static const uint32_t GDN_RING_ROWS = 34;
 static const uint32_t MAX_HOST_ROWS = 256;
 /// In a [`Mailbox`], a choice that the GPU computes itself.
 static const uint16_t NOT_FOR_HOST = 0xFFFF;
+/// In [`Sample::host_tokens`], a row whose logits cannot be sampled.
+static const uint32_t NOT_FINITE = 0xFFFFFFFF;
 /// The most likely tokens that [`Logprobs`] can list.
 static const uint32_t MAX_ALTERNATIVES = 20;
 
@@ -587,6 +589,8 @@ typedef struct Sample {
     uint32_t vocabulary;
     uint32_t* tokens;
     /// A second copy, for mapped host memory. A row's is stored after its `logprobs`. May be null.
+    ///
+    /// A row whose logits hold a NaN or plus infinity before any penalty has `NOT_FINITE` here, and 0 in `tokens`.
     uint32_t* host_tokens;
     /// One a row. May be null, and then no row's request is heeded.
     Logprobs* logprobs;

@@ -3,9 +3,10 @@
 //! On a GPU, work is queued and runs in order. On the CPU it has run by the time a call returns.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use cudarc::driver::{CudaEvent, result, sys};
+use cudarc::driver::{CudaEvent, result};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -16,7 +17,11 @@ use crate::{Buffer, Error, GpuInfo, Op, Result};
 
 /// The CPU or one GPU. Clones share the queue.
 #[derive(Clone)]
-pub struct Device(pub(crate) Backend);
+pub struct Device {
+    pub(crate) backend: Backend,
+    /// What is left of a [`Self::limited_cpu`]'s memory.
+    pub(crate) free_bytes: Option<Arc<AtomicUsize>>,
+}
 
 #[derive(Clone)]
 pub(crate) enum Backend {
@@ -28,12 +33,19 @@ impl Device {
     /// The CPU, with that many threads. Zero asks for as many as the process may use.
     pub fn cpu(threads: usize) -> Result<Self> {
         let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("strata-cpu-{index}"));
-        Ok(Self(Backend::Cpu(Arc::new(pool.build().map_err(|error| Error::Threads(error.to_string()))?))))
+        let pool = pool.build().map_err(|error| Error::Threads(error.to_string()))?;
+        Ok(Self { backend: Backend::Cpu(Arc::new(pool)), free_bytes: None })
+    }
+
+    /// The CPU, with so many bytes that it treats as a GPU does its own memory: [`Self::allocate`] gives out no more,
+    /// and [`Self::free_memory`] tells what is left. Code that manages a GPU's memory can be tested on it.
+    pub fn limited_cpu(threads: usize, memory: usize) -> Result<Self> {
+        Ok(Self { free_bytes: Some(Arc::new(memory.into())), ..Self::cpu(threads)? })
     }
 
     /// One of [`gpus`](crate::gpus). Each call makes a queue of its own; the queues of a GPU share its memory.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Ok(Self(Backend::Gpu(Arc::new(Gpu::open(ordinal)?))))
+        Ok(Self { backend: Backend::Gpu(Arc::new(Gpu::open(ordinal)?)), free_bytes: None })
     }
 
     /// Another queue on the same processor, for copies that overlap this one's work.
@@ -47,15 +59,22 @@ impl Device {
     }
 
     pub(crate) fn queue(&self) -> Option<&Gpu> {
-        match &self.0 {
+        match &self.backend {
             Backend::Cpu(_) => None,
             Backend::Gpu(gpu) => Some(gpu),
         }
     }
 
-    /// Bytes of GPU memory that are free now, or `None` on the CPU.
+    /// Whether the device has memory of its own, apart from the host's.
+    pub fn has_own_memory(&self) -> bool {
+        self.gpu().is_some() || self.free_bytes.is_some()
+    }
+
+    /// Bytes of its own memory that are free now, if it has any.
     pub fn free_memory(&self) -> Result<Option<usize>> {
-        let Some(gpu) = self.queue() else { return Ok(None) };
+        let Some(gpu) = self.queue() else {
+            return Ok(self.free_bytes.as_ref().map(|free| free.load(Ordering::Relaxed)));
+        };
         gpu.bind()?;
         Ok(Some(result::mem_get_info()?.0))
     }
@@ -67,7 +86,7 @@ impl Device {
 
     /// Writes `values` as this device's activations. `output` must be aligned for them.
     pub fn encode_activations(&self, values: &[f32], output: &mut [u8]) {
-        match self.0 {
+        match self.backend {
             Backend::Cpu(_) => output.copy_from_slice(bytemuck::cast_slice(values)),
             Backend::Gpu(_) => bytemuck::cast_slice_mut::<_, f16>(output).convert_from_f32_slice(values),
         }
@@ -84,7 +103,7 @@ impl Device {
     /// Every pointer in the operations, and in the tables that they name, must be valid on this device for the sizes
     /// stated. That memory and `scratch` must stay allocated, and unused by anything else, until the work has ended.
     pub unsafe fn run(&self, ops: &[Op], scratch: &Buffer) -> Result<()> {
-        match &self.0 {
+        match &self.backend {
             // SAFETY: passed on from the caller.
             Backend::Cpu(pool) => unsafe { run_on_cpu(pool, ops) },
             // SAFETY: passed on from the caller.
@@ -95,7 +114,7 @@ impl Device {
 
     /// Records `ops` without running them. No other thread may use this queue meanwhile.
     pub fn record(&self, ops: &[Op], scratch: &Buffer) -> Result<Recording> {
-        Ok(Recording(match &self.0 {
+        Ok(Recording(match &self.backend {
             Backend::Cpu(pool) => Recorded::List(pool.clone(), ops.to_vec()),
             // SAFETY: capturing touches no memory that the operations name.
             Backend::Gpu(gpu) => Recorded::Graph(gpu.capture(|| unsafe { gpu.run(ops, scratch) })?),
@@ -114,41 +133,11 @@ impl Device {
             unsafe { op.run_on_cpu() };
             start.elapsed().as_secs_f64()
         };
-        match &self.0 {
+        match &self.backend {
             Backend::Cpu(pool) => Ok(parallel::lead(pool, || ops.iter().map(time_on_cpu).collect())),
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.profile(ops, scratch) },
         }
-    }
-
-    /// Queues a copy between any two of device, pinned and ordinary memory.
-    ///
-    /// # Safety
-    /// The ranges must not overlap, and must stay valid and unused by anything else until the copy has ended.
-    pub unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
-        // SAFETY: passed on from the caller. With unified addressing the driver tells the kinds of memory apart.
-        unsafe {
-            match self.queue() {
-                None => to.copy_from_nonoverlapping(from, bytes),
-                Some(gpu) => sys::cuMemcpyAsync(to as u64, from as u64, bytes, gpu.bind()?).result()?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Queues the zeroing of device memory.
-    ///
-    /// # Safety
-    /// As for [`Self::copy`].
-    pub unsafe fn clear(&self, to: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            match self.queue() {
-                None => to.write_bytes(0, bytes),
-                Some(gpu) => result::memset_d8_async(to as u64, 0, bytes, gpu.bind()?)?,
-            }
-        }
-        Ok(())
     }
 
     /// Waits for all queued work, and reports any fault in it.

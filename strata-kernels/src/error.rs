@@ -8,15 +8,16 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// A device's failure.
 #[derive(Clone, Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message documents its variant")]
+#[non_exhaustive]
 pub enum Error {
-    #[error("no NVIDIA driver was found. Install version 580 or later, or pass `--device cpu`")]
+    #[error("no NVIDIA driver was found. Install version 580 or later")]
     NoDriver,
     #[error(
-        "the NVIDIA driver supports CUDA {}.{}, and 13.0 is needed. Install driver 580 or later, or pass `--device cpu`",
+        "the NVIDIA driver supports CUDA {}.{}, and 13.0 is needed. Install driver 580 or later",
         .0 / 1000, .0 % 1000 / 10
     )]
     OldDriver(i32),
-    #[error("there is no GPU number {ordinal}: the driver lists {count}. Choose a listed one, or pass `--device cpu`")]
+    #[error("there is no GPU number {ordinal}: the driver lists {count}")]
     NoSuchGpu { ordinal: usize, count: usize },
     #[error("this binary was built without nvcc, so it cannot use a GPU. Run `cargo xtask setup` and build it again")]
     BuiltWithoutCuda,
@@ -30,7 +31,7 @@ pub enum Error {
         .bytes.div_ceil(1 << 20)
     )]
     OutOfMemory { memory: &'static str, bytes: usize },
-    #[error("could not start the CPU threads: {0}. Ask for fewer with `--threads`")]
+    #[error("could not start the CPU threads: {0}")]
     Threads(String),
     #[error("the CPU threads that compute experts {0}")]
     HostExperts(&'static str),

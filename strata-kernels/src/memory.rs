@@ -1,4 +1,13 @@
-//! Memory that a device's operations can name.
+//! Memory that a device's operations can name, and the copies between its kinds.
+//!
+//! A [`Buffer`] is a range of an allocation, and keeps all of that alive. An allocation remembers each queue that has
+//! been given a copy to or from it, and waits for those queues before it is freed. So no safe call can reach memory that
+//! is out of bounds or gone.
+
+use std::any::Any;
+use std::ops::{Bound, RangeBounds};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
 use cudarc::driver::{DriverError, result, sys};
@@ -6,39 +15,63 @@ use memmap2::MmapMut;
 
 use crate::{Device, Error, Result};
 
-/// An allocation, zeroed at first and aligned to 256 bytes or more.
+/// A checked span of memory, which keeps its allocation alive. Clones and slices name the same bytes.
+///
+/// A new allocation is zeroed, and aligned to 256 bytes or more.
+#[derive(Clone)]
 pub struct Buffer {
-    device: Device,
-    pointer: *mut u8,
+    allocation: Arc<Allocation>,
+    offset: usize,
     bytes: usize,
-    place: Place,
 }
 
-enum Place {
-    Ram(#[expect(dead_code, reason = "held to keep the mapping")] MmapMut),
-    /// Part of another buffer.
-    Borrowed,
-    /// Another owner's host memory, which the GPU has been given access to.
-    Registered,
-    Pinned,
+struct Allocation {
+    device: Device,
+    /// Where operations find it.
+    address: *mut u8,
+    /// Where the host and the driver's copies find it. It differs only for memory that was pinned afterwards.
+    host_address: *mut u8,
+    bytes: usize,
+    kind: Kind,
+    /// The queues that may have copies to or from it in flight.
+    queues: Mutex<Vec<Device>>,
+}
+
+enum Kind {
     Gpu,
+    /// RAM that the driver allocated.
+    Pinned,
+    /// Other host memory that the device has been given access to.
+    Registered(Buffer),
+    Ram {
+        _map: MmapMut,
+        /// Whether it counts against the memory of a [`Device::limited_cpu`].
+        is_counted: bool,
+    },
+    /// Host memory that belongs to this value, and may only be read.
+    View {
+        _owner: Arc<dyn Any + Send + Sync>,
+    },
 }
 
-// SAFETY: a buffer owns its memory, and its safe methods that write need `&mut self`.
-unsafe impl Send for Buffer {}
-// SAFETY: as above.
-unsafe impl Sync for Buffer {}
+// SAFETY: the addresses stay valid while the allocation lives, and safe code reaches their bytes only by copies.
+unsafe impl Send for Allocation {}
+// SAFETY: as above. The copies that the CPU makes take turns.
+unsafe impl Sync for Allocation {}
+
+/// Held while the CPU copies or clears, since two threads may have clones of one buffer.
+static CPU_TURN: Mutex<()> = Mutex::new(());
 
 impl Device {
     /// Allocates in the device's own memory.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let Some(gpu) = self.queue() else { return self.allocate_ram(bytes) };
+        let Some(gpu) = self.queue() else { return self.map_ram(bytes, true) };
         gpu.bind()?;
         // SAFETY: the memory is cleared before anything can read it.
         let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(shortage("GPU memory", bytes))?;
-        let buffer = Buffer { device: self.clone(), pointer: address as *mut u8, bytes, place: Place::Gpu };
-        // SAFETY: the range is the new buffer, and the wait keeps other queues from racing with the clearing.
-        unsafe { self.clear(buffer.pointer, bytes) }?;
+        let buffer = self.adopt(address as *mut u8, bytes, Kind::Gpu).into();
+        self.clear(&buffer)?;
+        // Other queues must not race with the clearing.
         self.synchronize()?;
         Ok(buffer)
     }
@@ -53,57 +86,143 @@ impl Device {
             .cast::<u8>();
         // SAFETY: the range has just been allocated.
         unsafe { pointer.write_bytes(0, bytes) };
-        Ok(Buffer { device: self.clone(), pointer, bytes, place: Place::Pinned })
-    }
-
-    /// Gives the GPU access to host memory, at the same address, until the returned buffer is dropped.
-    ///
-    /// # Safety
-    /// The range must be writable, and stay allocated for that long.
-    pub unsafe fn pin(&self, pointer: *mut u8, bytes: usize) -> Result<Buffer> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.register(pointer, bytes, 0) }
-    }
-
-    /// Like [`Self::pin`], for memory that may only be read, such as a file's mapping. Not every GPU can do this.
-    ///
-    /// # Safety
-    /// The range must stay allocated and unchanged for that long, and nothing may write through the buffer.
-    pub unsafe fn pin_read_only(&self, pointer: *const u8, bytes: usize) -> Result<Buffer> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.register(pointer.cast_mut(), bytes, sys::CU_MEMHOSTREGISTER_READ_ONLY) }
-    }
-
-    unsafe fn register(&self, pointer: *mut u8, bytes: usize, flags: u32) -> Result<Buffer> {
-        if let Some(gpu) = self.queue() {
-            gpu.bind()?;
-            // SAFETY: passed on from the caller.
-            let registered =
-                unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP | flags) };
-            registered.result().map_err(shortage("pinned RAM", bytes))?;
-        }
-        let buffer = Buffer { device: self.clone(), pointer, bytes, place: Place::Registered };
-        let mut address = pointer as u64;
-        if self.queue().is_some() {
-            // SAFETY: the range has just been registered.
-            unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, pointer.cast(), 0) }.result()?;
-        }
-        // Some drivers, such as WSL's, map it elsewhere.
-        if address == pointer as u64 { Ok(buffer) } else { Err(Error::OutOfMemory { memory: "pinned RAM", bytes }) }
+        Ok(self.adopt(pointer, bytes, Kind::Pinned).into())
     }
 
     /// Allocates ordinary host memory, which takes room only once it is written.
     pub fn allocate_ram(&self, bytes: usize) -> Result<Buffer> {
-        let mut map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { memory: "RAM", bytes })?;
-        crate::platform::prefer_huge_pages(&map);
-        Ok(Buffer { device: self.clone(), pointer: map.as_mut_ptr(), bytes, place: Place::Ram(map) })
+        self.map_ram(bytes, false)
     }
 
     /// Allocates a copy of `values`.
     pub fn upload<T: Copy>(&self, values: &[T]) -> Result<Buffer> {
-        let mut buffer = self.allocate(size_of_val(values))?;
-        buffer.write(0, values)?;
+        let buffer = self.allocate(size_of_val(values))?;
+        self.write(&buffer, values)?;
         Ok(buffer)
+    }
+
+    /// A buffer of the bytes that `owner` holds, such as a part of a mapped file. It can only be read.
+    pub fn view(&self, owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Buffer {
+        let owner = Arc::new(owner);
+        let bytes = (*owner).as_ref();
+        let (pointer, bytes) = (bytes.as_ptr().cast_mut(), bytes.len());
+        self.adopt(pointer, bytes, Kind::View { _owner: owner }).into()
+    }
+
+    /// Locks host memory in RAM and gives the device access to it, through the buffer that is returned.
+    ///
+    /// The device may know it by another address than the host does, as under WSL2. Not every GPU can pin a
+    /// [`Self::view`].
+    pub fn pin(&self, memory: &Buffer) -> Result<Buffer> {
+        let (pointer, bytes) = (memory.host_pointer::<u8>(), memory.bytes);
+        let Some(gpu) = self.queue() else { return Ok(memory.clone()) };
+        let access = if memory.is_read_only() { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+        gpu.bind()?;
+        // SAFETY: the range is host memory, which the new allocation keeps alive until it has unregistered it.
+        unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP | access) }
+            .result()
+            .map_err(shortage("pinned RAM", bytes))?;
+        let (mut allocation, mut address) = (self.adopt(pointer, bytes, Kind::Registered(memory.clone())), 0);
+        // SAFETY: the range has just been registered.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, pointer.cast(), 0) }.result()?;
+        allocation.address = address as *mut u8;
+        Ok(allocation.into())
+    }
+
+    /// Queues a copy between any two kinds of memory.
+    ///
+    /// Panics if the sizes differ, if the buffers overlap, if `to` is read-only, or if the CPU is given a GPU's memory.
+    pub fn copy(&self, to: &Buffer, from: &Buffer) -> Result<()> {
+        assert_eq!(to.bytes, from.bytes, "a copy needs buffers of one size");
+        let (target, source) = (self.writable(to), self.readable(from));
+        assert!(target.addr().abs_diff(source.addr()) >= to.bytes, "a copy's buffers overlap");
+        // SAFETY: the ranges are disjoint, and their allocations wait for this queue before they are freed.
+        unsafe { self.transfer(target, source, to.bytes, to.is_in_ram() && from.is_in_ram()) }
+    }
+
+    /// Queues the zeroing of a buffer. It panics as [`Self::copy`] does, and a GPU cannot clear RAM that is not pinned.
+    pub fn clear(&self, buffer: &Buffer) -> Result<()> {
+        let target = self.writable(buffer);
+        match self.queue() {
+            None => {
+                let _turn = CPU_TURN.lock();
+                // SAFETY: the range is writable host memory, and no other thread's copy is running.
+                unsafe { target.write_bytes(0, buffer.bytes) }
+            }
+            Some(gpu) => {
+                // SAFETY: the allocation waits for this queue before it is freed, and the driver checks the address.
+                unsafe { result::memset_d8_async(buffer.pointer::<u8>() as u64, 0, buffer.bytes, gpu.bind()?) }?
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes `values` at the start of a buffer, after this queue's work, and waits. Panics if they do not fit.
+    pub fn write<T: Copy>(&self, to: &Buffer, values: &[T]) -> Result<()> {
+        let to = to.part(0, size_of_val(values));
+        // SAFETY: both ranges are checked or borrowed, and the copy ends before the borrow does.
+        unsafe { self.transfer(self.writable(&to), values.as_ptr().cast(), to.bytes, to.is_in_ram()) }?;
+        self.synchronize()
+    }
+
+    /// Fills `values` from the start of a buffer, after this queue's work. Panics if it holds too few.
+    pub fn read<T: Pod>(&self, from: &Buffer, values: &mut [T]) -> Result<()> {
+        let from = from.part(0, size_of_val(values));
+        // SAFETY: both ranges are checked or borrowed, any bytes make a `Pod`, and the copy ends before the borrow does.
+        unsafe { self.transfer(values.as_mut_ptr().cast(), self.readable(&from), from.bytes, from.is_in_ram()) }?;
+        self.synchronize()
+    }
+
+    /// # Safety
+    /// The ranges must be disjoint, and stay valid until the copy has ended.
+    unsafe fn transfer(&self, to: *mut u8, from: *const u8, bytes: usize, is_within_ram: bool) -> Result<()> {
+        let Some(gpu) = self.queue() else {
+            let _turn = CPU_TURN.lock();
+            // SAFETY: passed on from the caller, and no other thread's copy is running.
+            unsafe { to.copy_from_nonoverlapping(from, bytes) };
+            return Ok(());
+        };
+        if is_within_ram {
+            // The driver has the host make such a copy, which must not overtake the queue.
+            gpu.synchronize()?;
+        }
+        // SAFETY: passed on from the caller. With unified addressing the driver tells the kinds of memory apart.
+        Ok(unsafe { sys::cuMemcpyAsync(to as u64, from as u64, bytes, gpu.bind()?) }.result()?)
+    }
+
+    /// The address that a copy on this queue uses. From now on the buffer's allocation outlives the queue's work.
+    fn readable(&self, buffer: &Buffer) -> *mut u8 {
+        match self.queue() {
+            None => assert!(buffer.is_in_ram(), "the CPU cannot reach a GPU's memory"),
+            Some(gpu) => {
+                let mut queues = buffer.allocation.queues.lock().unwrap_or_else(PoisonError::into_inner);
+                if !queues.iter().filter_map(Device::queue).any(|known| std::ptr::eq(known, gpu)) {
+                    queues.push(self.clone());
+                }
+            }
+        }
+        buffer.allocation.host_address.wrapping_add(buffer.offset)
+    }
+
+    fn writable(&self, buffer: &Buffer) -> *mut u8 {
+        assert!(!buffer.is_read_only(), "the buffer may only be read");
+        self.readable(buffer)
+    }
+
+    fn map_ram(&self, bytes: usize, is_counted: bool) -> Result<Buffer> {
+        let mut map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { memory: "RAM", bytes })?;
+        crate::platform::prefer_huge_pages(&map);
+        if let Some(free) = self.free_bytes.as_ref().filter(|_| is_counted) {
+            free.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(bytes))
+                .map_err(|_| Error::OutOfMemory { memory: "the device's memory", bytes })?;
+        }
+        Ok(self.adopt(map.as_mut_ptr(), bytes, Kind::Ram { _map: map, is_counted }).into())
+    }
+
+    fn adopt(&self, address: *mut u8, bytes: usize, kind: Kind) -> Allocation {
+        // Operations, which name memory by bare addresses, run on the queue that allocated it.
+        let queues = Mutex::new(vec![self.clone()]);
+        Allocation { device: self.clone(), address, host_address: address, bytes, kind, queues }
     }
 }
 
@@ -114,64 +233,121 @@ fn shortage(memory: &'static str, bytes: usize) -> impl Fn(DriverError) -> Error
     }
 }
 
+impl From<Allocation> for Buffer {
+    fn from(allocation: Allocation) -> Self {
+        Self { offset: 0, bytes: allocation.bytes, allocation: Arc::new(allocation) }
+    }
+}
+
 impl Buffer {
     /// The buffer's size.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// The address of its start, for operations. The host may follow it only if the buffer is not in GPU memory.
+    /// The address of its start, for operations.
     pub fn pointer<T>(&self) -> *mut T {
-        self.pointer.cast()
+        self.allocation.address.wrapping_add(self.offset).cast()
     }
 
-    /// The address `offset` bytes in. Panics if `bytes` more do not fit.
+    /// The address of its start, for the host. Panics if it is in a GPU's memory.
+    pub fn host_pointer<T>(&self) -> *mut T {
+        assert!(self.is_in_ram(), "the host cannot reach a GPU's memory");
+        self.allocation.host_address.wrapping_add(self.offset).cast()
+    }
+
+    /// The address `offset` bytes in, for operations. Panics if `bytes` more do not fit.
     pub fn range<T>(&self, offset: usize, bytes: usize) -> *mut T {
-        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "{offset} + {bytes} is beyond {}", self.bytes);
-        self.pointer.wrapping_add(offset).cast()
+        self.check(offset, bytes);
+        self.pointer::<T>().wrapping_byte_add(offset)
     }
 
-    /// A part of the buffer that can stand for a whole one.
+    /// So many of its bytes, from `offset` on. Panics if they do not fit.
+    pub fn part(&self, offset: usize, bytes: usize) -> Self {
+        self.check(offset, bytes);
+        Self { allocation: self.allocation.clone(), offset: self.offset + offset, bytes }
+    }
+
+    /// A range of its bytes. Panics if they do not fit.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.bytes,
+        };
+        self.part(start, end.wrapping_sub(start))
+    }
+
+    /// Writes `values` at a byte offset, after the queued work of the device that allocated it, and waits.
+    pub fn write<T: Copy>(&self, offset: usize, values: &[T]) -> Result<()> {
+        self.allocation.device.write(&self.slice(offset..), values)
+    }
+
+    /// Reads `count` values from a byte offset, after the queued work of the device that allocated it.
+    pub fn read<T: Pod>(&self, offset: usize, count: usize) -> Result<Vec<T>> {
+        let source = self.part(offset, count.saturating_mul(size_of::<T>()));
+        let mut values = vec![T::zeroed(); count];
+        self.allocation.device.read(&source, &mut values)?;
+        Ok(values)
+    }
+
+    /// Its bytes. Panics if it is in a GPU's memory.
     ///
     /// # Safety
-    /// It must not be used after `self` is dropped, and writing through one must not race with using the other.
-    pub unsafe fn part(&self, offset: usize, bytes: usize) -> Buffer {
-        Buffer { device: self.device.clone(), pointer: self.range(offset, bytes), bytes, place: Place::Borrowed }
+    /// Nothing may write them while the result lives.
+    pub unsafe fn host_bytes(&self) -> &[u8] {
+        // SAFETY: the range is initialised host memory that `self` keeps alive. The caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.host_pointer(), self.bytes) }
     }
 
-    /// Writes `values` at a byte offset, after the device's queued work, and waits.
-    pub fn write<T: Copy>(&mut self, offset: usize, values: &[T]) -> Result<()> {
-        let bytes = size_of_val(values);
-        // SAFETY: both ranges are checked or borrowed, and the copy ends before the borrows do.
-        unsafe { self.device.copy(self.range(offset, bytes), values.as_ptr().cast(), bytes) }?;
-        self.device.synchronize()
+    /// Its bytes, to write. Panics if it is in a GPU's memory, or read-only.
+    ///
+    /// # Safety
+    /// Nothing else may use them while the result lives.
+    pub unsafe fn host_bytes_mut(&mut self) -> &mut [u8] {
+        assert!(!self.is_read_only(), "the buffer may only be read");
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts_mut(self.host_pointer(), self.bytes) }
     }
 
-    /// Reads `count` values from a byte offset, after the device's queued work.
-    pub fn read<T: Pod>(&self, offset: usize, count: usize) -> Result<Vec<T>> {
-        let mut values = vec![T::zeroed(); count];
-        let bytes = size_of_val(values.as_slice());
-        // SAFETY: both ranges are checked or owned, any bytes make a `Pod`, and the copy ends before returning.
-        unsafe { self.device.copy(values.as_mut_ptr().cast(), self.range(offset, bytes), bytes) }?;
-        self.device.synchronize()?;
-        Ok(values)
+    fn check(&self, offset: usize, bytes: usize) {
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "{offset} + {bytes} is beyond {}", self.bytes);
+    }
+
+    fn is_in_ram(&self) -> bool {
+        !matches!(self.allocation.kind, Kind::Gpu)
+    }
+
+    fn is_read_only(&self) -> bool {
+        match &self.allocation.kind {
+            Kind::View { .. } => true,
+            Kind::Registered(memory) => memory.is_read_only(),
+            Kind::Gpu | Kind::Pinned | Kind::Ram { .. } => false,
+        }
     }
 }
 
-impl Drop for Buffer {
+impl Drop for Allocation {
     fn drop(&mut self) {
-        if matches!(self.place, Place::Borrowed) {
-            return;
+        if let (Kind::Ram { is_counted: true, .. }, Some(free)) = (&self.kind, &self.device.free_bytes) {
+            free.fetch_add(self.bytes, Ordering::Relaxed);
         }
         // A GPU that has faulted refuses these calls, and its memory goes with the process.
-        if self.device.queue().is_some_and(|gpu| gpu.bind().is_ok()) && self.device.synchronize().is_ok() {
-            // SAFETY: the pointer came from the matching allocator, and the queue's work on it has ended.
+        let queues = self.queues.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let failures = queues.iter().filter(|queue| queue.synchronize().is_err()).count();
+        if failures == 0 && self.device.queue().is_some_and(|gpu| gpu.bind().is_ok()) {
+            // SAFETY: the address came from the matching allocator, and all work on it has ended.
             let _ = unsafe {
-                match self.place {
-                    Place::Ram(_) | Place::Borrowed => Ok(()),
-                    Place::Registered => sys::cuMemHostUnregister(self.pointer.cast()).result(),
-                    Place::Pinned => result::free_host(self.pointer.cast()),
-                    Place::Gpu => result::free_sync(self.pointer as u64),
+                match self.kind {
+                    Kind::Gpu => result::free_sync(self.address as u64),
+                    Kind::Pinned => result::free_host(self.host_address.cast()),
+                    Kind::Registered(_) => sys::cuMemHostUnregister(self.host_address.cast()).result(),
+                    Kind::Ram { .. } | Kind::View { .. } => Ok(()),
                 }
             };
         }

@@ -38,7 +38,7 @@ pub struct Peaks {
 impl Device {
     /// A GPU's nominal rates, or the CPU's as measured now on this device's threads, which takes a moment.
     pub fn peaks(&self) -> Result<Peaks> {
-        let pool = match &self.0 {
+        let pool = match &self.backend {
             Backend::Cpu(pool) => pool,
             Backend::Gpu(gpu) => {
                 let (bytes, flops) = (gpu.info.bandwidth, gpu.info.tensor_flops());

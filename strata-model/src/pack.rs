@@ -69,6 +69,13 @@ impl Blobs {
     }
 }
 
+/// All of the layer's blobs, in the file's mapping.
+impl AsRef<[u8]> for Blobs {
+    fn as_ref(&self) -> &[u8] {
+        self.0.mapped()
+    }
+}
+
 /// The checksum of a row but for its last `N` bytes, which hold it. It covers where the row belongs, too.
 fn row_checksum<const N: usize>(tensor: &str, index: usize, row: &[u8]) -> [u8; N] {
     let mut hasher = crc32fast::Hasher::new();

@@ -165,7 +165,12 @@ impl Tensor {
     /// Some bytes of a tensor that is as the file lists it, from the mapping, read ahead.
     pub(crate) fn stored(&self, start: usize, length: usize) -> &[u8] {
         self.file().prefetch(self.offset + start, length);
-        &self.file().bytes[self.offset..][..self.bytes()][start..][..length]
+        &self.mapped()[start..][..length]
+    }
+
+    /// All bytes of such a tensor, which are not read ahead.
+    pub(crate) fn mapped(&self) -> &[u8] {
+        &self.file().bytes[self.offset..][..self.bytes()]
     }
 
     fn identity(&self) -> impl Eq + Hash {

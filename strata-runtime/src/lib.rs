@@ -8,7 +8,7 @@
 //! use strata_runtime::{Engine, EngineOptions, Event, Request};
 //!
 //! # fn main() -> strata_runtime::Result<()> {
-//! let engine = Engine::load(&Model::open("model.gguf")?, &EngineOptions::default(), &|_, _| {})?;
+//! let engine = Engine::new(&Model::open("model.gguf")?, &EngineOptions::default())?;
 //! let chat = Chat { messages: vec![Message::new(Role::User, "Hello!")], ..Chat::default() };
 //! for event in engine.submit(Request::new(chat))? {
 //!     if let Event::Delta(Delta::Text(text)) = event? {
@@ -35,4 +35,4 @@ pub use engine::{Engine, EngineOptions, Generation};
 pub use error::{Error, Result};
 pub use event::{Event, Finish, FinishReason, Progress, Stats, Timings, TokenLogprobs, Usage};
 pub use request::{Input, Request, SamplingOptions, ToolChoice};
-pub use runner::{DeviceChoice, Runner, RunnerInfo, RunnerOptions};
+pub use runner::{DeviceChoice, LoadProgress, Runner, RunnerInfo, RunnerOptions};

@@ -10,8 +10,9 @@ use console::style;
 use indicatif::DecimalBytes;
 use strata_kernels::matmul::InstructionSet;
 use strata_kernels::{Device, Error, GpuInfo};
+use strata_runtime::runner::Fit;
 
-use crate::choice::{self, Candidate, Disk, Fit};
+use crate::choice::{self, Candidate, Disk};
 use crate::hub::Hub;
 use crate::hub::names::SMOLLM2;
 use crate::machine::{self, Machine};
@@ -156,7 +157,7 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
             Fit::Gpu => "runs wholly on the GPU".to_owned(),
             Fit::GpuAndRam => "runs on the GPU, with experts in RAM".to_owned(),
             Fit::Ram => "runs on the CPU".to_owned(),
-            Fit::Needs(ram) => format!("needs {} of RAM", gibibytes(ram)),
+            Fit::NeedsRam(ram) => format!("needs {} of RAM", gibibytes(ram)),
         };
         let disk = match disk {
             Disk::Downloaded => "; downloaded",
@@ -177,6 +178,6 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
     }
     let cure = "Flash-Next does not fit in this RAM. It can still run, more slowly, from a pack file that takes as \
                 much disk as the download:\n  strata pack -m flash-next -o flash-next.pack.gguf";
-    report.problem_if(matches!(smallest.fit, Fit::Needs(_)), cure);
+    report.problem_if(matches!(smallest.fit, Fit::NeedsRam(_)), cure);
     Ok(SMOLLM2.to_owned())
 }

@@ -16,8 +16,7 @@ fn seconds<E>(work: impl FnOnce() -> Result<(), E>) -> Result<f64, E> {
 
 pub fn link(device: &Device) -> strata_kernels::Result<f64> {
     let (from, to) = (device.allocate_host(TRANSFER_BYTES)?, device.allocate(TRANSFER_BYTES)?);
-    // SAFETY: both buffers have this size, and the copy ends before they are dropped.
-    let copy = || unsafe { device.copy(to.pointer(), from.pointer(), TRANSFER_BYTES) }.and(device.synchronize());
+    let copy = || device.copy(&to, &from).and(device.synchronize());
     // An idle link runs at a lower speed until it is used.
     copy()?;
     Ok(TRANSFER_BYTES as f64 / seconds(copy)?)

@@ -28,10 +28,7 @@ fn bytes(matrix: &Matrix) -> usize {
 }
 
 fn copy_of(rig: &Rig, from: *const u8, bytes: usize) -> *const u8 {
-    let copy = rig.zeroed(bytes);
-    // SAFETY: both ranges are buffers of the rig.
-    unsafe { rig.device.copy(copy, from, bytes) }.unwrap();
-    copy
+    rig.upload(&rig.read(from, bytes))
 }
 
 fn copies(rig: &Rig, matrix: Matrix, count: usize) -> Vec<Matrix> {

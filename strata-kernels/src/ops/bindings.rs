@@ -28,6 +28,8 @@ pub const GDN_RING_ROWS: u32 = 34;
 pub const MAX_HOST_ROWS: u32 = 256;
 #[doc = " In a [`Mailbox`], a choice that the GPU computes itself."]
 pub const NOT_FOR_HOST: u16 = 65535;
+#[doc = " In [`Sample::host_tokens`], a row whose logits cannot be sampled."]
+pub const NOT_FINITE: u32 = 4294967295;
 #[doc = " The most likely tokens that [`Logprobs`] can list."]
 pub const MAX_ALTERNATIVES: u32 = 20;
 #[repr(u32)]
@@ -826,7 +828,7 @@ pub struct Sample {
     #[doc = " Ids from here up are never chosen. At most `width`."]
     pub vocabulary: u32,
     pub tokens: *mut u32,
-    #[doc = " A second copy, for mapped host memory. A row's is stored after its `logprobs`. May be null."]
+    #[doc = " A second copy, for mapped host memory. A row's is stored after its `logprobs`. May be null.\n\n A row whose logits hold a NaN or plus infinity before any penalty has `NOT_FINITE` here, and 0 in `tokens`."]
     pub host_tokens: *mut u32,
     #[doc = " One a row. May be null, and then no row's request is heeded."]
     pub logprobs: *mut Logprobs,

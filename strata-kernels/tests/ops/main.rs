@@ -7,6 +7,7 @@ mod experts;
 mod gdn;
 mod gdn_layer;
 mod kit;
+mod memory;
 mod mix;
 mod norm;
 mod packs;

@@ -1,6 +1,6 @@
 //! Sampling.
 
-use strata_kernels::ops::{Logprobs, MAX_ALTERNATIVES, Sample, Sampling, TokenBias};
+use strata_kernels::ops::{Logprobs, MAX_ALTERNATIVES, NOT_FINITE, Sample, Sampling, TokenBias};
 
 use crate::kit::{Rig, assert_close};
 use crate::sample_reference::{distribution, draw, op, plain, ranked};
@@ -8,6 +8,7 @@ use crate::sample_reference::{distribution, draw, op, plain, ranked};
 crate::on_both_devices!(
     filters_match_their_definitions,
     ties_and_degenerate_rows_have_one_answer,
+    rows_that_are_not_finite_are_marked,
     draws_follow_the_distribution,
     penalties_count_kept_tokens_and_earlier_rows,
     bias_and_mask_apply_and_show_in_logprobs,
@@ -63,12 +64,24 @@ fn ties_and_degenerate_rows_have_one_answer(rig: &Rig) {
     let row = |logit: fn(usize) -> f32| (0..WIDTH.next_multiple_of(8)).map(logit).collect::<Vec<_>>();
     check_filters(rig, &row(|at| if at % 2 == 0 { -0.0 } else { 0.0 }), WIDTH, "all equal");
     check_filters(rig, &row(|at| (at % 3) as f32), WIDTH, "three levels");
-    check_filters(rig, &row(|at| if at % 1000 == 7 { -5.0 } else { f32::NAN }), WIDTH, "three allowed");
+    check_filters(rig, &row(|at| if at % 1000 == 7 { -5.0 } else { f32::NEG_INFINITY }), WIDTH, "three allowed");
     check_filters(rig, &row(|_| f32::NEG_INFINITY), WIDTH, "none allowed");
+}
 
-    let entries = FILTERS.map(|filter| filtered(rig, filter, 1));
-    let logits = row(|at| if at % 1000 == 9 { f32::INFINITY } else { 1.0 }).repeat(entries.len());
-    assert_eq!(run(rig, op(rig, &logits, &entries, WIDTH)), [9; FILTERS.len()]);
+fn rows_that_are_not_finite_are_marked(rig: &Rig) {
+    const VOCABULARY: usize = 20_001;
+    let row = |at: usize, value: f32| {
+        let mut logits = vec![0.0; VOCABULARY.next_multiple_of(8)];
+        (logits[9], logits[at]) = (90.0, value);
+        logits
+    };
+    let rows = [row(0, f32::NAN), row(VOCABULARY, f32::NAN), row(VOCABULARY - 1, f32::INFINITY), row(5, -f32::NAN)];
+    for filter in FILTERS {
+        let op = op(rig, &rows.concat(), &[filtered(rig, filter, 1); 4], VOCABULARY);
+        rig.run(&[op.into()]);
+        assert_eq!(rig.read(op.host_tokens, 4), [NOT_FINITE, 9, NOT_FINITE, NOT_FINITE], "{filter:?}");
+        assert_eq!(rig.read(op.tokens, 4), [0, 9, 0, 0], "{filter:?}");
+    }
 }
 
 fn draws_follow_the_distribution(rig: &Rig) {

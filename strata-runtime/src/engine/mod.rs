@@ -17,7 +17,7 @@ use strata_model::{Chat, Model, Pixels, ReplyOptions, ReplyParser, Tokenizer};
 use crate::drafting::Drafter;
 use crate::error::invalid;
 use crate::prompt::Prompt;
-use crate::runner::{Runner, RunnerError, RunnerInfo, RunnerOptions, check_tokens};
+use crate::runner::{LoadProgress, Runner, RunnerError, RunnerInfo, RunnerOptions, check_tokens};
 use crate::scheduler::{Job, Limits, Scheduler, SharedStats};
 use crate::{Error, Input, Request, Result, Stats};
 
@@ -104,8 +104,13 @@ impl Drop for Ticket {
 }
 
 impl Engine {
-    /// Loads a model onto its device. `progress` is told the bytes loaded so far and their total.
-    pub fn load(model: &Model, options: &EngineOptions, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
+    /// Loads a model onto its device.
+    pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
+        Self::load(model, options, &|_, _| {})
+    }
+
+    /// Like [`Self::new`], and reports how far it has come.
+    pub fn load(model: &Model, options: &EngineOptions, progress: LoadProgress) -> Result<Self> {
         options.check()?;
         let (frontend, runner) = thread::scope(|scope| {
             let frontend = scope.spawn(|| Frontend::new(model, options.max_picture_pixels));

@@ -1,10 +1,11 @@
 //! Why a model could not be loaded onto a device, or a window could not be run.
 
-use super::options::Size;
+use super::size::Size;
 
-/// An error of the [`Runner`](super::Runner).
+/// An error of the [`Runner`](crate::Runner).
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message documents its variant")]
+#[non_exhaustive]
 pub enum RunnerError {
     #[error(transparent)]
     Device(#[from] strata_kernels::Error),
@@ -13,28 +14,32 @@ pub enum RunnerError {
     #[error("this model cannot be run: {0}")]
     Unsupported(String),
     #[error(
-        "the model needs at least {} of GPU memory, and {} is available. Free some or raise --vram, \
-         choose a smaller model, or pass `--device cpu`",
+        "the model needs at least {} of GPU memory, and {} is available",
         Size(*needed),
         Size(*available)
     )]
     TooLittleMemory { needed: usize, available: usize },
     #[error(
-        "the model needs {} of RAM, and the machine has {}. Make a pack with `strata pack`, which runs from disk",
+        "the model needs {} of RAM, and the machine has {}. Only a pack can run from disk",
         Size(*needed),
         Size(*available)
     )]
     TooLittleRam { needed: usize, available: usize },
-    #[error("a context of {context} tokens is more than {limit} allows: pass --max-context {most} or less")]
+    #[error("a context of {context} tokens is more than {limit} allows, which is {most}")]
     ContextTooLong { context: usize, most: usize, limit: &'static str },
-    #[error("{tokens} tokens do not fit in the context of {context}: shorten the input or raise --max-context")]
+    #[error("{tokens} tokens do not fit in the context of {context}")]
     ContextOverflow { tokens: usize, context: usize },
     #[error("token id {token} is out of range: this model's ids are below {vocabulary}")]
     TokenOutOfRange { token: u32, vocabulary: usize },
     #[error("no memory is left for sequences: drop or park another one first")]
     NoSequenceMemory,
+    #[error("this model has no vision tower")]
+    NoVisionTower,
+    /// It spoils that sequence, and no other.
+    #[error("the model's logits after {tokens} tokens are not finite numbers. Its file may be damaged")]
+    NotFinite { tokens: usize },
     /// It spoils the window's sequences, but the runner can go on.
-    #[error("{0}. Try again; if it recurs, free some RAM or lower --threads")]
+    #[error("{0}. Try again; if it recurs, free some RAM or use fewer threads")]
     Interrupted(String),
     /// The caller broke a rule of the method that it called.
     #[error("{0}")]

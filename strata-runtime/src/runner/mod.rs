@@ -1,79 +1,110 @@
 //! A model on a device: its weights, its sequences, and the windows that move them on.
 //!
-//! A *window* is some rows that go through the model together. [`Runner::read`] runs chunks of a prompt, and
-//! [`Runner::generate`] runs short runs of several sequences, samples them and drafts what follows. A row's result
-//! depends on which of the two ran it, and never on the other rows or on how the text was cut.
+//! A *window* is some rows that go through the model together. [`Runner::read`] is prefill, which runs chunks of a
+//! prompt. [`Runner::generate`] is decode, which runs a few rows of several sequences, samples them and drafts what
+//! follows. A row's result depends on which of the two ran it, and never on the other rows or on how the text was cut.
 
+// Each part uses only those above it:
+//
+//   memory           the arena, pools and staging buffers
+//   weights          where weights lie in a buffer, and how they get there
+//   sequences        recurrent state and the KV cache, and the store that holds them
+//   forward          the forward pass, as lists of operations
+//   expert_cache     the experts that a small GPU holds, and the ways to serve a miss
+//   plan             what goes where, before anything is allocated
+//   shard            all that one device holds of a loaded model
+//   prefill, decode  one window, from a store's sequences through a shard
+
+mod decode;
 mod error;
 mod expert_cache;
 mod forward;
+mod info;
 mod memory;
 mod options;
 mod plan;
+mod prefill;
+mod ram;
 mod sampling;
 mod sequences;
 mod shard;
-mod tower;
+mod size;
+mod stopwatch;
+#[cfg(test)]
+mod tests;
 mod weights;
+mod work;
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rayon::ThreadPool;
+use rayon::ThreadPoolBuilder;
+use strata_kernels::Op;
 pub use strata_kernels::Peaks;
 pub use strata_kernels::ops::{CacheFormat, TierCounts};
-use strata_kernels::{Buffer, Device, Recording};
 use strata_model::{Model, Pixels};
 
+pub use self::decode::{Outcome, Run};
 use self::error::Result;
 pub use self::error::RunnerError;
 pub(crate) use self::error::check_tokens;
-use self::forward::program::Program;
-use self::forward::workspace::{Frame, Segment, Workspace};
-use self::memory::pool::Pool;
-use self::memory::staging::Staging;
-pub use self::options::{CacheInfo, DeviceChoice, Misses, RunnerInfo, RunnerOptions};
-pub use self::plan::ram::Ram;
+use self::forward::window::Segment;
+use self::forward::workspace::MAX_ROWS;
+pub use self::info::{CacheInfo, RunnerInfo};
+pub use self::options::{DeviceChoice, LoadProgress, Misses, RunnerOptions};
+use self::plan::Plan;
+pub use self::plan::fit::{Fit, Footprint};
+pub use self::prefill::Picture;
+use self::prefill::{OnLogits, Prefill};
+pub use self::ram::Ram;
 pub use self::sampling::{Logprobs, MAX_LOGIT_BIAS, Sampling};
-use self::sequences::pages::OffloadedPages;
 pub use self::sequences::sequence::{Parked, Sequence};
-pub use self::shard::decode::{Outcome, Run};
-pub use self::shard::measure::{OpTime, Work};
-pub use self::shard::prefill::Picture;
-pub use self::tower::Tower;
-use self::weights::ngrams::{Gatherer, Trigram};
+use self::sequences::store::SequenceStore;
+use self::shard::Shard;
+pub use self::shard::profiler::OpTime;
+pub use self::shard::tower::Tower;
+use self::stopwatch::Stopwatch;
+pub use self::work::Work;
 
 /// A loaded model. It runs one window at a time, for any of its [`Sequence`]s.
 pub struct Runner {
     info: RunnerInfo,
-    device: Device,
-    threads: Arc<ThreadPool>,
-    recordings: HashMap<Segment, Recording>,
-    program: Program,
-    workspace: Workspace,
-    /// Empty if chunks borrow from the expert cache.
-    chunk_memory: Buffer,
-    window_scratch: Buffer,
-    stagings: Stagings,
-    gatherer: Gatherer,
-    pool: Pool,
-    offloaded_pages: OffloadedPages,
-    parked_bytes: Arc<AtomicUsize>,
-    /// Loaded for the first picture.
-    tower: Option<Tower>,
-    /// Present while profiling.
-    profile: Option<Vec<OpTime>>,
-}
-
-/// What the host sends before a window.
-struct Stagings {
-    table: Staging,
-    ngrams: Staging,
-    page_table: Staging,
+    shard: Shard,
+    store: SequenceStore,
 }
 
 impl Runner {
+    /// Packs a model's weights onto a device.
+    pub fn new(model: &Model, options: &RunnerOptions) -> Result<Self> {
+        Self::load(model, options, &|_, _| {})
+    }
+
+    /// Like [`Self::new`], and reports how far it has come.
+    pub fn load(model: &Model, options: &RunnerOptions, progress: LoadProgress) -> Result<Self> {
+        let mut stopwatch = Stopwatch::start();
+        model.check_unchanged()?;
+        let threads = ThreadPoolBuilder::new()
+            .num_threads(options.threads)
+            .thread_name(|index| format!("strata-io-{index}"))
+            .build()
+            .map_err(|error| strata_kernels::Error::Threads(error.to_string()))?;
+        let (device, soundness) = threads.join(|| options.device.open(options.threads), || model.check_pack());
+        let (device, ()) = (device?, soundness?);
+        stopwatch.lap("opening the device");
+        let plan = Plan::new(model, &device, options)?;
+        let mut info = plan.describe(&device, threads.current_num_threads());
+        stopwatch.lap("planning memory");
+
+        let (done, total) = (AtomicUsize::new(0), info.dense_bytes + info.expert_bytes + info.mapped_bytes);
+        let advance = |bytes| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
+        let store = SequenceStore::new(&device, &plan.program.layout, info.context, info.pool_bytes)?;
+        let shard = Shard::load(plan, (device, Arc::new(threads)), &store.pool, options, &advance)?;
+        progress(total as u64, total as u64);
+        model.check_unchanged()?;
+        info.cache = shard.experts.cache().map(|cache| cache.info());
+        Ok(Self { info, shard, store })
+    }
+
     /// Where the model is and what it can take.
     pub fn info(&self) -> &RunnerInfo {
         &self.info
@@ -81,49 +112,156 @@ impl Runner {
 
     /// The model, with YaRN if the context called for it.
     pub fn model(&self) -> &Model {
-        &self.program.model
+        &self.shard.program.model
+    }
+
+    /// Starts a sequence, unless memory is short for now.
+    pub fn open(&mut self) -> Result<Option<Sequence>> {
+        self.store.open()
+    }
+
+    /// Makes room for `tokens` in all, or for the whole context if that is less. False if memory is short for now.
+    pub fn reserve(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<bool> {
+        self.store.reserve(sequence, tokens)
+    }
+
+    /// Copies a sequence on the device, unless memory is short for now.
+    pub fn fork(&mut self, sequence: &Sequence) -> Result<Option<Sequence>> {
+        self.store.fork(sequence)
+    }
+
+    /// Copies a sequence to RAM.
+    pub fn park(&mut self, sequence: &Sequence) -> Result<Parked> {
+        self.store.park(sequence)
+    }
+
+    /// Copies a parked sequence to the device, unless memory is short for now.
+    pub fn restore(&mut self, parked: &Parked) -> Result<Option<Sequence>> {
+        self.store.restore(parked)
+    }
+
+    /// The bytes that sequences can still take.
+    pub fn available_bytes(&self) -> usize {
+        self.store.pool.available_bytes()
+    }
+
+    /// The bytes of RAM that parked sequences hold.
+    pub fn parked_bytes(&self) -> usize {
+        self.store.parked_bytes()
     }
 
     /// Turns a picture into the embeddings of a [`Picture`], with the model's vision tower.
     pub fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>> {
-        let tower = match (&mut self.tower, &self.program.model.vision) {
-            (Some(tower), _) => tower,
-            (tower, Some(vision)) => tower.insert(self.threads.install(|| Tower::load(vision, &self.device))?),
-            (_, None) => {
-                return Err(RunnerError::Misuse("this model has no vision tower: give its file with --mmproj"));
-            }
-        };
-        tower.encode(pixels)
+        self.shard.encode(pixels)
+    }
+
+    /// Prefills a prompt from where `sequence` stands up to `end`. `tokens` and `pictures` are the whole prompt's.
+    ///
+    /// This samples nothing: to go on from a prompt, give its last token to [`Self::generate`] instead. It may return
+    /// while the last chunk is still running, so a caller can go chunk by chunk without idling the device.
+    #[doc(alias = "prefill")]
+    pub fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()> {
+        self.prefill(sequence, tokens, end, pictures, usize::MAX, None)
+    }
+
+    /// Like [`Self::read`], and gives `each` the logits that follow each token. Those that are not finite are an error.
+    pub fn read_logits(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+        mut each: impl FnMut(&[f32]),
+    ) -> Result<()> {
+        self.prefill(sequence, tokens, end, pictures, usize::MAX, Some(&mut each))?;
+        Ok(self.model().check_unchanged()?)
+    }
+
+    /// Like [`Self::read`], but stops after so many chunks, each as long as there is memory for.
+    pub(crate) fn prefill(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+        mut most_chunks: usize,
+        mut on_logits: Option<OnLogits>,
+    ) -> Result<()> {
+        let prefill = Prefill::new(&self.shard.program, sequence, tokens, end, pictures)?;
+        while sequence.len() < end && most_chunks > 0 {
+            prefill.run_chunk(&mut self.shard, &mut self.store, sequence, self.info.chunk_tokens, &mut on_logits)?;
+            most_chunks -= 1;
+        }
+        Ok(())
+    }
+
+    /// Runs one window of up to 128 rows. With a draft layer, each outcome has up to `draft_depth` drafts.
+    ///
+    /// `logits`, if given, is replaced by those of every row, after any penalties, bias and masks.
+    #[doc(alias = "decode")]
+    pub fn generate(
+        &mut self,
+        runs: &mut [Run],
+        draft_depth: usize,
+        logits: Option<&mut Vec<f32>>,
+    ) -> Result<Vec<Outcome>> {
+        decode::run_window(&mut self.shard, &mut self.store, runs, draft_depth, logits)?.into_iter().collect()
+    }
+
+    /// Like [`Self::generate`], but a run that meets [`RunnerError::NotFinite`] fails alone, and the others go on.
+    pub fn generate_each(&mut self, runs: &mut [Run], draft_depth: usize) -> Result<Vec<Result<Outcome>>> {
+        decode::run_window(&mut self.shard, &mut self.store, runs, draft_depth, None)
     }
 
     /// Waits for the work that [`Self::read`] has left running.
     pub fn synchronize(&self) -> Result<()> {
-        Ok(self.device.synchronize()?)
+        Ok(self.shard.device.synchronize()?)
     }
 
-    /// Gathers a window's n-gram rows and queues their upload.
-    fn send_ngrams(&mut self, trigrams: &[Trigram], frame: Frame) -> Result<()> {
-        let Some(ple) = self.program.model.ple() else { return Ok(()) };
-        let staging = &mut self.stagings.ngrams;
-        let bytes = self.gatherer.gather(ple, trigrams, &self.device, &self.threads, staging.open()?)?;
-        // SAFETY: the frame has room for the n-gram rows of its window.
-        unsafe { staging.send(frame.ngrams.cast(), bytes) }
-    }
-
-    /// Replaces `output` by the first `rows` rows of logits, once the queued work has made them.
-    fn download_logits(&self, rows: usize, output: &mut Vec<f32>) -> Result<()> {
-        let (vocabulary, width) = (self.info.vocabulary, weights::dense::logit_width(&self.program.model));
-        output.resize(rows * vocabulary, 0.0);
-        for (row, target) in output.chunks_mut(vocabulary).enumerate() {
-            let source = self.workspace.at(self.workspace.logits + row * width * size_of::<f32>());
-            // SAFETY: no window has more rows of logits than the workspace holds, and the copy ends before the borrow.
-            unsafe { self.device.copy(target.as_mut_ptr().cast(), source, size_of_val(target)) }?;
-        }
-        self.synchronize()
+    /// Where the experts that windows chose were found so far, if they are cached. Chunks that prefetch do not count.
+    pub fn expert_counts(&self) -> Option<TierCounts> {
+        self.shard.experts.cache().map(|cache| cache.counts)
     }
 }
 
-/// Where a buffer starts. One that is only planned is somewhere other than null, which operations take for absent.
-fn base_of(buffer: &Option<Buffer>) -> *mut u8 {
-    buffer.as_ref().map_or(std::ptr::without_provenance_mut(4096), Buffer::pointer)
+/// What benchmarks need.
+impl Runner {
+    /// Turns the timing of each operation on or off. It slows windows down.
+    pub fn set_profiling(&mut self, on: bool) {
+        self.shard.profiler = on.then(Default::default);
+    }
+
+    /// The times since profiling began or was last taken, in the order that the steps first ran.
+    pub fn take_profile(&mut self) -> Vec<OpTime> {
+        self.shard.profiler.as_mut().map(std::mem::take).unwrap_or_default().0
+    }
+
+    /// Lengthens a sequence without reading anything, to time windows at a depth. Its later output means nothing.
+    ///
+    /// Pages are copied from the sequence's own, so that attention finds keys like real ones.
+    pub fn skip(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
+        self.store.skip(sequence, tokens)
+    }
+
+    /// The named operations of a generated window, from the embedding to sampling. Panics unless it has 1 to 128 rows.
+    pub fn window_ops(&self, rows: usize) -> Vec<(&'static str, Op)> {
+        assert!((1..=MAX_ROWS).contains(&rows), "a generated window holds 1 to {MAX_ROWS} rows");
+        let lists = Segment::all(rows, 1, 0).into_iter().take(2).map(|segment| self.shard.record(segment));
+        lists.flat_map(|list| list.labels.into_iter().zip(list.ops)).collect()
+    }
+
+    /// The rates of the runner's device. The CPU's are measured, which takes a moment.
+    pub fn peaks(&self) -> Result<Peaks> {
+        Ok(self.shard.device.peaks()?)
+    }
+
+    /// The least work in a generated window of one sequence at `depth`.
+    pub fn window_work(&self, rows: usize, depth: usize) -> Work {
+        Work::of(self.window_ops(1), depth..depth + rows, false, self.info.gpu.is_some())
+    }
+
+    /// The least work from a prompt's ids to its first token, if its experts are chosen evenly.
+    pub fn prompt_work(&self, tokens: usize) -> Work {
+        Work::of(self.window_ops(1), 0..tokens, true, self.info.gpu.is_some())
+    }
 }

@@ -1,15 +1,17 @@
-//! What a caller may choose when loading a model, and what it is told of the result.
+//! What a caller may choose when loading a model.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use strata_kernels::ops::CacheFormat;
-use strata_kernels::{Device, Error, GpuInfo, HAS_CUDA, gpus};
-use strata_model::Yarn;
+use strata_kernels::{Device, Error, HAS_CUDA, gpus};
+
+/// Is told, from any thread, the bytes that have been loaded so far and the bytes in all.
+pub type LoadProgress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// Where a model runs. It is parsed from `auto`, `cpu`, `cuda` or `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum DeviceChoice {
     /// The GPU with the most free memory, or else the CPU.
     #[default]
@@ -18,6 +20,8 @@ pub enum DeviceChoice {
     Cpu,
     /// This GPU, or the one with the most free memory.
     Cuda(Option<usize>),
+    /// The CPU, with so many bytes that are managed as a GPU's memory is. It lets tests run the expert cache anywhere.
+    LimitedCpu(usize),
 }
 
 impl FromStr for DeviceChoice {
@@ -38,6 +42,7 @@ impl DeviceChoice {
     pub(super) fn open(self, threads: usize) -> Result<Device, Error> {
         match self {
             Self::Cpu => Device::cpu(threads),
+            Self::LimitedCpu(memory) => Device::limited_cpu(threads, memory),
             Self::Cuda(Some(ordinal)) => Device::cuda(ordinal),
             Self::Cuda(None) => emptiest_gpu(),
             Self::Auto => match emptiest_gpu() {
@@ -96,6 +101,7 @@ pub struct RunnerOptions {
 
 /// Who computes an expert that the GPU's cache lacks. The result is the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Misses {
     /// Both at once, in shares that follow the rates measured while loading.
     #[default]
@@ -104,121 +110,4 @@ pub enum Misses {
     Fetch,
     /// The CPU, in place.
     Host,
-}
-
-/// The GPU's cache of experts, when they do not all fit.
-#[derive(Clone, Debug)]
-pub struct CacheInfo {
-    /// Its size while no sequence or chunk takes any of it.
-    pub bytes: usize,
-    /// The experts of each layer that this holds.
-    pub slots: usize,
-    /// The experts in a layer.
-    pub experts: usize,
-    /// Bytes of experts that the GPU fetches in a second, or zero if it fetches none.
-    pub fetch_rate: f64,
-    /// Bytes of experts that the CPU computes in a second, or zero if it computes none.
-    pub host_rate: f64,
-    /// Bytes of experts that the GPU cannot fetch, because they are not pinned.
-    pub unpinned_bytes: usize,
-}
-
-/// Where a loaded model is and what it can take. It displays as a few lines for the user.
-#[derive(Clone, Debug, Default)]
-pub struct RunnerInfo {
-    /// The processor's name.
-    pub device: String,
-    /// The GPU, if the model runs on one.
-    pub gpu: Option<GpuInfo>,
-    /// CPU threads.
-    pub threads: usize,
-    /// The longest sequence.
-    pub context: usize,
-    /// The tokens of it whose keys and values are on the device. The rest are in RAM.
-    pub device_context: usize,
-    /// How the context is stretched, if it is.
-    pub yarn: Option<Yarn>,
-    /// Logits in a row.
-    pub vocabulary: usize,
-    /// The most tokens in a prompt chunk.
-    pub chunk_tokens: usize,
-    /// Whether windows can draft tokens.
-    pub has_draft_layer: bool,
-    /// Bytes of weights on the device, routed experts apart.
-    pub dense_bytes: usize,
-    /// Bytes of routed experts: on the device, or in RAM if there is a cache.
-    pub expert_bytes: usize,
-    /// Bytes of routed experts that RAM has no room for, which stay in a pack file.
-    pub mapped_bytes: usize,
-    /// The GPU's cache of them, if they do not all fit.
-    pub cache: Option<CacheInfo>,
-    /// Bytes of the n-gram table, which stays on disk.
-    pub disk_bytes: usize,
-    /// Bytes that windows work in.
-    pub workspace_bytes: usize,
-    /// The most bytes that sequences may take.
-    pub pool_bytes: usize,
-}
-
-impl fmt::Display for RunnerInfo {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "device:  {}", self.device)?;
-        write!(f, "weights: {} dense", Size(self.dense_bytes))?;
-        let experts = if self.cache.is_some() { "of experts in RAM" } else { "of experts" };
-        for (bytes, what) in [(self.expert_bytes, experts), (self.disk_bytes, "of n-grams left on disk")] {
-            if bytes > 0 {
-                write!(f, ", {} {what}", Size(bytes))?;
-            }
-        }
-        writeln!(f, "{}", if self.has_draft_layer { "; with a draft layer" } else { "" })?;
-        if self.mapped_bytes > 0 {
-            let size = Size(self.mapped_bytes);
-            writeln!(
-                f,
-                "         {size} of experts stay in the pack for lack of RAM, so some are read from disk as they are needed"
-            )?;
-        }
-        if let Some(cache) = &self.cache {
-            let CacheInfo { bytes, slots, experts, fetch_rate, host_rate, unpinned_bytes } = *cache;
-            writeln!(
-                f,
-                "experts: up to {slots} of each layer's {experts} on the GPU, in {} shared with the context",
-                Size(bytes)
-            )?;
-            write!(
-                f,
-                "misses:  fetched at {:.0} GB/s, computed by the CPU at {:.0} GB/s",
-                fetch_rate / 1e9,
-                host_rate / 1e9
-            )?;
-            match unpinned_bytes {
-                0 => writeln!(f)?,
-                _ => writeln!(
-                    f,
-                    "; {} are not pinned, which slows prompts and leaves their misses to the CPU",
-                    Size(unpinned_bytes)
-                )?,
-            }
-        }
-        write!(f, "context: {} tokens, read {} at a time", self.context, self.chunk_tokens)?;
-        if self.device_context < self.context {
-            write!(f, "; keys and values past {} go to RAM", self.device_context)?;
-        }
-        match self.yarn {
-            Some(yarn) => write!(f, "; YaRN stretches it {} times, which changes short prompts too", yarn.factor),
-            None => Ok(()),
-        }
-    }
-}
-
-/// A number of bytes for people to read, rounded up.
-pub(super) struct Size(pub usize);
-
-impl fmt::Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.0.div_ceil(1 << 20) {
-            mebibytes @ ..1024 => write!(f, "{mebibytes} MiB"),
-            mebibytes => write!(f, "{:.1} GiB", (mebibytes * 10).div_ceil(1024) as f64 / 10.0),
-        }
-    }
 }

@@ -1,5 +1,7 @@
 //! How a sequence's tokens are chosen, and what is reported of each choice.
 
+use super::error::{Result, check_tokens, require};
+
 /// The most entries in [`Sampling::logit_bias`].
 pub const MAX_LOGIT_BIAS: usize = 1024;
 
@@ -44,6 +46,22 @@ impl Default for Sampling {
             logit_bias: Vec::new(),
             top_logprobs: None,
         }
+    }
+}
+
+impl Sampling {
+    /// Refuses what could make the sampler reach outside its row, or choose no token of the vocabulary.
+    pub(super) fn check(&self, vocabulary: usize) -> Result<()> {
+        let Self { temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, .. } = *self;
+        let settings = [temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty];
+        require(settings.iter().all(|setting| setting.is_finite()), "sampling settings must be finite")?;
+        require(self.logit_bias.len() <= MAX_LOGIT_BIAS, "a logit bias holds at most 1,024 tokens")?;
+        require(self.logit_bias.iter().all(|(_, bias)| !bias.is_nan()), "a logit bias must be a number")?;
+        check_tokens(self.logit_bias.iter().map(|&(token, _)| token), vocabulary)
+    }
+
+    pub(super) fn has_penalties(&self) -> bool {
+        (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0.0, 0.0, 1.0)
     }
 }
 

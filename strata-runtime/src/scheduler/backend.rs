@@ -28,7 +28,8 @@ pub(crate) trait Backend {
         end: usize,
         pictures: &[Picture],
     ) -> Result<usize>;
-    fn generate(&mut self, runs: &mut [Run<'_, Self::Sequence>], draft_steps: usize) -> Result<Vec<Outcome>>;
+    /// An inner error fails only its own run.
+    fn generate(&mut self, runs: &mut [Run<'_, Self::Sequence>], draft_steps: usize) -> Result<Vec<Result<Outcome>>>;
     fn parked_bytes(&self) -> usize;
     fn expert_counts(&self) -> Option<TierCounts>;
     /// The share of the memory for sequences that is taken.
@@ -64,11 +65,11 @@ impl Backend for Runner {
     }
 
     fn prefill(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<usize> {
-        self.prefill_chunk(sequence, tokens, end, pictures).map(|()| sequence.len())
+        Runner::prefill(self, sequence, tokens, end, pictures, 1, None).map(|()| sequence.len())
     }
 
-    fn generate(&mut self, runs: &mut [Run<'_>], draft_steps: usize) -> Result<Vec<Outcome>> {
-        Runner::generate(self, runs, draft_steps, None)
+    fn generate(&mut self, runs: &mut [Run<'_>], draft_steps: usize) -> Result<Vec<Result<Outcome>>> {
+        self.generate_each(runs, draft_steps)
     }
 
     fn parked_bytes(&self) -> usize {

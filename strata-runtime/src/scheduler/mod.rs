@@ -312,7 +312,13 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         }
         let mut updates = Vec::new();
         for ((task, outcome), (tokens, _)) in tasks.into_iter().zip(outcomes).zip(&inputs) {
-            let update = task.advance(outcome, tokens.len() - 1, most_drafts, &mut self.totals);
+            let update = match outcome {
+                Ok(outcome) => task.advance(outcome, tokens.len() - 1, most_drafts, &mut self.totals),
+                Err(error) => {
+                    task.state = State::Ended;
+                    Update::Failed(error.into())
+                }
+            };
             updates.push((task.job.updates.clone(), update));
         }
         // A caller that has its reply must find it in the statistics.

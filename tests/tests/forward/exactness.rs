@@ -150,7 +150,7 @@ fn keys_and_values_in_ram(device: DeviceChoice) {
         let (mut sequence, mut logits) = (open(&mut runner), Vec::new());
         runner.read_logits(&mut sequence, &tokens, 270, &[], |row| logits.extend(row)).unwrap();
         runner.skip(&mut sequence, 3810).unwrap();
-        // The first two chunks stage their pages, across a page's end, and the third is short enough to read in place.
+        // The first two chunks swap in their pages, across a page's end, and the third is short enough to read in place.
         for end in [4090, 4098, 4099] {
             sequence = runner.fork(&sequence).unwrap().unwrap();
             runner.read_logits(&mut sequence, &tokens, end, &[], |row| logits.extend(row)).unwrap();
@@ -164,7 +164,7 @@ fn keys_and_values_in_ram(device: DeviceChoice) {
     let (expected, state, device_bytes) = results(options(device));
     for options in [
         RunnerOptions { gpu_context: Some(256), ..options(device) },
-        RunnerOptions { gpu_context: Some(0), expert_slots: Some(6), ..options(device) },
+        RunnerOptions { gpu_context: Some(0), expert_slots: Some(6), ..options(with_own_memory(device)) },
     ] {
         let (logits, far_state, far_device_bytes) = results(options);
         assert_same_bits("in RAM", &logits, &expected, width);

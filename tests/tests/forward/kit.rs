@@ -12,8 +12,13 @@ pub fn options(device: DeviceChoice) -> RunnerOptions {
     RunnerOptions { device, threads: 2, max_chunk: Some(512), ..RunnerOptions::default() }
 }
 
+/// The device, or for the CPU one that can have an expert cache.
+pub fn with_own_memory(device: DeviceChoice) -> DeviceChoice {
+    if device == DeviceChoice::Cpu { DeviceChoice::LimitedCpu(2 << 30) } else { device }
+}
+
 pub fn load_model(model: &Model, options: &RunnerOptions) -> Runner {
-    Runner::load(model, options, &|_, _| {}).unwrap()
+    Runner::new(model, options).unwrap()
 }
 
 pub fn load_path(path: &Path, device: DeviceChoice) -> Runner {

@@ -35,7 +35,7 @@ fn bad_input_is_refused_and_harms_nothing(device: DeviceChoice) {
         refusal(runner.generate(&mut [run(&mut sequence, &[1], &greedy)], 0, None).map(drop)).contains("do not fit")
     );
     let stretched = load_with(QWEN4EXP, RunnerOptions { max_context: Some(5 * 4096), ..options(device) });
-    assert!(refusal(stretched.map(drop)).contains("--max-context 16384 or less"));
+    assert!(refusal(stretched.map(drop)).contains("more than the model allows, which is 16384"));
 }
 
 fn sequences_wait_for_memory(device: DeviceChoice) {

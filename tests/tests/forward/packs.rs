@@ -30,11 +30,15 @@ fn a_pack_gives_the_same_bytes_loaded_or_mapped(device: DeviceChoice) {
         (logits, speculate(runner, &case.prompt_ids, &Sampling::default(), 1, 20))
     };
     let expected = results(&mut load(MINI_NEXT, device));
-    let cached = RunnerOptions { ram: None, ..starved(device) };
-    for (options, is_mapped) in [(options(device), false), (cached, false), (starved(device), true)] {
+    let cached = RunnerOptions { ram: None, ..starved(with_own_memory(device)) };
+    let mut ways = vec![(options(device), false), (cached, false), (starved(with_own_memory(device)), true)];
+    ways.extend((device == DeviceChoice::Cpu).then(|| (starved(device), true)));
+    for (options, is_mapped) in ways {
         let mut runner = load_model(&pack, &options);
         assert_eq!(runner.info().mapped_bytes > 0, is_mapped);
-        assert!(runner.info().cache.as_ref().is_none_or(|cache| (cache.unpinned_bytes > 0) == is_mapped));
+        let has_cache = options.expert_slots.is_some() && options.device != DeviceChoice::Cpu;
+        let is_unpinned = runner.info().cache.as_ref().map(|cache| cache.unpinned_bytes > 0);
+        assert_eq!(is_unpinned, has_cache.then_some(is_mapped));
         let (logits, windows) = results(&mut runner);
         assert_same_bits(&format!("{options:?}"), &logits, &expected.0, pack.vocabulary);
         assert_eq!(windows, expected.1);
@@ -55,7 +59,7 @@ fn a_draft_layer_in_the_model_is_packed_with_it() {
 #[test]
 fn too_little_ram_calls_for_a_pack() {
     let refusal = Runner::load(&Model::open(fixture(MINI_NEXT)).unwrap(), &starved(DeviceChoice::Cpu), &|_, _| {});
-    assert!(refusal.err().unwrap().to_string().contains("Make a pack with `strata pack`"));
+    assert!(refusal.err().unwrap().to_string().contains("Only a pack can run from disk"));
 }
 
 #[test]

@@ -43,5 +43,5 @@ fn only_a_fitting_tower_is_taken() {
     assert!(refusal.contains("not a vision tower"), "{refusal}");
 
     let mut blind = load("conformance/qwen35.gguf", DeviceChoice::Cpu);
-    assert!(blind.encode(&pixels("conformance/vision.png")).unwrap_err().to_string().contains("--mmproj"));
+    assert!(blind.encode(&pixels("conformance/vision.png")).unwrap_err().to_string().contains("no vision tower"));
 }

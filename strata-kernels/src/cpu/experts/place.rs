@@ -61,6 +61,12 @@ pub(crate) unsafe fn run(op: &Place) {
     misses.sort_by_key(|&expert| Reverse(demand(expert) + rows_of[expert] * ONE_USE));
     let fetched = gpu_share(op, &misses.iter().map(|&miss| (rows_of[miss], host_runs(miss))).collect::<Vec<_>>());
     misses[fetched..].iter().for_each(|&expert| uses[expert].host_runs = host_runs(expert) + 1);
+    if op.tiers.mailbox.is_null() {
+        // Nobody can be asked, so the CPU that runs the window computes the host's share too, where it lies.
+        misses[fetched..]
+            .iter()
+            .for_each(|&expert| plan.blobs[expert] = op.host_blobs.wrapping_add(expert * blob_bytes));
+    }
     plan.counts.fetched += fetched as u64;
     plan.counts.on_host += (misses.len() - fetched) as u64;
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::f32::consts::LN_2;
 use std::slice;
 
-use crate::ops::{Logprobs, MAX_ALTERNATIVES, Sample, Sampling};
+use crate::ops::{Logprobs, MAX_ALTERNATIVES, NOT_FINITE, Sample, Sampling};
 use crate::simd::loops::vectorised;
 use crate::simd::math::exp;
 use crate::threads::parallel;
@@ -35,23 +35,27 @@ impl Rows<'_> {
         // SAFETY: the row is one of the operation's, and its entry's pointers are vouched for with the rest.
         unsafe {
             let entry = &*op.sampling.add(row);
-            let mut token = 0;
+            let (mut token, mut is_finite) = (0, true);
             if entry.position != 0 {
                 let logits = slice::from_raw_parts_mut(op.logits.add(row * op.width as usize), op.vocabulary as usize);
                 let run = slice::from_raw_parts(
                     op.sampling.add(row - entry.run_offset as usize),
                     entry.run_offset as usize + 1,
                 );
+                is_finite = vectorised(
+                    #[inline(always)]
+                    || logits.iter().fold(true, |all, &logit| all & (logit < f32::INFINITY)),
+                );
                 penalise(logits, entry, run);
                 bias_and_mask(logits, entry);
-                token = choose(logits, entry);
-                if entry.logprobs != 0 && !op.logprobs.is_null() {
+                token = if is_finite { choose(logits, entry) } else { 0 };
+                if is_finite && entry.logprobs != 0 && !op.logprobs.is_null() {
                     *op.logprobs.add(row) = logprobs(logits, token);
                 }
             }
             *op.tokens.add(row) = token;
             if !op.host_tokens.is_null() {
-                *op.host_tokens.add(row) = token;
+                *op.host_tokens.add(row) = if is_finite { token } else { NOT_FINITE };
             }
         }
     }

@@ -153,7 +153,7 @@ impl Tiered {
         let case = Case::random(rig, [Format::Q4_1, Format::IQ4_NL, Format::Q8_0, Format::Q8_0], SIZES);
         let blobs: Vec<_> = case.experts.iter().flatten().flat_map(|weights| weights.packed()).collect();
         let shape = ExpertShape::from(&case.operation(rig, RowKind::Generated, 0..1));
-        let mut home = rig.device.allocate_host(blobs.len()).unwrap();
+        let home = rig.device.allocate_host(blobs.len()).unwrap();
         home.write(0, &blobs).unwrap();
         let (count, active) = (SIZES.count, SIZES.active);
         let layer = HostLayer { shape, count, active, blobs: home.pointer(), blob_bytes: blobs.len() / count };

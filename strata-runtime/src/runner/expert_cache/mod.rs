@@ -1,258 +1,245 @@
 //! A cache of experts on a GPU that cannot hold them all. RAM keeps every expert, so eviction copies nothing.
 //!
-//! The GPU memory that is left after the dense weights forms one *arena*:
-//!
-//! ```text
-//! | rank 0 | rank 1 | ...  →      | a prompt chunk's loan |      ←  sequences |
-//! ```
-//!
-//! A *rank* is one slot for each layer. Sequences grow down from the top, a chunk borrows below them, and the cache
-//! has the whole ranks that remain. Which expert is in which slot is decided on the device, by [`Place`].
+//! A window gets the experts that the cache lacks in one of two ways, its [`Supply`]. Which expert is in which slot is
+//! decided on the device, by [`Place`], unless RAM is not pinned.
 
 mod admit;
 mod backing;
 mod link;
-mod prefetch;
+pub(super) mod prefetch;
 mod profile;
 mod rates;
-mod sizes;
-mod supply;
+pub(super) mod sizes;
+mod slots;
 
-use std::mem::offset_of;
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
 use strata_kernels::host_experts::{Awake, HostExperts};
-use strata_kernels::ops::{self, ExpertUse, MAX_HOST_ROWS, Place, TierCounts, TierPlan, Tiers};
+use strata_kernels::ops::{MAX_HOST_ROWS, Place, TierCounts, Tiers};
 use strata_kernels::{Buffer, Device};
 
-use self::backing::BackingStore;
-use self::link::{Link, Transfer};
-pub(super) use self::prefetch::Prefetch;
-pub(super) use self::sizes::CacheSizes;
-pub(super) use self::supply::{ChunkMemory, Supply};
-use crate::runner::error::{Result, RunnerError};
-use crate::runner::memory::staging::{Staging, put};
-use crate::runner::options::{CacheInfo, Misses, RunnerOptions};
-use crate::runner::weights::experts::{Experts, LayerExperts};
+use self::backing::{BackedLayer, BackingStore};
+use self::link::Link;
+use self::prefetch::Prefetch;
+use self::rates::MissTimes;
+use self::sizes::CacheSizes;
+use self::slots::Slots;
+use super::error::{Result, RunnerError};
+use super::forward::program::{ExpertSource, Program};
+use super::info::CacheInfo;
+use super::memory::arena::Arena;
+use super::memory::staging::Staging;
+use super::options::RunnerOptions;
+use super::weights::blueprint::Advance;
+
+/// With nothing pinned, the CPU computes the misses of this many rows in about the time that it takes to copy all.
+const UNPINNED_HOST_ROWS: usize = 128;
 
 pub(super) struct ExpertCache {
-    /// Dropped first, since it reads the blobs.
-    crew: HostExperts,
+    /// Dropped first, since it reads the backing store.
+    pub host: HostExperts,
     backing: BackingStore,
     device: Device,
     link: Arc<Link>,
     sizes: CacheSizes,
-    layers: Vec<Layer>,
+    slots: Slots,
+    /// For each layer.
+    times: Vec<MissTimes>,
+    /// The layers that a chunk runs the experts of, which leaves out the draft layer.
     main_layers: usize,
-    pub arena: Buffer,
-    plan: Buffer,
+    /// Room for the outputs that the host computes for one layer.
     collected: Buffer,
-    /// Rank after rank.
-    owners: Buffer,
-    uses: Buffer,
-    /// Where each expert is during a streamed chunk.
-    prefetch_table: Buffer,
+    /// Where each expert is during a chunk that prefetches.
+    table: Buffer,
     table_staging: Staging,
-    count_staging: Staging,
-    slot_count: usize,
     windows: usize,
-    /// Where to save the owners in the end.
+    /// Where to save the expert profile in the end.
     profile: Option<PathBuf>,
     /// As of the last window.
     pub counts: TierCounts,
-    /// The host's copy of `owners`, until a window changes them.
-    known_owners: Option<Vec<u32>>,
 }
 
-struct Layer {
-    experts: LayerExperts,
-    /// From the start of a rank.
-    slot_offset: usize,
-    /// Nanoseconds an expert, or zero if it cannot go that way.
-    fetch_time: u32,
-    host_time: u32,
+/// How the experts that the cache lacks reach one window.
+pub(super) enum Supply {
+    /// They are fetched or given to the host once each layer has routed. Any that no slot can take go to `overflow`.
+    OnDemand { overflow: Buffer, _awake: Option<Awake> },
+    /// All of them are copied ahead of each layer.
+    Prefetched(Prefetch),
 }
 
 impl ExpertCache {
-    /// Puts the experts in RAM, makes an empty cache of them, and measures the ways to serve a miss.
+    /// Puts the experts in RAM, makes a cache of them in an unused arena, and measures the ways to serve a miss.
     pub fn load(
-        experts: &mut Experts,
-        main_layers: usize,
-        arena_bytes: usize,
+        program: &Program,
+        arena: &mut Arena,
         (device, threads): (&Device, &Arc<ThreadPool>),
         options: &RunnerOptions,
-        progress: &(dyn Fn(usize) + Sync),
+        progress: Advance,
     ) -> Result<Self> {
-        let sizes = CacheSizes::new(&experts.layers, main_layers, options);
-        let backing = BackingStore::load(experts, device, threads, options, progress)?;
-        let host_layers = (0..experts.layers.len()).map(|index| backing.layer(index));
+        let (layout, main_layers) = (&program.experts, program.model.layers.len());
+        let (sizes, whole) = (CacheSizes::new(&layout.layers, main_layers, options), arena.divide(0));
+        let backing = BackingStore::new(layout, device)?;
+        let host_layers = backing.layers.iter().map(BackedLayer::for_host).collect();
         // One core is left to the thread that waits for the GPU.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        // SAFETY: the cache drops its crew before its backing.
-        let crew =
-            unsafe { HostExperts::start(device, host_layers.collect(), threads.current_num_threads().min(cores - 1)) }?;
-        let layers = experts.layers.iter().scan(0, |offset, experts| {
-            let slot_offset = std::mem::replace(offset, *offset + experts.blob_bytes);
-            Some(Layer { experts: experts.clone(), slot_offset, fetch_time: 0, host_time: 0 })
-        });
-        let (layer_count, count) =
-            (experts.layers.len(), experts.layers.iter().map(|layer| layer.count).sum::<usize>());
+        // All else that must be pinned is allocated first, since the experts may take all that a system allows.
         let mut cache = Self {
-            link: Arc::new(Link::new(device, threads, backing.unpinned_bytes() == 0)?),
-            crew,
+            // SAFETY: the threads are asked for nothing until the blobs are loaded, and are dropped before those.
+            host: unsafe { HostExperts::start(device, host_layers, threads.current_num_threads().min(cores - 1)) }?,
+            link: Arc::new(Link::new(device, threads)?),
+            slots: Slots::new(device, layout, sizes, &whole.cache)?,
+            collected: device.allocate(sizes.collected_bytes)?,
+            table: device.allocate(layout.count() * size_of::<usize>())?,
+            table_staging: Staging::new(device, layout.count() * size_of::<usize>())?,
             backing,
             device: device.clone(),
-            layers: layers.collect(),
+            sizes,
+            times: Vec::new(),
             main_layers,
-            arena: device.allocate(arena_bytes)?,
-            plan: device.allocate(size_of::<TierPlan>())?,
-            collected: device.allocate(sizes.collected_bytes)?,
-            owners: device.allocate(sizes.most_slots * layer_count * size_of::<u32>())?,
-            uses: device.allocate((count + layer_count) * size_of::<ExpertUse>())?,
-            prefetch_table: device.allocate(count * size_of::<usize>())?,
-            table_staging: Staging::new(device, count * size_of::<usize>())?,
-            count_staging: Staging::new(device, size_of::<u32>())?,
-            slot_count: 0,
             windows: 0,
             profile: None,
             counts: TierCounts::default(),
-            known_owners: None,
-            sizes,
         };
-        cache.measure_rates()?;
-        for layer in &mut cache.layers {
-            match options.misses {
-                Misses::Fetch if layer.fetch_time > 0 => layer.host_time = 0,
-                Misses::Host if layer.host_time > 0 => layer.fetch_time = 0,
-                _ if layer.fetch_time > 0 || layer.host_time > 0 => {}
-                _ => return Err(RunnerError::Unsupported("its experts are floats, and RAM cannot be pinned".into())),
+        cache.backing.load(layout, (device, threads), options.pinned_memory, progress)?;
+        // SAFETY: there has been no window yet.
+        let times = unsafe { rates::measure(device, &cache.slots, &cache.backing, &mut cache.host, &whole.cache) }?;
+        cache.times = times.into_iter().map(|times| times.restricted(options.misses)).collect::<Result<_>>()?;
+        cache.slots.resize(&whole)?;
+
+        let Some(path) = &options.expert_profile else { return Ok(cache) };
+        let counts: Vec<_> = layout.layers.iter().map(|layer| layer.count).collect();
+        match profile::load(path, &counts, cache.slots.count) {
+            Some(admissions) => {
+                cache.slots.fill(&admissions, &cache.backing, &cache.link)?;
+                cache.profile = Some(path.clone());
             }
-        }
-        if let Some(path) = &options.expert_profile {
-            cache.profile = Some(path.clone());
-            cache.load_profile(path)?;
+            None => {
+                tracing::warn!(
+                    "ignoring {}, which is damaged or no expert profile of this model: delete it",
+                    path.display()
+                );
+            }
         }
         Ok(cache)
     }
 
+    /// The cache as it is now, which is at its largest just after loading.
     pub fn info(&self) -> CacheInfo {
-        let (first, slots) =
-            (&self.layers[0], (self.arena.bytes() / self.sizes.slot_stride).min(self.sizes.most_slots));
-        let rate = |time: u32| if time == 0 { 0.0 } else { 1e9 * first.experts.blob_bytes as f64 / f64::from(time) };
+        let (experts, times) = (&self.backing.layers[0].experts, self.times[0]);
+        let rate = |time: u32| if time == 0 { 0.0 } else { 1e9 * experts.blob_bytes as f64 / f64::from(time) };
         CacheInfo {
-            bytes: slots * self.sizes.slot_stride,
-            slots,
-            experts: first.experts.count,
-            fetch_rate: rate(first.fetch_time),
-            host_rate: rate(first.host_time),
+            bytes: self.slots.count * self.sizes.slot_stride,
+            slots: self.slots.count,
+            experts: experts.count,
+            fetch_rate: rate(times.fetch),
+            host_rate: rate(times.host),
             unpinned_bytes: self.backing.unpinned_bytes(),
         }
     }
 
-    /// See [`Experts::supply`].
-    pub fn supply(&self, index: usize, op: &mut ops::Experts, supply: Supply) -> Option<Place> {
-        let Supply::OnDemand { overflow, overflow_bytes } = supply else {
-            op.blobs = self.prefetch_table.pointer::<*const u8>().wrapping_add(self.layers[index].experts.first);
-            return None;
+    /// How a window with this supply finds its experts. Without one, how every generated window does.
+    pub fn source(&self, supply: Option<&Supply>) -> ExpertSource {
+        let (overflow, overflow_bytes) = match supply {
+            Some(Supply::Prefetched(_)) => return ExpertSource::Table(self.table.pointer()),
+            Some(Supply::OnDemand { overflow, .. }) => (overflow.pointer(), overflow.bytes()),
+            None => (std::ptr::null_mut(), 0),
         };
-        let mut place = self.place(index);
-        if op.rows > MAX_HOST_ROWS || place.host_time == 0 {
-            (place.host_time, place.tiers) = (0, Tiers { plan: place.tiers.plan, ..Tiers::default() });
+        // The CPU device has nobody to ask, and computes the host's share itself.
+        let host = if self.device.gpu().is_some() { self.host.tiers() } else { Tiers::default() };
+        let place = |(index, (layer, times)): (usize, (&BackedLayer, &MissTimes))| {
+            let place = self.slots.place(index, layer);
+            Place {
+                overflow,
+                overflow_count: (overflow_bytes / layer.experts.blob_bytes) as u32,
+                fetch_time: times.fetch,
+                host_time: times.host,
+                tiers: Tiers { plan: place.tiers.plan, collected: self.collected.pointer(), ..host },
+                ..place
+            }
+        };
+        ExpertSource::Cache(self.backing.layers.iter().zip(&self.times).enumerate().map(place).collect())
+    }
+
+    /// Gives up `bytes` of the arena, if it has so many to spare, until the next window.
+    pub fn borrow(&mut self, arena: &mut Arena, bytes: usize) -> Result<Option<Buffer>> {
+        if bytes > arena.spare_bytes() {
+            return Ok(None);
         }
-        place.tiers.defers_fetches = (op.kind == ops::RowKind::Generated && op.rows <= ops::ROW_TILE).into();
-        (op.blobs, op.tiers) = (self.plan.range(offset_of!(TierPlan, blobs), 0), place.tiers);
-        let overflow_count = (overflow_bytes / place.blob_bytes as usize) as u32;
-        Some(Place { rows: op.rows, input: op.input, logits: op.logits, overflow, overflow_count, ..place })
+        let division = arena.divide(bytes);
+        self.slots.resize(&division)?;
+        Ok(Some(division.borrowed))
     }
 
-    /// A layer's operation, without rows.
-    fn place(&self, index: usize) -> Place {
-        let Layer { experts, slot_offset, fetch_time, host_time } = &self.layers[index];
-        Place {
-            count: experts.count as u32,
-            active: experts.active as u32,
-            width: experts.shape.width as u32,
-            layer: index as u32,
-            host_blobs: self.backing.blobs(index),
-            blob_bytes: experts.blob_bytes as u32,
-            slots: self.arena.pointer::<u8>().wrapping_add(*slot_offset),
-            slot_stride: self.sizes.slot_stride,
-            owners: self.owners.pointer::<u32>().wrapping_add(index),
-            owner_stride: self.layers.len() as u32,
-            uses: self.uses.pointer::<ExpertUse>().wrapping_add(experts.first + index),
-            fetch_time: *fetch_time,
-            host_time: *host_time,
-            tiers: Tiers { plan: self.plan.pointer(), collected: self.collected.pointer(), ..self.crew.tiers() },
-            ..Place::default()
+    /// Chooses the supply of a window with so many prompt rows, and lends it `bytes`. `None` if it must be shorter.
+    pub fn begin_window(&mut self, arena: &mut Arena, rows: usize, bytes: usize) -> Result<Option<(Buffer, Supply)>> {
+        let Some(spare) = arena.spare_bytes().checked_sub(bytes) else { return Ok(None) };
+        let prefetches = self.should_prefetch(rows);
+        let (least, most) =
+            if prefetches { self.sizes.landing_room() } else { (0, self.overflow_bytes(rows).min(spare / 2)) };
+        if spare < least {
+            return Ok(None);
         }
+        let room_bytes = most.next_multiple_of(256).min(spare);
+        let Some(borrowed) = self.borrow(arena, room_bytes + bytes)? else { return Ok(None) };
+        let (room, memory) = (borrowed.slice(..room_bytes), borrowed.slice(room_bytes..));
+        Ok(Some((memory, if prefetches { self.prefetch(&room)? } else { self.on_demand(room)? })))
     }
 
-    /// Where in the arena a layer has its slot of one of the cache's slot_count.
-    fn slot(&self, index: usize, rank: usize) -> usize {
-        assert!(rank < self.slot_count);
-        rank * self.sizes.slot_stride + self.layers[index].slot_offset
-    }
-
-    /// The copy of some of a layer's experts to a place in the arena.
-    fn transfer(&self, index: usize, place: usize, experts: Range<usize>) -> Transfer {
-        let LayerExperts { count, blob_bytes, .. } = self.layers[index].experts;
-        assert!(experts.end <= count);
-        let (source, bytes) =
-            (self.backing.blobs(index).wrapping_add(experts.start * blob_bytes), experts.len() * blob_bytes);
-        Transfer { target: self.arena.range(place, bytes), source, bytes, is_pinned: self.backing.is_pinned(index) }
-    }
-
-    /// Copies experts to slots between windows, and records who owns each slot then.
-    fn fill_slots(&mut self, transfers: &[Transfer], owners: &[u32]) -> Result<()> {
-        self.device.synchronize()?;
-        // SAFETY: no window is running, and none is queued before the copies have ended.
-        unsafe { self.link.send(transfers) }?;
-        self.link.queue.synchronize()?;
-        Ok(self.owners.write(0, owners)?)
-    }
-
-    /// Gives the cache all of the arena but `bytes` at its top, and forgets what it had there.
-    pub fn leave_free(&mut self, bytes: usize) -> Result<()> {
-        let slot_count = ((self.arena.bytes() - bytes) / self.sizes.slot_stride).min(self.sizes.most_slots);
-        if slot_count < self.slot_count {
-            let kept = slot_count * self.layers.len();
-            let lost = self.owners.bytes() - kept * size_of::<u32>();
-            // SAFETY: the range is checked, and only this queue uses it.
-            unsafe { self.device.clear(self.owners.range(kept * size_of::<u32>(), lost), lost) }?;
-            self.known_owners.iter_mut().for_each(|owners| owners[kept..].fill(0));
-        }
-        if std::mem::replace(&mut self.slot_count, slot_count) != slot_count {
-            put(self.count_staging.open()?, &[slot_count as u32]);
-            let count = self.plan.range(offset_of!(TierPlan, slot_count), size_of::<u32>());
-            // SAFETY: as above.
-            unsafe { self.count_staging.send(count, size_of::<u32>()) }?;
+    /// Waits for a window that was supplied on demand. An error means that its results are wrong.
+    pub fn end_window(&mut self, supply: Supply) -> Result<()> {
+        let Supply::OnDemand { .. } = supply else { return Ok(()) };
+        self.counts = self.slots.read_counts()?;
+        self.host.check().map_err(|failure| RunnerError::Interrupted(failure.to_string()))?;
+        self.windows += 1;
+        if self.windows.is_multiple_of(admit::INTERVAL) && self.backing.unpinned_bytes() > 0 {
+            let unpinned = (0..self.backing.layers.len()).filter(|&layer| !self.backing.layers[layer].is_pinned);
+            let admissions = admit::choose(&self.slots, unpinned)?;
+            self.slots.fill(&admissions, &self.backing, &self.link)?;
         }
         Ok(())
     }
 
-    /// Call it before queueing a window that is supplied on demand, and keep the result until that has ended.
-    pub fn begin_window(&mut self) -> Result<Option<Awake>> {
-        if self.crew.check().is_err() {
-            // Waits for the device, too.
-            self.plan.write(offset_of!(TierPlan, gave_up), &[0_u32])?;
-            // SAFETY: no work is running.
-            unsafe { self.crew.restart() }?;
-        }
-        self.known_owners = None;
-        Ok(self.layers.iter().any(|layer| layer.host_time > 0).then(|| self.crew.wake()))
+    fn should_prefetch(&self, rows: usize) -> bool {
+        // On demand, only the host can serve a layer that is not pinned.
+        let host_rows = if self.backing.layers[0].is_pinned { MAX_HOST_ROWS as usize } else { UNPINNED_HOST_ROWS };
+        rows >= self.sizes.prefetch_rows || rows > host_rows && self.times.iter().any(|times| times.fetch == 0)
     }
 
-    /// Waits for a window that was supplied on demand. An error means that its results are wrong.
-    pub fn end_window(&mut self) -> Result<()> {
-        let counts: Vec<u64> = self.plan.read(offset_of!(TierPlan, counts), 3)?;
-        self.counts = TierCounts { cached: counts[0], fetched: counts[1], on_host: counts[2] };
-        self.crew.check().map_err(|failure| RunnerError::Interrupted(failure.to_string()))?;
-        self.admit_unpinned()
+    /// Room for the experts that a layer of a chunk may fetch beyond half of its slots.
+    fn overflow_bytes(&self, rows: usize) -> usize {
+        let bytes = |BackedLayer { experts, .. }: &BackedLayer| {
+            experts.count.min(rows * experts.active).saturating_sub(self.slots.count / 2) * experts.blob_bytes
+        };
+        self.backing.layers[..self.main_layers].iter().map(bytes).max().unwrap_or(0)
+    }
+
+    fn prefetch(&mut self, room: &Buffer) -> Result<Supply> {
+        self.slots.learn_owners()?;
+        let (copies, table) = prefetch::plan(&self.backing.layers[..self.main_layers], &self.slots, room);
+        self.table_staging.send(&self.table, &table)?;
+        Ok(Supply::Prefetched(Prefetch::new(&self.device, &self.link, copies)?))
+    }
+
+    fn on_demand(&mut self, overflow: Buffer) -> Result<Supply> {
+        if self.host.check().is_err() {
+            self.slots.trust_host()?;
+            // SAFETY: that has waited for the device, so no work is running.
+            unsafe { self.host.restart() }?;
+        }
+        self.slots.forget_owners();
+        let asks_host = self.device.gpu().is_some() && self.times.iter().any(|times| times.host > 0);
+        Ok(Supply::OnDemand { overflow, _awake: asks_host.then(|| self.host.wake()) })
     }
 }
 
-#[cfg(test)]
-mod tests;
+impl Drop for ExpertCache {
+    fn drop(&mut self) {
+        let Some(path) = &self.profile else { return };
+        let save = || Result::<_, Box<dyn std::error::Error>>::Ok(profile::save(path, &self.slots.read_owners()?)?);
+        if let Err(error) = save() {
+            tracing::warn!("could not save the expert profile {}: {error}", path.display());
+        }
+    }
+}

@@ -1,12 +1,11 @@
 //! Remembers which experts were cached, so that the next run can start with them.
 //!
-//! A profile is little-endian words: a tag, a version, the layer count, each rank's owners, and a checksum of those.
+//! A profile is little-endian words: a tag, a version, the layer count, the slots' owners, and a checksum of those.
 
 use std::io::ErrorKind;
 use std::path::Path;
 
-use super::ExpertCache;
-use crate::runner::error::Result;
+use super::slots::{Admission, Owners};
 
 const HEADER: [u32; 2] = [u32::from_le_bytes(*b"STXP"), 1];
 
@@ -29,50 +28,24 @@ fn decode(bytes: &[u8], counts: &[usize]) -> Option<Vec<Vec<usize>>> {
     (encode(owners, counts.len()) == bytes).then(|| counts.iter().enumerate().map(layer).collect())?
 }
 
-impl ExpertCache {
-    /// Fills the empty cache from a profile. One that is missing or does not fit leaves it empty.
-    pub(super) fn load_profile(&mut self, path: &Path) -> Result<()> {
-        let counts: Vec<_> = self.layers.iter().map(|layer| layer.experts.count).collect();
-        let layers = match std::fs::read(path).map(|bytes| decode(&bytes, &counts)) {
-            Ok(Some(layers)) => layers,
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            _ => {
-                // It may be some other file altogether, so it is not replaced either.
-                tracing::warn!(
-                    "ignoring {}, which is damaged or no expert profile of this model: delete it",
-                    path.display()
-                );
-                self.profile = None;
-                return Ok(());
-            }
-        };
-        self.leave_free(0)?;
-        let (mut owners, mut transfers) = (vec![0; self.slot_count * counts.len()], Vec::new());
-        for (index, experts) in layers.into_iter().enumerate() {
-            for (rank, expert) in experts.into_iter().take(self.slot_count).enumerate() {
-                transfers.push(self.transfer(index, self.slot(index, rank), expert..expert + 1));
-                owners[rank * counts.len() + index] = expert as u32 + 1;
-            }
-        }
-        self.fill_slots(&transfers, &owners)
-    }
-
-    fn save_profile(&self, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
-        let owners = self.owners.read(0, self.slot_count * self.layers.len())?;
-        let partial = path.with_added_extension("partial");
-        std::fs::write(&partial, encode(&owners, self.layers.len()))?;
-        Ok(std::fs::rename(partial, path)?)
-    }
+/// What the profile at `path` puts in the first `slots` slots of layers with these counts of experts.
+///
+/// `None` if it is damaged or another model's. It may be some other file altogether, so it must not be replaced.
+pub(super) fn load(path: &Path, counts: &[usize], slots: usize) -> Option<Vec<Admission>> {
+    let layers = match std::fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        bytes => decode(&bytes.ok()?, counts)?,
+    };
+    let admissions = layers.into_iter().enumerate().flat_map(|(layer, experts)| {
+        experts.into_iter().take(slots).enumerate().map(move |(slot, expert)| Admission { layer, expert, slot })
+    });
+    Some(admissions.collect())
 }
 
-impl Drop for ExpertCache {
-    fn drop(&mut self) {
-        if let Some(path) = &self.profile
-            && let Err(error) = self.save_profile(path)
-        {
-            tracing::warn!("could not save the expert profile {}: {error}", path.display());
-        }
-    }
+pub(super) fn save(path: &Path, owners: &Owners) -> std::io::Result<()> {
+    let partial = path.with_added_extension("partial");
+    std::fs::write(&partial, encode(&owners.words, owners.layers))?;
+    std::fs::rename(partial, path)
 }
 
 #[cfg(test)]

@@ -5,19 +5,21 @@ use strata_kernels::ops::MAX_HOST_ROWS;
 use crate::runner::options::RunnerOptions;
 use crate::runner::weights::experts::LayerExperts;
 
-/// A chunk with this many choices for each expert of a layer needs most of them, so it streams them all.
+/// A chunk with this many choices for each expert of a layer needs most of them, so it prefetches them all.
 const PREFETCH_CHOICES: usize = 32;
 
+#[derive(Clone, Copy)]
 pub(crate) struct CacheSizes {
+    /// One slot of each layer, which is also the distance between two slots of one.
     pub slot_stride: usize,
-    /// The fewest ranks that it should be left with, and the most that it can use.
+    /// The fewest slots that a layer should be left with, and the most that it can use.
     pub least_slots: usize,
     pub most_slots: usize,
     /// Device memory for the plan and the counters.
     pub state_bytes: usize,
     /// Room for any one of the main layers.
     layer_bytes: usize,
-    /// The fewest rows of a chunk that streams its experts.
+    /// The fewest rows of a chunk that prefetches its experts.
     pub prefetch_rows: usize,
     /// Room for the outputs that the host computes for one layer.
     pub collected_bytes: usize,
@@ -41,12 +43,17 @@ impl CacheSizes {
         }
     }
 
+    /// The slots that each layer has in so many bytes.
+    pub fn slots_in(&self, bytes: usize) -> usize {
+        (bytes / self.slot_stride).min(self.most_slots)
+    }
+
     /// The least that a chunk of this many rows borrows besides its own memory.
     pub fn prefetch_bytes(&self, rows: usize) -> usize {
         if rows >= self.prefetch_rows { self.landing_room().0 } else { 0 }
     }
 
-    /// The least and the most room for a stream's stages. A quarter of a layer keeps the link busy while experts run.
+    /// The least and the most room for prefetched experts. An extra quarter of a layer keeps the link busy.
     pub fn landing_room(&self) -> (usize, usize) {
         ((self.layer_bytes + self.layer_bytes / 4).next_multiple_of(256), 2 * self.layer_bytes)
     }

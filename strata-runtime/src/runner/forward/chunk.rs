@@ -5,13 +5,13 @@ use std::ops::Range;
 use strata_kernels::Device;
 use strata_kernels::ops::{Row, RowKind};
 
-use super::program::Program;
-use super::recorder::OpList;
-use super::workspace::{Frame, MAX_ROWS, Workspace};
-use crate::runner::expert_cache::Supply;
+use super::op_list::OpList;
+use super::program::{Addresses, PLANNED, Program};
+use super::recorder::Recorder;
+use super::workspace::{Frame, MAX_ROWS};
 use crate::runner::sequences::pages::PageSwap;
 
-/// The table of a chunk holds its rows, and then each row's next token.
+/// The table of a chunk holds its rows, and then each row's next token. Offsets are into the chunk's own memory.
 pub(crate) struct Chunk {
     pub frame: Frame,
     /// Up to the first use of n-gram rows.
@@ -43,44 +43,42 @@ pub(crate) fn shorter(rows: usize) -> usize {
 impl Chunk {
     pub fn record(
         program: &Program,
-        workspace: &Workspace,
+        addresses: &Addresses,
         device: &Device,
         shape: ChunkShape,
         memory: *mut u8,
-        supply: Supply,
     ) -> Self {
         let ChunkShape { rows, end, wants_logits } = shape;
-        let frame = Frame::new(program, memory, rows);
-        let mut recorder = workspace.recorder(program, frame, RowKind::Prompt, rows, end);
-        recorder.supply = supply;
+        let frame = program.chunk_frame(rows);
+        let mut recorder = Recorder::new(program, addresses, (memory, frame), RowKind::Prompt, rows, end);
         recorder.opening();
         let opening = recorder.take();
-        recorder.body(frame.ngrams);
+        recorder.body();
         let head_input = (wants_logits || recorder.draft_follows_final_norm()).then(|| recorder.head_input());
         let body = recorder.take();
         let mut heads = Vec::new();
         if let Some(input) = head_input.filter(|_| wants_logits) {
             for first in (0..rows).step_by(MAX_ROWS) {
                 let rows = first..rows.min(first + MAX_ROWS);
-                recorder.head(input, rows.clone(), workspace.at(workspace.logits));
+                recorder.head(input, rows.clone());
                 heads.push((rows.len(), recorder.take()));
             }
         }
-        recorder.draft_cache(workspace.at(workspace.table + rows * size_of::<Row>()));
+        recorder.draft_cache(addresses.in_workspace(program.workspace.table + rows * size_of::<Row>()));
         let draft_cache = recorder.take();
 
         // Pictures' rows wait among the temporaries until the embedding has read them.
         let temporaries = recorder.peak.max(rows * program.model.width * size_of::<f32>());
-        let start = (frame.temporaries.addr() - memory.addr() + temporaries).next_multiple_of(256);
-        let listings = [&opening, &body, &draft_cache].into_iter().chain(heads.iter().map(|(_, head)| head));
-        let scratch = listings.map(|listing| device.scratch_bytes(&listing.ops)).max().unwrap_or(0);
+        let start = (frame.temporaries + temporaries).next_multiple_of(256);
+        let lists = [&opening, &body, &draft_cache].into_iter().chain(heads.iter().map(|(_, head)| head));
+        let scratch = lists.map(|list| device.scratch_bytes(&list.ops)).max().unwrap_or(0);
         let scratch = start..start + scratch.next_multiple_of(256);
         let page_swap = scratch.end..scratch.end + PageSwap::bytes(&program.layout, end - rows..end);
         Self { frame, opening, body, heads, draft_cache, scratch, page_swap }
     }
 
     /// The memory that a chunk needs, a multiple of 256 bytes.
-    pub fn bytes(program: &Program, workspace: &Workspace, device: &Device, shape: ChunkShape) -> usize {
-        Self::record(program, workspace, device, shape, crate::runner::base_of(&None), Supply::Prefetched).page_swap.end
+    pub fn bytes(program: &Program, device: &Device, shape: ChunkShape) -> usize {
+        Self::record(program, &Addresses::planned(), device, shape, PLANNED).page_swap.end
     }
 }

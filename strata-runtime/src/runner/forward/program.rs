@@ -1,31 +1,84 @@
-//! A model and the places of its parts, which is all that recording a window needs.
+//! All that recording a window needs: a [`Program`], which is planned, and the [`Addresses`] that it is loaded at.
 
 use strata_kernels::Device;
+use strata_kernels::ops::Place;
 use strata_model::Model;
 
+use super::workspace::{Frame, Results, WorkspaceLayout};
 use crate::runner::error::Result;
 use crate::runner::options::RunnerOptions;
 use crate::runner::sequences::layout::{Layout, pages_for};
-use crate::runner::weights::dense::Weights;
-use crate::runner::weights::experts::{Backing, Experts};
+use crate::runner::weights::dense::DenseLayout;
+use crate::runner::weights::experts::{Backing, ExpertLayout};
 
+const GPU_CHUNK: usize = 16_384;
+/// Larger chunks gain the CPU nothing, and fall out of its caches.
+const CPU_CHUNK: usize = 512;
+
+/// Stands for the address of memory that is only planned. It is not null, which operations take for absent.
+pub(crate) const PLANNED: *mut u8 = std::ptr::without_provenance_mut(4096);
+
+/// A model, and the offsets of its parts in buffers that need not exist yet.
 pub(crate) struct Program {
     pub model: Model,
-    pub weights: Weights,
-    pub experts: Experts,
+    pub context: usize,
+    pub weights: DenseLayout,
+    pub experts: ExpertLayout,
     pub layout: Layout,
+    pub workspace: WorkspaceLayout,
     pub activation_bytes: usize,
+}
+
+/// Where a program's buffers are.
+pub(crate) struct Addresses {
+    pub weights: *const u8,
+    pub workspace: *mut u8,
+    pub results: *mut Results,
+    pub experts: ExpertSource,
+}
+
+/// How a window finds its routed experts.
+pub(crate) enum ExpertSource {
+    /// Through a table with the address of every layer's every expert.
+    Table(*const *const u8),
+    /// Through the expert cache, whose operation for each layer this holds, without rows.
+    Cache(Vec<Place>),
 }
 
 impl Program {
     /// Lays the parts out for a device, and loads nothing.
     pub fn plan(model: Model, device: &Device, options: &RunnerOptions, context: usize) -> Result<Self> {
-        let (mut layout, experts) =
-            (Layout::new(&model, context, options.cache)?, Experts::plan(&model, Backing::Copied));
+        let mut layout = Layout::new(&model, context, options.cache)?;
         if let Some(tokens) = options.gpu_context {
             layout.offload_after(pages_for(tokens));
         }
-        let (weights, activation_bytes) = (Weights::plan(&model, device), device.activation_bytes());
-        Ok(Self { model, weights, experts, layout, activation_bytes })
+        let usual_chunk = if device.gpu().is_some() { GPU_CHUNK } else { CPU_CHUNK };
+        let largest_chunk = options.max_chunk.unwrap_or(usual_chunk).clamp(1, GPU_CHUNK).min(context);
+        Ok(Self {
+            context,
+            weights: DenseLayout::plan(&model, device),
+            experts: ExpertLayout::plan(&model, Backing::Copied),
+            layout,
+            workspace: WorkspaceLayout::new(&model, largest_chunk, device.activation_bytes()),
+            activation_bytes: device.activation_bytes(),
+            model,
+        })
+    }
+
+    /// The frame of a chunk of so many rows, which starts its memory.
+    pub fn chunk_frame(&self, rows: usize) -> Frame {
+        Frame::new(&self.model, 0, rows, self.activation_bytes)
+    }
+}
+
+impl Addresses {
+    /// Addresses that serve to measure operations, but not to run them.
+    pub fn planned() -> Self {
+        let experts = ExpertSource::Table(PLANNED.cast());
+        Self { weights: PLANNED, workspace: PLANNED, results: PLANNED.cast(), experts }
+    }
+
+    pub fn in_workspace<T>(&self, offset: usize) -> *mut T {
+        self.workspace.wrapping_add(offset).cast()
     }
 }

@@ -3,40 +3,39 @@
 //! The recorder only computes addresses. Its temporaries are stacked in the workspace, and each block starts again
 //! from the bottom.
 
+use std::mem::offset_of;
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 
 use strata_kernels::Op;
-use strata_kernels::ops::{self, Activation, Part, Residual, Sink, Window};
+use strata_kernels::ops::{self, Activation, Part, Residual, RowKind, Sink, Window};
 use strata_model::Tensor;
 use strata_model::layers::{Attention, DraftLayer, Ffn, Gdn, Layer, Mixer, Moe, Ple, Read, Swiglu, Vector};
 
-use super::program::Program;
-use crate::runner::expert_cache::Supply;
+use super::op_list::OpList;
+use super::program::{Addresses, ExpertSource, Program};
+use super::workspace::{Frame, Results, TABLE_SAMPLING};
 use crate::runner::sequences::layout::Offsets;
+use crate::runner::weights::dense::{DenseWeights, logit_width};
+use crate::runner::weights::experts::LayerExperts;
 
 /// The strips of the head that a draft reads in full. A token is missed only if another whose estimate is higher falls
 /// in its group, so the `r`th likeliest is missed about `r` times in this many.
 const REFINED_STRIPS: u32 = 256;
 
-/// Operations in order, each with the name that a profile gives it.
-#[derive(Default)]
-pub(crate) struct OpList {
-    pub ops: Vec<Op>,
-    pub labels: Vec<&'static str>,
-}
-
 pub(crate) struct Recorder<'a> {
     program: &'a Program,
-    pub window: Window,
+    addresses: &'a Addresses,
+    weights: DenseWeights<'a>,
+    window: Window,
     /// The residual: one row of floats for each stream of each row.
-    pub streams: *mut f32,
-    pub supply: Supply,
+    streams: *mut f32,
+    ngrams: *const Activation,
     temporaries: *mut u8,
     top: usize,
     /// The most bytes of temporaries that have been in use.
     pub peak: usize,
-    listing: OpList,
+    list: OpList,
 }
 
 /// A block's input, and where its output is added.
@@ -47,38 +46,46 @@ struct Block {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(program: &'a Program, window: Window, streams: *mut f32, temporaries: *mut u8) -> Self {
+    /// Records for the first `rows` rows of the workspace's table, whose [`Frame`] is at `memory`.
+    ///
+    /// `depth` exceeds every row's index.
+    pub fn new(
+        program: &'a Program,
+        addresses: &'a Addresses,
+        (memory, frame): (*mut u8, Frame),
+        kind: RowKind,
+        rows: usize,
+        depth: usize,
+    ) -> Self {
+        let table = addresses.in_workspace(program.workspace.table);
         Self {
             program,
-            window,
-            streams,
-            supply: Supply::default(),
-            temporaries,
+            addresses,
+            weights: DenseWeights { layout: &program.weights, base: addresses.weights },
+            window: Window { rows: table, count: rows as u32, kind, depth: depth as u32 },
+            streams: memory.wrapping_add(frame.streams).cast(),
+            ngrams: memory.wrapping_add(frame.ngrams).cast(),
+            temporaries: memory.wrapping_add(frame.temporaries),
             top: 0,
             peak: 0,
-            listing: OpList::default(),
+            list: OpList::default(),
         }
     }
 
     /// Hands over the operations recorded so far.
     pub fn take(&mut self) -> OpList {
-        std::mem::take(&mut self.listing)
-    }
-
-    pub fn push(&mut self, label: &'static str, op: impl Into<Op>) {
-        self.listing.ops.push(op.into());
-        self.listing.labels.push(label);
+        std::mem::take(&mut self.list)
     }
 
     /// The embedding and the layers that need no n-gram rows, which the host gathers while these run.
     pub fn opening(&mut self) {
         self.embed(null(), self.streams, self.stream_count());
-        self.layers(0..self.opening_layers(), null());
+        self.layers(0..self.opening_layers());
     }
 
     /// The remaining layers.
-    pub fn body(&mut self, ngrams: *const Activation) {
-        self.layers(self.opening_layers()..self.program.model.layers.len(), ngrams);
+    pub fn body(&mut self) {
+        self.layers(self.opening_layers()..self.program.model.layers.len());
     }
 
     /// The head's input for every row. It stays valid until another block is recorded.
@@ -86,18 +93,58 @@ impl<'a> Recorder<'a> {
         self.final_input(&self.program.model.head_read)
     }
 
-    /// The logits of some of the rows.
-    pub fn head(&mut self, input: *const Activation, rows: Range<usize>, logits: *mut f32) {
-        let Program { model, weights, activation_bytes, .. } = self.program;
+    /// The logits of some of the rows, at the start of the workspace's.
+    pub fn head(&mut self, input: *const Activation, rows: Range<usize>) {
+        let Program { model, activation_bytes, .. } = self.program;
         let input = input.wrapping_byte_add(rows.start * model.width * activation_bytes);
-        let part = Part { weights: weights.head(model), sink: Sink::Floats, output: logits.cast() };
+        let part = Part { weights: self.weights.head(model), sink: Sink::Floats, output: self.logits().cast() };
         self.multiply("head", rows.len() as u32, input, &[part], Residual::default());
     }
 
+    /// Chooses each row's token from its logits, and tells the host.
+    pub fn sample(&mut self) {
+        let (host_tokens, logprobs) =
+            (self.result(offset_of!(Results, samples)), self.result(offset_of!(Results, logprobs)));
+        self.push("sample", ops::Sample { host_tokens, logprobs, ..self.sampler() });
+    }
+
+    /// Starts a chain of drafts for each of `runs`, from its last kept row. It must come before [`Self::draft_cache`],
+    /// which overwrites the streams.
+    pub fn pick(&mut self, runs: usize) {
+        let (Program { model, workspace, .. }, sampler) = (self.program, self.sampler());
+        let op = ops::Pick {
+            window: self.window,
+            sampling: sampler.sampling,
+            samples: sampler.tokens,
+            streams: self.streams,
+            width: self.stream_count() * model.width as u32,
+            count: runs as u32,
+            chain_rows: self.addresses.in_workspace(workspace.chain_rows),
+            chain_sampling: self.addresses.in_workspace(workspace.chain_sampling),
+            chain_streams: self.addresses.in_workspace(workspace.chain_streams),
+        };
+        self.push("pick", op);
+    }
+
+    /// Drafts one more token for each chain. The window's rows are the chains' from here on.
+    pub fn draft_step(&mut self, draft: &DraftLayer) {
+        let (workspace, addresses) = (&self.program.workspace, self.addresses);
+        let (rows, sampling) =
+            (addresses.in_workspace(workspace.chain_rows), addresses.in_workspace(workspace.chain_sampling));
+        (self.window.rows, self.streams) = (rows, addresses.in_workspace(workspace.chain_streams));
+        self.draft_input(draft, null());
+        self.layer(&draft.layer, self.program.model.layers.len());
+        let input = self.final_input(&draft.head_read);
+        self.draft_head(input);
+        let (sampler, drafts) = (self.sampler(), self.result(offset_of!(Results, drafts)));
+        self.push("sample", ops::Sample { sampling, ..sampler });
+        self.push("advance", ops::Advance { rows, sampling, samples: sampler.tokens, count: sampler.rows, drafts });
+    }
+
     /// Logits that are exact for the likely tokens and rule out the rest, which is enough for a draft.
-    pub fn draft_head(&mut self, input: *const Activation, logits: *mut f32) {
-        let (Program { model, weights, .. }, rows) = (self.program, self.window.count);
-        let Some(sketch) = weights.head_sketch(model) else { return self.head(input, 0..rows as usize, logits) };
+    fn draft_head(&mut self, input: *const Activation) {
+        let (model, weights, rows, logits) = (&self.program.model, self.weights, self.window.count, self.logits());
+        let Some(sketch) = weights.head_sketch(model) else { return self.head(input, 0..rows as usize) };
         let part = Part { weights: sketch, sink: Sink::Floats, output: logits.cast() };
         self.multiply("draft.head", rows, input, &[part], Residual::default());
         let groups = sketch.outputs.div_ceil(4 * ops::STRIP_ROWS).min(REFINED_STRIPS);
@@ -120,23 +167,16 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    /// Runs the draft layer on the streams and the rows' own tokens, and gives the head's input.
-    pub fn draft(&mut self, draft: &DraftLayer) -> *const Activation {
-        self.draft_input(draft, null());
-        self.layer(&draft.layer, self.program.model.layers.len());
-        self.final_input(&draft.head_read)
-    }
-
     fn opening_layers(&self) -> usize {
         // Even with nothing to gather, a short first graph gets the GPU going while the long one is launched.
         self.program.model.layers.iter().position(|layer| layer.ple.is_some()).unwrap_or(1)
     }
 
-    fn layers(&mut self, range: Range<usize>, ngrams: *const Activation) {
+    fn layers(&mut self, range: Range<usize>) {
         for index in range {
             let layer = &self.program.model.layers[index];
             if let Some(ple) = &layer.ple {
-                self.ple(ple, ngrams, self.program.layout.layers[index]);
+                self.ple(ple, self.program.layout.layers[index]);
             }
             self.layer(layer, index);
         }
@@ -187,9 +227,9 @@ impl<'a> Recorder<'a> {
     /// Hands a mixer's norm to the residual update just before it, if there is one, which spares a prompt a pass over its
     /// residual. The result lies above that block's temporaries, and so above the mixer's.
     fn norm_in_last_update(&mut self, read: &Read) -> *const Activation {
-        let (Read::Hyper(hyper), ops::RowKind::Prompt) = (read, self.window.kind) else { return null() };
+        let (Read::Hyper(hyper), RowKind::Prompt) = (read, self.window.kind) else { return null() };
         let (output, weight) = (self.activations(hyper.norm.len()), self.vector(&hyper.norm));
-        match self.listing.ops.last_mut() {
+        match self.list.ops.last_mut() {
             Some(Op::Project(ops::Project { residual, .. }) | Op::Experts(ops::Experts { residual, .. }))
                 if residual.streams == self.streams =>
             {
@@ -211,9 +251,9 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    fn ple(&mut self, ple: &Ple, ngrams: *const Activation, offsets: Offsets) {
+    fn ple(&mut self, ple: &Ple, offsets: Offsets) {
         self.top = 0;
-        let [key, value] = self.project("ple.in", ngrams, [Some(&ple.key), Some(&ple.value)]);
+        let [key, value] = self.project("ple.in", self.ngrams, [Some(&ple.key), Some(&ple.value)]);
         let op = ops::Ple {
             window: self.window,
             key,
@@ -258,7 +298,7 @@ impl<'a> Recorder<'a> {
 
     /// Appends to the cache and, if `attends`, reads it.
     fn attention(&mut self, attention: &Attention, block: Block, offsets: Offsets, attends: bool) {
-        let Program { model, weights, .. } = self.program;
+        let (model, weights) = (&self.program.model, self.weights);
         let indexer = attention.indexer.as_ref();
         let matrices = [
             attends.then_some(&attention.query),
@@ -335,10 +375,24 @@ impl<'a> Recorder<'a> {
             residual: block.residual,
             ..Default::default()
         };
-        if let Some(place) = self.program.experts.supply(index, &mut op, self.supply) {
-            self.push("place", place);
+        let LayerExperts { shape, first, .. } = self.program.experts.layers[index];
+        (op.gate, op.up, op.down) = (shape.gate, shape.up, shape.down);
+        match &self.addresses.experts {
+            ExpertSource::Table(table) => op.blobs = table.wrapping_add(first),
+            ExpertSource::Cache(places) => self.place(places[index], &mut op),
         }
         self.push("experts", op);
+    }
+
+    /// Has the expert cache decide who computes each of the experts that `op` will need.
+    fn place(&mut self, mut place: ops::Place, op: &mut ops::Experts) {
+        if op.rows > ops::MAX_HOST_ROWS || place.host_time == 0 {
+            (place.host_time, place.tiers) = (0, ops::Tiers { plan: place.tiers.plan, ..Default::default() });
+        }
+        place.tiers.defers_fetches = (op.kind == RowKind::Generated && op.rows <= ops::ROW_TILE).into();
+        op.blobs = place.tiers.plan.wrapping_byte_add(offset_of!(ops::TierPlan, blobs)).cast();
+        op.tiers = place.tiers;
+        self.push("place", ops::Place { rows: op.rows, input: op.input, logits: op.logits, ..place });
     }
 
     /// Replaces the streams by the draft layer's input. Null `tokens` stand for the rows' own.
@@ -397,9 +451,33 @@ impl<'a> Recorder<'a> {
         parts: &[Part],
         residual: Residual,
     ) {
-        let (kind, part_count) = (self.window.kind, parts.len() as u32);
-        let parts = std::array::from_fn(|index| parts.get(index).copied().unwrap_or_default());
-        self.push(label, ops::Project { kind, rows, input, parts, part_count, residual });
+        self.list.project(label, self.window.kind, rows, input, parts, residual);
+    }
+
+    fn push(&mut self, label: &'static str, op: impl Into<Op>) {
+        self.list.push(label, op);
+    }
+
+    /// Samples the workspace's logits as the table says, and tells the host nothing.
+    fn sampler(&self) -> ops::Sample {
+        let Program { model, workspace, .. } = self.program;
+        ops::Sample {
+            logits: self.logits(),
+            sampling: self.addresses.in_workspace(workspace.table + TABLE_SAMPLING),
+            rows: self.window.count,
+            width: logit_width(model) as u32,
+            vocabulary: model.sampled_vocabulary as u32,
+            tokens: self.addresses.in_workspace(workspace.samples),
+            ..ops::Sample::default()
+        }
+    }
+
+    fn logits(&self) -> *mut f32 {
+        self.addresses.in_workspace(self.program.workspace.logits)
+    }
+
+    fn result<T>(&self, offset: usize) -> *mut T {
+        self.addresses.results.wrapping_byte_add(offset).cast()
     }
 
     fn part<T>(&self, matrix: &Tensor, sink: Sink, output: *mut T) -> Part {
@@ -407,11 +485,11 @@ impl<'a> Recorder<'a> {
     }
 
     fn matrix(&self, matrix: &Tensor) -> ops::Matrix {
-        self.program.weights.matrix(matrix)
+        self.weights.matrix(matrix)
     }
 
     fn vector(&self, vector: &Vector) -> *const f32 {
-        self.program.weights.vector(vector)
+        self.weights.vector(vector)
     }
 
     fn stream_count(&self) -> u32 {

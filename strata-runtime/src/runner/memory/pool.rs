@@ -1,6 +1,6 @@
 //! The device memory that sequences share, handed out in runs of equal blocks.
 //!
-//! It is taken from the device in slabs as they are needed, or is the top of an expert cache's arena. Either way
+//! It is taken from the device in slabs as they are needed, or is the top of an arena. Either way
 //! blocks are counted from the end, and the lowest free ones are taken first. A block can be reused as soon as it is
 //! dropped, because all work on it goes through one queue.
 
@@ -40,23 +40,20 @@ pub(crate) struct Lease {
     pool: Pool,
     slab: usize,
     blocks: Range<usize>,
-    address: usize,
+    pub memory: Buffer,
 }
 
 impl Pool {
     /// A pool of `blocks` in all, whose longest lease is `longest`.
     pub fn new(device: &Device, block_bytes: usize, blocks: usize, longest: usize) -> Result<Self> {
-        let slab_blocks = (4 * longest).max(32);
-        let device = device.second_queue()?;
-        let (slabs, shared_blocks) = (Vec::new(), blocks);
         let slabs = Slabs {
-            device,
+            device: device.second_queue()?,
             allocate: Device::allocate,
             block_bytes,
-            slab_blocks,
+            slab_blocks: (4 * longest).max(32),
             unallocated: blocks,
-            slabs,
-            shared_blocks,
+            slabs: Vec::new(),
+            shared_blocks: blocks,
             leased: 0,
             furthest: 0,
         };
@@ -70,22 +67,25 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Makes the end of `arena` the pool's one slab.
-    ///
-    /// Whatever sequences take there is lost to the expert cache. So that idle ones cannot crowd it out, they get a
-    /// quarter of the arena together, or else what the one that asks is entitled to.
-    pub fn adopt(&self, arena: Buffer) {
+    /// Makes the end of `memory` the pool's one slab, of which sequences may together take `shared_bytes`.
+    pub(super) fn confine_to(&self, memory: Buffer, shared_bytes: usize) {
         let mut slabs = self.lock();
-        slabs.shared_blocks = arena.bytes() / 4 / slabs.block_bytes;
+        slabs.shared_blocks = shared_bytes / slabs.block_bytes;
         let used = vec![false; std::mem::take(&mut slabs.unallocated)];
-        slabs.slabs.push(Slab { buffer: arena, used });
+        slabs.slabs.push(Slab { buffer: memory, used });
     }
 
-    /// How many bytes at the end of the arena have been leased at any time since the last call, and are leased now.
-    pub fn take_reach(&self) -> [usize; 2] {
+    /// How far from the end of the first slab the leases reach, in bytes.
+    pub(super) fn reach(&self) -> usize {
+        let slabs = self.lock();
+        slabs.slabs[0].reach() * slabs.block_bytes
+    }
+
+    /// The furthest that they have reached since the last call.
+    pub(super) fn take_furthest_reach(&self) -> usize {
         let mut slabs = self.lock();
-        let now = slabs.slabs[0].used.iter().rposition(|&used| used).map_or(0, |last| last + 1);
-        [std::mem::replace(&mut slabs.furthest, now), now].map(|blocks| blocks * slabs.block_bytes)
+        let now = slabs.slabs[0].reach();
+        std::mem::replace(&mut slabs.furthest, now) * slabs.block_bytes
     }
 
     fn lock(&self) -> MutexGuard<'_, Slabs> {
@@ -114,9 +114,8 @@ impl Pool {
                 (slabs.leased, slabs.furthest) = (slabs.leased + count, slabs.furthest.max(first + count));
                 slabs.slabs[slab].used[first..first + count].fill(true);
                 let (buffer, block_bytes) = (&slabs.slabs[slab].buffer, slabs.block_bytes);
-                let start: *mut u8 = buffer.range(buffer.bytes() - (first + count) * block_bytes, count * block_bytes);
-                let address = start.expose_provenance();
-                return Ok(Some(Lease { pool: self.clone(), slab, blocks: first..first + count, address }));
+                let memory = buffer.part(buffer.bytes() - (first + count) * block_bytes, count * block_bytes);
+                return Ok(Some(Lease { pool: self.clone(), slab, blocks: first..first + count, memory }));
             }
             let blocks = slabs.slab_blocks.min(slabs.unallocated);
             if blocks < count {
@@ -133,9 +132,9 @@ impl Pool {
     }
 }
 
-impl Lease {
-    pub fn at<T>(&self, offset: usize) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.address + offset)
+impl Slab {
+    fn reach(&self) -> usize {
+        self.used.iter().rposition(|&used| used).map_or(0, |last| last + 1)
     }
 }
 

@@ -19,24 +19,22 @@ impl Staging {
         Ok(Self { device: device.clone(), buffer: device.allocate_host(bytes)?, sent: None })
     }
 
-    /// Waits until the last contents have been copied, and gives the memory.
-    pub fn open(&mut self) -> Result<&mut [u8]> {
+    /// Has `fill` write to the start of the memory, and queues a copy of as many bytes as it says to the start of
+    /// `target`. It first waits until the last contents have been copied.
+    pub fn send_with(&mut self, target: &Buffer, fill: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<()> {
         if let Some(fence) = self.sent.take() {
             fence.wait()?;
         }
-        // SAFETY: the buffer is host memory that no copy is reading, and it stays borrowed.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.pointer(), self.buffer.bytes()) })
-    }
-
-    /// Queues a copy of the first `bytes`.
-    ///
-    /// # Safety
-    /// `target` must be that many bytes of the device's memory, which only the device's own queue uses.
-    pub unsafe fn send(&mut self, target: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: the source is checked, and is not written again before the fence. The caller vouches for the rest.
-        unsafe { self.device.copy(target, self.buffer.range(0, bytes), bytes) }?;
+        // SAFETY: only this staging has the buffer, and no copy is reading it.
+        let bytes = fill(unsafe { self.buffer.host_bytes_mut() })?;
+        self.device.copy(&target.slice(..bytes), &self.buffer.slice(..bytes))?;
         self.sent = Some(self.device.fence()?);
         Ok(())
+    }
+
+    /// Queues a copy of `values` to the start of `target`.
+    pub fn send<T: Copy>(&mut self, target: &Buffer, values: &[T]) -> Result<()> {
+        self.send_with(target, |bytes| Ok(put(bytes, 0, values)))
     }
 }
 
@@ -50,23 +48,19 @@ impl Relay {
         (0..threads.current_num_threads()).map(pair).collect::<Result<_>>().map(Self)
     }
 
-    /// Has `fill` make a piece, and queues its copy to `target`.
-    ///
-    /// # Safety
-    /// As for [`Staging::send`].
-    pub unsafe fn send(&self, target: *mut u8, bytes: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+    /// Has `fill` make the contents of `target`, and queues their copy.
+    pub fn send(&self, target: &Buffer, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
         let thread = rayon::current_thread_index().unwrap_or(0);
         let mut stagings = self.0[thread].lock().unwrap_or_else(PoisonError::into_inner);
         stagings.swap(0, 1);
-        fill(&mut stagings[0].open()?[..bytes])?;
-        // SAFETY: passed on from the caller.
-        unsafe { stagings[0].send(target, bytes) }
+        stagings[0].send_with(target, |bytes| fill(&mut bytes[..target.bytes()]).map(|()| target.bytes()))
     }
 }
 
-/// Writes `values` at the start of `bytes`.
-pub(crate) fn put<T: Copy>(bytes: &mut [u8], values: &[T]) {
-    let bytes = &mut bytes[..size_of_val(values)];
+/// Writes `values` at an offset in `bytes`, and gives the offset of their end.
+pub(crate) fn put<T: Copy>(bytes: &mut [u8], offset: usize, values: &[T]) -> usize {
+    let bytes = &mut bytes[offset..][..size_of_val(values)];
     // SAFETY: the lengths are equal and the borrows disjoint. Any padding is only ever copied on.
-    unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(values.as_ptr().cast(), bytes.len()) }
+    unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(values.as_ptr().cast(), bytes.len()) };
+    offset + bytes.len()
 }

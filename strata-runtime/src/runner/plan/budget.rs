@@ -3,25 +3,20 @@
 use strata_kernels::Device;
 use strata_kernels::ops::PAGE_TOKENS;
 
+use super::fit::{Footprint, GpuMemory};
 use crate::runner::error::{Result, RunnerError};
-use crate::runner::expert_cache::CacheSizes;
+use crate::runner::expert_cache::sizes::CacheSizes;
 use crate::runner::forward::chunk::{Chunk, ChunkShape, shorter};
 use crate::runner::forward::program::Program;
-use crate::runner::forward::workspace::{MAX_ROWS, Workspace};
+use crate::runner::forward::window::WorkspaceSize;
+use crate::runner::forward::workspace::MAX_ROWS;
 use crate::runner::options::RunnerOptions;
 use crate::runner::sequences::layout::{Layout, pages_for};
 
-const GPU_CHUNK: usize = 16_384;
-/// Larger chunks gain the CPU nothing, and fall out of its caches.
-const CPU_CHUNK: usize = 512;
 /// A default context is never cut below this.
 const LEAST_CONTEXT: usize = 4096;
 /// Backing every expert on the GPU is worth cutting a default context to this.
 const RESIDENT_CONTEXT: usize = 32_768;
-/// Left free for kernels' code, recordings, a vision tower and a desktop.
-const MARGIN: usize = 384 << 20;
-/// What a CUDA context holds before anything is allocated, which a cap on the whole process must allow for.
-const CUDA_CONTEXT: usize = 640 << 20;
 /// Room for sequences where memory is plentiful, unless two of the whole context need more.
 const AMPLE_POOL: usize = 4 << 30;
 
@@ -37,8 +32,8 @@ pub(crate) struct Budget {
     pub pool_bytes: usize,
     /// What the expert cache shares with chunks and sequences, if the experts do not all fit.
     pub arena_bytes: Option<usize>,
-    pub workspace: Workspace,
-    /// The program's, but for which pages are near.
+    pub workspace: WorkspaceSize,
+    /// The program's, but for which pages are resident.
     pub layout: Layout,
 }
 
@@ -55,45 +50,34 @@ struct Division {
 struct Planner<'a> {
     program: &'a Program,
     device: &'a Device,
-    workspace: &'a Workspace,
     largest_chunk: usize,
     wanted: usize,
 }
 
 impl Budget {
-    /// Fits a context of `wanted` tokens or, unless the options insist on it, as much of it as possible.
-    ///
-    /// `free` is the device's free memory, if that is a limit.
-    pub fn new(
-        program: &Program,
-        device: &Device,
-        free: Option<usize>,
-        options: &RunnerOptions,
-        wanted: usize,
-    ) -> Result<Self> {
-        let mut layout = program.layout.clone();
+    /// Fits the program's context or, unless the options insist on it, as much of it as possible.
+    pub fn new(program: &Program, device: &Device, options: &RunnerOptions) -> Result<Self> {
+        let (mut layout, wanted) = (program.layout.clone(), program.context);
         let at_least = |default: usize| if options.max_context.is_some() { wanted } else { wanted.min(default) };
-        let largest = if device.gpu().is_some() { GPU_CHUNK } else { CPU_CHUNK };
-        let largest_chunk = options.max_chunk.unwrap_or(largest).clamp(1, GPU_CHUNK).min(wanted);
-        let workspace = Workspace::plan(program, device, largest_chunk, wanted);
-        let planner = Planner { program, device, workspace: &workspace, largest_chunk, wanted };
+        let workspace = WorkspaceSize::measure(program, device);
+        let planner = Planner { program, device, largest_chunk: program.workspace.most_rows, wanted };
 
-        let division = match free {
+        let division = match device.free_memory()? {
             None => Division { pool_bytes: planner.ample_pool(), ..planner.resident(usize::MAX, 0) },
             Some(free) => {
-                let (available, overhead) = match options.vram {
-                    Some(cap) if cap < free + CUDA_CONTEXT => (cap, MARGIN + CUDA_CONTEXT),
-                    _ => (free, MARGIN),
-                };
-                let fixed = overhead + program.weights.bytes() + workspace.bytes();
+                let memory = GpuMemory::new(free, options.vram);
+                let (available, fixed) =
+                    (memory.available, memory.overhead + program.weights.bytes() + workspace.bytes());
                 let (spare, comfortable) =
                     (available.saturating_sub(fixed), layout.sequence_bytes(at_least(RESIDENT_CONTEXT)));
+                let working = workspace.bytes() + planner.chunk_bytes(planner.shortest_chunk()) + comfortable;
                 let mut division = planner.resident(spare, comfortable);
                 let is_forced = options.expert_slots.is_some();
-                if (is_forced || division.pool_bytes < comfortable) && !program.experts.layers.is_empty() {
-                    let tiered = planner.tiered(spare, options);
-                    if is_forced || tiered.least_bytes < division.least_bytes {
-                        division = tiered;
+                let is_resident = Footprint::of(program, working).is_resident(memory);
+                if (is_forced || !is_resident) && !program.experts.layers.is_empty() {
+                    let cached = planner.cached(spare, options);
+                    if is_forced || cached.least_bytes < division.least_bytes {
+                        division = cached;
                     }
                 }
                 if let (Some(arena_bytes), None) = (division.arena_bytes, options.gpu_context) {
@@ -133,21 +117,25 @@ impl Planner<'_> {
         Division { chunk, chunk_bytes, pool_bytes, arena_bytes: None, least_bytes }
     }
 
-    fn tiered(&self, spare: usize, options: &RunnerOptions) -> Division {
-        let shape = CacheSizes::new(&self.program.experts.layers, self.program.model.layers.len(), options);
-        let loan = |rows: usize| self.chunk_bytes(rows) + shape.prefetch_bytes(rows);
-        let useful = shape.most_slots * shape.slot_stride + loan(self.largest_chunk) + self.ample_pool();
-        let arena_bytes = spare.saturating_sub(shape.state_bytes).min(useful) / 256 * 256;
-        let first_chunk = |rows: usize| loan(rows) + self.program.layout.sequence_bytes(rows);
-        let kept =
-            (shape.least_slots * shape.slot_stride + loan(self.largest_chunk.min(MAX_ROWS))).next_multiple_of(256);
+    /// An arena that an expert cache shares with chunks and sequences.
+    fn cached(&self, spare: usize, options: &RunnerOptions) -> Division {
+        let sizes = CacheSizes::new(&self.program.experts.layers, self.program.model.layers.len(), options);
+        let borrowed = |rows: usize| self.chunk_bytes(rows) + sizes.prefetch_bytes(rows);
+        let useful = sizes.most_slots * sizes.slot_stride + borrowed(self.largest_chunk) + self.ample_pool();
+        let arena_bytes = spare.saturating_sub(sizes.state_bytes).min(useful) / 256 * 256;
+        let first_chunk = |rows: usize| borrowed(rows) + self.program.layout.sequence_bytes(rows);
+        let kept = (sizes.least_slots * sizes.slot_stride + borrowed(self.shortest_chunk())).next_multiple_of(256);
         Division {
             chunk: self.largest_chunk(|rows| first_chunk(rows) <= arena_bytes),
             chunk_bytes: 0,
             pool_bytes: arena_bytes.saturating_sub(kept),
             arena_bytes: Some(arena_bytes),
-            least_bytes: shape.state_bytes + kept,
+            least_bytes: sizes.state_bytes + kept,
         }
+    }
+
+    fn shortest_chunk(&self) -> usize {
+        self.largest_chunk.min(MAX_ROWS)
     }
 
     /// Shortens the chunk until it fits or is as small as it gets.
@@ -161,7 +149,7 @@ impl Planner<'_> {
 
     fn chunk_bytes(&self, rows: usize) -> usize {
         let shape = ChunkShape { rows, end: self.wanted, wants_logits: true };
-        Chunk::bytes(self.program, self.workspace, self.device, shape)
+        Chunk::bytes(self.program, self.device, shape)
     }
 
     fn ample_pool(&self) -> usize {
@@ -192,19 +180,19 @@ mod tests {
     use strata_tests::{MINI_NEXT, fixture};
 
     use super::*;
+    use crate::runner::plan::fit::{CUDA_CONTEXT, MARGIN};
 
     const MIB: usize = 1 << 20;
     const CONTEXT: usize = 8192;
     /// Experts this small are cached only if slots are asked for.
     const SLOTS: [Option<usize>; 2] = [None, Some(16)];
 
-    /// Divides `free` bytes as if the CPU were a GPU.
     fn divide(free: usize, vram: Option<usize>, expert_slots: Option<usize>) -> (Program, Result<Budget>) {
         let (max_context, max_chunk) = (Some(CONTEXT), Some(4096));
         let options = RunnerOptions { max_context, max_chunk, vram, expert_slots, ..RunnerOptions::default() };
-        let (model, device) = (Model::open(fixture(MINI_NEXT)).unwrap(), Device::cpu(1).unwrap());
+        let (model, device) = (Model::open(fixture(MINI_NEXT)).unwrap(), Device::limited_cpu(1, free).unwrap());
         let program = Program::plan(model, &device, &options, CONTEXT).unwrap();
-        let budget = Budget::new(&program, &device, Some(free), &options, CONTEXT);
+        let budget = Budget::new(&program, &device, &options);
         (program, budget)
     }
 

@@ -3,3 +3,4 @@
 pub(super) mod layout;
 pub(super) mod pages;
 pub(super) mod sequence;
+pub(super) mod store;

@@ -1,18 +1,20 @@
-//! The memory of pages. A sequence's first pages are *resident*, wholly on the device. In later, *offloaded* ones only the pooled
-//! keys are, and the keys and values lie in pinned RAM, since sparse attention reads few of them for a token.
+//! The memory of the KV cache's pages.
+//!
+//! A sequence's first pages are *resident*, which is wholly on the device. Later ones are *offloaded*: their keys and
+//! values lie in pinned RAM, since sparse attention reads few of them for a token, and only their pooled keys stay.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use strata_kernels::Device;
 use strata_kernels::ops::{self, PAGE_TOKENS, Page};
+use strata_kernels::{Buffer, Device};
 
 use super::layout::{Layout, pages_for};
 use crate::runner::error::Result;
 use crate::runner::memory::pool::{Lease, Pool};
 
-/// A chunk swaps in offloaded pages if it has a row for every so many tokens. Shorter ones read less by reading in place.
+/// A chunk swaps in offloaded pages if it has a row for every so many tokens. Shorter ones read less in place.
 const TOKENS_A_SWAPPING_ROW: usize = 4096;
 
 pub(crate) struct PageMemory {
@@ -34,22 +36,18 @@ impl PageMemory {
         Self { lease, pooled: None }
     }
 
-    pub fn is_offloaded(&self) -> bool {
-        self.pooled.is_some()
-    }
-
     pub fn entry(&self, layout: &Layout) -> Page {
-        let pooled_keys = match &self.pooled {
-            Some((block, place)) => block.lease.at(place * layout.pooled_bytes),
-            None => self.lease.at(layout.keys_values_bytes),
-        };
-        Page { keys_values: self.lease.at(0), pooled_keys }
+        let [keys_values, pooled_keys] = self.parts(layout).map(|part| part.pointer());
+        Page { keys_values, pooled_keys }
     }
 
-    /// The address and size of its keys and values, and of its pooled keys.
-    pub fn parts(&self, layout: &Layout) -> [(*mut u8, usize); 2] {
-        let Page { keys_values, pooled_keys } = self.entry(layout);
-        [(keys_values, layout.keys_values_bytes), (pooled_keys, layout.pooled_bytes)]
+    /// Its keys and values, and its pooled keys.
+    pub fn parts(&self, layout: &Layout) -> [Buffer; 2] {
+        let pooled_keys = match &self.pooled {
+            Some((block, place)) => block.lease.memory.part(place * layout.pooled_bytes, layout.pooled_bytes),
+            None => self.lease.memory.part(layout.keys_values_bytes, layout.pooled_bytes),
+        };
+        [self.lease.memory.slice(..layout.keys_values_bytes), pooled_keys]
     }
 }
 
@@ -108,11 +106,16 @@ impl OffloadedPages {
 /// The swapped pages start one layer's bytes apart, so they overlap, but never within the one layer that is there.
 pub(crate) struct PageSwap {
     device: Device,
-    room: *mut u8,
-    stride: usize,
-    /// Each offloaded page up to the chunk's end, and the first that the chunk writes.
-    pages: Vec<Page>,
+    /// Each offloaded page up to the chunk's end.
+    pages: Vec<SwappedPage>,
+    /// The first of them that the chunk writes.
     first_written: usize,
+}
+
+struct SwappedPage {
+    in_ram: Buffer,
+    on_device: Buffer,
+    pooled_keys: Buffer,
 }
 
 impl PageSwap {
@@ -126,33 +129,44 @@ impl PageSwap {
         }
     }
 
-    /// `pages` has the sequence's true entries.
-    pub fn new(device: &Device, layout: &Layout, tokens: Range<usize>, pages: &[Page], room: *mut u8) -> Self {
+    /// `pages` are all of the sequence's, and `room` has the size that [`Self::bytes`] gives.
+    pub fn new<'a>(
+        device: &Device,
+        layout: &Layout,
+        tokens: Range<usize>,
+        pages: impl Iterator<Item = &'a PageMemory>,
+        room: &Buffer,
+    ) -> Self {
         let first_written = (tokens.start / PAGE_TOKENS as usize).saturating_sub(layout.resident_pages);
-        let pages = pages[layout.resident_pages..pages_for(tokens.end)].to_vec();
-        Self { device: device.clone(), room, stride: layout.layer_page_bytes, pages, first_written }
+        let pages = pages.take(pages_for(tokens.end)).skip(layout.resident_pages).enumerate().map(|(index, page)| {
+            let [in_ram, pooled_keys] = page.parts(layout);
+            SwappedPage { on_device: room.part(index * layout.layer_page_bytes, in_ram.bytes()), in_ram, pooled_keys }
+        });
+        Self { device: device.clone(), pages: pages.collect(), first_written }
     }
 
     /// The entries that stand for the offloaded pages during the chunk.
     pub fn entries(&self) -> Vec<Page> {
-        let swapped =
-            |(index, page): (usize, &Page)| Page { keys_values: self.room.wrapping_add(index * self.stride), ..*page };
-        self.pages.iter().enumerate().map(swapped).collect()
+        let entry = |page: &SwappedPage| Page {
+            keys_values: page.on_device.pointer(),
+            pooled_keys: page.pooled_keys.pointer(),
+        };
+        self.pages.iter().map(entry).collect()
     }
 
     /// Calls `run` to queue an operation, between the copies of its layer in and out.
-    pub fn supply(&self, op: &ops::Attention, run: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn around(&self, op: &ops::Attention, run: impl FnOnce() -> Result<()>) -> Result<()> {
         let bytes = ops::Attention::page_bytes(op.kv_heads, op.head_width, op.cache);
-        let places = |first: usize| {
-            let place = |page: &Page| page.keys_values.wrapping_add(op.page_offset);
-            self.pages.iter().zip(self.entries()).skip(first).map(move |(page, swapped)| (place(page), place(&swapped)))
-        };
+        let layer = |page: &Buffer| page.part(op.page_offset, bytes);
         let first_needed = if op.output.is_null() { self.first_written } else { 0 };
-        // SAFETY: each is one layer's part of a page of the chunk's sequence and of its copy, used by this queue alone.
-        places(first_needed).try_for_each(|(in_ram, swapped)| unsafe { self.device.copy(swapped, in_ram, bytes) })?;
+        for page in &self.pages[first_needed..] {
+            self.device.copy(&layer(&page.on_device), &layer(&page.in_ram))?;
+        }
         run()?;
-        // SAFETY: as above. The pages that the chunk writes are shared with no other sequence.
-        Ok(places(self.first_written)
-            .try_for_each(|(in_ram, swapped)| unsafe { self.device.copy(in_ram, swapped, bytes) })?)
+        // The pages that the chunk writes are shared with no other sequence.
+        for page in &self.pages[self.first_written..] {
+            self.device.copy(&layer(&page.in_ram), &layer(&page.on_device))?;
+        }
+        Ok(())
     }
 }

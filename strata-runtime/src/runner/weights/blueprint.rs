@@ -22,6 +22,9 @@ const GPU_BATCH_BYTES: usize = 2 << 20;
 const RAM_BATCH_BYTES: usize = 16 << 20;
 const ALIGNMENT: usize = 256;
 
+/// Is told of each further stretch of bytes that has been loaded.
+pub(crate) type Advance<'a> = &'a (dyn Fn(usize) + Sync);
+
 /// The contents that a buffer will have.
 #[derive(Default)]
 pub(crate) struct Blueprint {
@@ -117,34 +120,29 @@ impl Blueprint {
         start
     }
 
-    /// Builds the buffer in the device's memory. `progress` is told of each further stretch of bytes.
-    pub fn load(&self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<Buffer> {
-        let buffer = device.allocate(self.bytes())?;
-        if device.gpu().is_none() {
-            return threads.install(|| self.fill_ram(&buffer, progress)).map(|()| buffer);
+    /// Fills a new buffer of the device's own memory. `progress` is told of each further stretch of bytes.
+    pub fn load(&self, device: &Device, buffer: &Buffer, threads: &ThreadPool, progress: Advance) -> Result<()> {
+        if !device.has_own_memory() {
+            return threads.install(|| self.fill_ram(buffer, progress));
         }
         let batches = self.batches(GPU_BATCH_BYTES);
         let relay = Relay::new(device, threads, batches.iter().map(|batch| span(batch).len()).max().unwrap_or(0))?;
         let send = |batch: &[Piece], rows: &mut Vec<u8>| {
-            let Range { start, end } = span(batch);
-            // SAFETY: the range is this batch's own, and dropping a buffer waits for the copies.
-            unsafe { relay.send(buffer.range(start, end - start), end - start, |bytes| fill(batch, bytes, rows)) }?;
-            progress(end - start);
+            relay.send(&buffer.slice(span(batch)), |bytes| fill(batch, bytes, rows))?;
+            progress(span(batch).len());
             Ok(())
         };
         threads.install(|| share_out(&batches, send))?;
-        device.synchronize()?;
-        Ok(buffer)
+        Ok(device.synchronize()?)
     }
 
     /// Fills a new buffer in host memory, from front to back, on the current thread pool.
-    pub fn fill_ram(&self, buffer: &Buffer, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+    pub fn fill_ram(&self, buffer: &Buffer, progress: Advance) -> Result<()> {
         share_out(&self.batches(RAM_BATCH_BYTES), |batch, rows| {
-            let Range { start, end } = span(batch);
-            // SAFETY: the buffer is in host memory, and each batch has its own range and one thread.
-            let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.range(start, end - start), end - start) };
-            fill(batch, bytes, rows)?;
-            progress(end - start);
+            let mut part = buffer.slice(span(batch));
+            // SAFETY: nothing reads the buffer before it is full, and each batch has its own range and one thread.
+            fill(batch, unsafe { part.host_bytes_mut() }, rows)?;
+            progress(span(batch).len());
             Ok(())
         })
     }

@@ -2,21 +2,17 @@
 
 use std::collections::HashMap;
 
-use rayon::ThreadPool;
 use strata_kernels::ops::{Matrix, STREAMS};
-use strata_kernels::{Buffer, Device, Format, pack};
+use strata_kernels::{Device, Format, pack};
 use strata_model::layers::{Ffn, Layer, Mixer, Read, Swiglu, Vector};
 use strata_model::{Model, Tensor};
 
 use super::blueprint::{Blueprint, Recoding};
-use crate::runner::error::Result;
 
-/// All weights but the routed experts and the n-gram table.
-///
-/// Until they are loaded their addresses are only offsets, which is enough to measure a recording.
+/// Where each weight lies in one buffer, which holds all but the routed experts and the n-gram table.
 #[derive(Default)]
-pub(crate) struct Weights {
-    blueprint: Blueprint,
+pub(crate) struct DenseLayout {
+    pub blueprint: Blueprint,
     matrices: HashMap<Tensor, (usize, Format)>,
     /// A GPU multiplies float weights and hyper-connections as f16, so they are rounded once, here.
     narrows: bool,
@@ -24,7 +20,13 @@ pub(crate) struct Weights {
     vectors: HashMap<usize, usize>,
     rope_frequencies: usize,
     head_sketch: Option<usize>,
-    buffer: Option<Buffer>,
+}
+
+/// Finds weights in a buffer that starts at `base`.
+#[derive(Clone, Copy)]
+pub(crate) struct DenseWeights<'a> {
+    pub layout: &'a DenseLayout,
+    pub base: *const u8,
 }
 
 /// The floats in a row of logits, which kernels want in whole groups of eight.
@@ -32,7 +34,7 @@ pub(crate) fn logit_width(model: &Model) -> usize {
     model.vocabulary.next_multiple_of(8)
 }
 
-impl Weights {
+impl DenseLayout {
     pub fn plan(model: &Model, device: &Device) -> Self {
         let mut weights = Self::default();
         // The embedding is looked up and not multiplied, so it stays as it is.
@@ -58,40 +60,6 @@ impl Weights {
 
     pub fn bytes(&self) -> usize {
         self.blueprint.bytes()
-    }
-
-    pub fn load(&mut self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
-        self.buffer = Some(self.blueprint.load(device, threads, progress)?);
-        Ok(())
-    }
-
-    pub fn matrix(&self, matrix: &Tensor) -> Matrix {
-        let (offset, format) = self.matrices[matrix];
-        let strip_bytes = pack::strip_bytes(format, matrix.inputs()) as u32;
-        Matrix { format, strip_bytes, ..packed_matrix(matrix, self.address(offset)) }
-    }
-
-    /// The head, with outputs of zero added up to [`logit_width`].
-    pub fn head(&self, model: &Model) -> Matrix {
-        Matrix { outputs: logit_width(model) as u32, ..self.matrix(&model.head) }
-    }
-
-    /// A rough copy of the head for drafts, if that is much smaller.
-    pub fn head_sketch(&self, model: &Model) -> Option<Matrix> {
-        let (data, format) = (self.address(self.head_sketch?), Format::Q2_0);
-        Some(Matrix { data, format, strip_bytes: pack::strip_bytes(format, model.width) as u32, ..self.head(model) })
-    }
-
-    pub fn vector(&self, vector: &Vector) -> *const f32 {
-        self.address(self.vectors[&vector.as_ptr().addr()])
-    }
-
-    pub fn rope_frequencies(&self) -> *const f32 {
-        self.address(self.rope_frequencies)
-    }
-
-    fn address<T>(&self, offset: usize) -> *const T {
-        crate::runner::base_of(&self.buffer).wrapping_add(offset).cast()
     }
 
     fn add_layer(&mut self, layer: &Layer) {
@@ -152,6 +120,37 @@ impl Weights {
         for vector in vectors {
             self.vectors.insert(vector.as_ptr().addr(), self.blueprint.add_floats(vector));
         }
+    }
+}
+
+impl DenseWeights<'_> {
+    pub fn matrix(&self, matrix: &Tensor) -> Matrix {
+        let (offset, format) = self.layout.matrices[matrix];
+        let strip_bytes = pack::strip_bytes(format, matrix.inputs()) as u32;
+        Matrix { format, strip_bytes, ..packed_matrix(matrix, self.address(offset)) }
+    }
+
+    /// The head, with outputs of zero added up to [`logit_width`].
+    pub fn head(&self, model: &Model) -> Matrix {
+        Matrix { outputs: logit_width(model) as u32, ..self.matrix(&model.head) }
+    }
+
+    /// A rough copy of the head for drafts, if that is much smaller.
+    pub fn head_sketch(&self, model: &Model) -> Option<Matrix> {
+        let (data, format) = (self.address(self.layout.head_sketch?), Format::Q2_0);
+        Some(Matrix { data, format, strip_bytes: pack::strip_bytes(format, model.width) as u32, ..self.head(model) })
+    }
+
+    pub fn vector(&self, vector: &Vector) -> *const f32 {
+        self.address(self.layout.vectors[&vector.as_ptr().addr()])
+    }
+
+    pub fn rope_frequencies(&self) -> *const f32 {
+        self.address(self.layout.rope_frequencies)
+    }
+
+    fn address<T>(&self, offset: usize) -> *const T {
+        self.base.wrapping_add(offset).cast()
     }
 }
 

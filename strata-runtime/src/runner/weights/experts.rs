@@ -1,22 +1,21 @@
-//! Where the routed experts are: one blob each, all on the device, or all in RAM with a [`ExpertCache`] on the device.
+//! How the routed experts lie in memory: one blob each, layer after layer.
 
 use std::ops::Range;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
 use strata_kernels::matmul::ExpertShape;
-use strata_kernels::{Buffer, Device, ops};
+use strata_kernels::{Buffer, Device};
 use strata_model::layers::{Ffn, Moe, Routed};
 use strata_model::{Blobs, Model};
 
-use super::blueprint::Blueprint;
+use super::blueprint::{Advance, Blueprint};
 use crate::runner::error::Result;
-use crate::runner::expert_cache::{ExpertCache, Supply};
 
 /// Layers start on pages of their own, so that each can be pinned alone.
 const LAYER_ALIGNMENT: usize = 64 << 10;
 
-/// What becomes of experts that are in a pack file. Any others are always copied.
+/// What holds the experts of a pack file in RAM. Those of any other file are always copied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Backing {
     /// They are read into memory of their own.
@@ -30,14 +29,12 @@ pub(crate) enum Backing {
 
 /// The routed experts of every layer.
 #[derive(Default)]
-pub(crate) struct Experts {
+pub(crate) struct ExpertLayout {
     /// A model has experts in every layer or in none. The draft layer's come last.
     pub layers: Vec<LayerExperts>,
     pub backing: Backing,
-    pub cache: Option<ExpertCache>,
+    /// The blobs that are copied.
     pub blueprint: Blueprint,
-    blobs: Option<Buffer>,
-    table: Option<Buffer>,
 }
 
 #[derive(Clone)]
@@ -62,16 +59,16 @@ impl LayerExperts {
         [self.shape.gate, self.shape.up, self.shape.down].iter().all(|matrix| !matrix.format.is_float())
     }
 
-    /// The first blob, given the buffer that the blueprint was loaded into.
-    pub fn blobs(&self, memory: &Buffer) -> *const u8 {
+    /// Its blobs, given the buffer that the blueprint is loaded into.
+    pub fn blobs(&self, device: &Device, memory: &Buffer) -> Buffer {
         match &self.mapped {
-            Some(blobs) => blobs.mapped(0).as_ptr(),
-            None => memory.range(self.copied.start, self.copied.len()),
+            Some(blobs) => device.view(blobs.clone()),
+            None => memory.slice(self.copied.clone()),
         }
     }
 }
 
-impl Experts {
+impl ExpertLayout {
     pub fn plan(model: &Model, backing: Backing) -> Self {
         let mut experts = Self { backing, ..Self::default() };
         for layer in model.all_layers() {
@@ -101,8 +98,7 @@ impl Experts {
                 blueprint.skip_to(start + moe.count * blob_bytes);
             }
         }
-        let (first, copied) =
-            (self.layers.last().map_or(0, |layer| layer.first + layer.count), start..blueprint.bytes());
+        let (first, copied) = (self.count(), start..self.blueprint.bytes());
         self.layers.push(LayerExperts {
             shape,
             count: moe.count,
@@ -119,6 +115,11 @@ impl Experts {
         self.layers.last().map_or(0, |layer| layer.copied.end) + self.mapped_bytes() - self.paged_bytes()
     }
 
+    /// The experts of all layers.
+    pub fn count(&self) -> usize {
+        self.layers.last().map_or(0, |layer| layer.first + layer.count)
+    }
+
     pub fn paged_bytes(&self) -> usize {
         if self.backing == Backing::PagedPack { self.mapped_bytes() } else { 0 }
     }
@@ -128,31 +129,11 @@ impl Experts {
     }
 
     /// Reads the mapped experts once, to check them.
-    pub fn check_mapped(&self, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
+    pub fn check_mapped(&self, threads: &ThreadPool, progress: Advance) -> Result<()> {
         for (layer, blobs) in self.layers.iter().filter_map(|layer| Some((layer, layer.mapped.as_ref()?))) {
             let check = |expert| blobs.check(expert, blobs.mapped(expert)).map(|()| progress(layer.blob_bytes));
             threads.install(|| (0..layer.count).into_par_iter().try_for_each(check))?;
         }
         Ok(())
-    }
-
-    /// Puts every expert where the device can use it.
-    pub fn load(&mut self, device: &Device, threads: &ThreadPool, progress: &(dyn Fn(usize) + Sync)) -> Result<()> {
-        self.check_mapped(threads, progress)?;
-        let memory = std::mem::take(&mut self.blueprint).load(device, threads, progress)?;
-        let table = self.layers.iter().flat_map(|layer| {
-            let first = layer.blobs(&memory);
-            (0..layer.count).map(move |expert| first.wrapping_add(expert * layer.blob_bytes))
-        });
-        (self.table, self.blobs) = (Some(device.upload(&table.collect::<Vec<_>>())?), Some(memory));
-        Ok(())
-    }
-
-    /// Completes a layer's operation with where its routed experts are, and gives any that must come just before it.
-    pub fn supply(&self, index: usize, op: &mut ops::Experts, supply: Supply) -> Option<ops::Place> {
-        let LayerExperts { shape, first, .. } = self.layers[index];
-        (op.gate, op.up, op.down) = (shape.gate, shape.up, shape.down);
-        op.blobs = crate::runner::base_of(&self.table).cast::<*const u8>().wrapping_add(first);
-        self.cache.as_ref()?.supply(index, op, supply)
     }
 }

@@ -4,3 +4,4 @@ pub(super) mod blueprint;
 pub(super) mod dense;
 pub(super) mod experts;
 pub(super) mod ngrams;
+pub(super) mod tower;

@@ -152,7 +152,7 @@ impl Backend for Mock {
         Ok(end)
     }
 
-    fn generate(&mut self, runs: &mut [Run<'_, Sequence>], draft_steps: usize) -> Result<Vec<Outcome>> {
+    fn generate(&mut self, runs: &mut [Run<'_, Sequence>], draft_steps: usize) -> Result<Vec<Result<Outcome>>> {
         if self.broken {
             return Err(RunnerError::Misuse("the device is gone"));
         }
@@ -175,7 +175,7 @@ impl Backend for Mock {
             let drafts = guesses.map(|token| token + u32::from(token % 5 == 0)).collect();
             Outcome { tokens, logprobs: Vec::new(), drafts }
         });
-        Ok(outcomes.collect())
+        Ok(outcomes.map(Ok).collect())
     }
 
     fn parked_bytes(&self) -> usize {

@@ -1,9 +1,9 @@
-//! What follows when the CPU's threads leave the GPU waiting.
+//! What follows when other programs hold up the CPU's threads, or take the device's memory.
 
-use strata_model::Model;
-use strata_tests::{MINI_NEXT, fixture};
+use strata_model::{Model, Pixels};
+use strata_tests::{MINI_NEXT, QWEN4EXP, fixture};
 
-use crate::runner::{DeviceChoice, Misses, Run, Runner, RunnerError, RunnerOptions, Sampling, Sequence};
+use super::{DeviceChoice, Misses, Run, Runner, RunnerError, RunnerOptions, Sampling, Sequence};
 
 const PROMPT: [u32; 6] = [5, 6, 7, 8, 9, 10];
 
@@ -15,11 +15,11 @@ fn next_logits(runner: &mut Runner, sequence: &mut Sequence) -> Result<Vec<f32>,
 
 #[test]
 #[ignore = "needs a GPU"]
-fn cuda_recovers_from_a_stalled_crew() {
+fn cuda_recovers_from_a_stalled_host() {
     let (device, misses) = (DeviceChoice::Cuda(None), Misses::Host);
     let options = RunnerOptions { device, misses, expert_slots: Some(0), max_context: Some(64), ..Default::default() };
     let model = Model::open(fixture(MINI_NEXT)).unwrap();
-    let runner = &mut Runner::load(&model, &options, &|_, _| {}).unwrap();
+    let runner = &mut Runner::new(&model, &options).unwrap();
     let mut checkpoint = runner.open().unwrap().unwrap();
     runner.read(&mut checkpoint, &PROMPT, 3, &[]).unwrap();
     let answer = |runner: &mut Runner| {
@@ -31,7 +31,7 @@ fn cuda_recovers_from_a_stalled_crew() {
 
     for stalls_in_prompt in [true, false] {
         let mut sequence = runner.fork(&checkpoint).unwrap().unwrap();
-        runner.program.experts.cache.as_mut().unwrap().crew.stop();
+        runner.shard.experts.cache_mut().unwrap().host.stop();
         let error = match stalls_in_prompt {
             true => runner.read(&mut sequence, &PROMPT, 5, &[]).unwrap_err(),
             false => next_logits(runner, &mut sequence).unwrap_err(),
@@ -40,4 +40,20 @@ fn cuda_recovers_from_a_stalled_crew() {
         assert!(runner.fork(&sequence).is_err_and(|error| error.to_string().contains("a window that failed")));
         assert_eq!(answer(runner), expected);
     }
+}
+
+#[test]
+fn a_cached_model_needs_no_more_memory_than_it_took_while_loading() {
+    let (device, expert_slots) = (DeviceChoice::LimitedCpu(1 << 30), Some(4));
+    let options = RunnerOptions { device, expert_slots, threads: 2, ..Default::default() };
+    let runner = &mut Runner::new(&Model::open(fixture(QWEN4EXP)).unwrap(), &options).unwrap();
+    let device = runner.shard.device.clone();
+    let _taken = device.allocate(device.free_memory().unwrap().unwrap()).unwrap();
+    assert!(device.allocate(1).is_err());
+
+    let picture = std::fs::read(fixture("conformance/vision.png")).unwrap();
+    runner.encode(&Pixels::decode(&picture, Pixels::USUAL).unwrap()).unwrap();
+    let mut sequence = runner.open().unwrap().unwrap();
+    runner.read(&mut sequence, &PROMPT, 5, &[]).unwrap();
+    next_logits(runner, &mut sequence).unwrap();
 }

@@ -1,0 +1,147 @@
+//! A shard's routed experts, and the memory that a window borrows beside them.
+//!
+//! Every window, of a prompt or generated, lies between [`Experts::begin_window`] and [`Experts::end_window`].
+
+use std::sync::Arc;
+
+use rayon::ThreadPool;
+use strata_kernels::{Buffer, Device};
+
+use crate::runner::error::Result;
+use crate::runner::expert_cache::prefetch::Prefetch;
+use crate::runner::expert_cache::{ExpertCache, Supply};
+use crate::runner::forward::program::{ExpertSource, Program};
+use crate::runner::memory::arena::Arena;
+use crate::runner::memory::pool::Pool;
+use crate::runner::options::RunnerOptions;
+use crate::runner::plan::Plan;
+use crate::runner::weights::blueprint::Advance;
+
+/// The device memory for experts and chunks, before it is filled. It is taken first, while it is known to be free.
+pub(super) enum ExpertMemory {
+    Resident { blobs: Buffer, chunk: Buffer },
+    Arena(Arena),
+}
+
+pub(crate) enum Experts {
+    /// All are where the device can use them, if the model has any.
+    Resident {
+        device: Device,
+        _layers: Vec<Buffer>,
+        /// The address of each.
+        table: Buffer,
+        chunk: Buffer,
+    },
+    Cached {
+        cache: Box<ExpertCache>,
+        arena: Arena,
+    },
+}
+
+/// What a window holds until it ends.
+pub(crate) struct OpenWindow {
+    /// The bytes that it asked for.
+    pub memory: Buffer,
+    supply: Option<Supply>,
+}
+
+impl OpenWindow {
+    pub fn prefetch(&mut self) -> Option<&mut Prefetch> {
+        match &mut self.supply {
+            Some(Supply::Prefetched(prefetch)) => Some(prefetch),
+            _ => None,
+        }
+    }
+}
+
+impl ExpertMemory {
+    /// If the plan has an arena, `sequences` is confined to it.
+    pub fn allocate(Plan { program, budget }: &Plan, device: &Device, sequences: &Pool) -> Result<Self> {
+        Ok(match budget.arena_bytes {
+            Some(bytes) => Self::Arena(Arena::new(device, bytes, sequences)?),
+            None => Self::Resident {
+                blobs: device.allocate(program.experts.blueprint.bytes())?,
+                chunk: device.allocate(budget.chunk_bytes)?,
+            },
+        })
+    }
+
+    pub fn load(
+        self,
+        program: &Program,
+        (device, threads): (&Device, &Arc<ThreadPool>),
+        options: &RunnerOptions,
+        progress: Advance,
+    ) -> Result<Experts> {
+        let layout = &program.experts;
+        match self {
+            Self::Arena(mut arena) => {
+                let cache = ExpertCache::load(program, &mut arena, (device, threads), options, progress)?;
+                Ok(Experts::Cached { cache: Box::new(cache), arena })
+            }
+            Self::Resident { blobs, chunk } => {
+                layout.check_mapped(threads, progress)?;
+                layout.blueprint.load(device, &blobs, threads, progress)?;
+                let layers: Vec<_> = layout.layers.iter().map(|layer| layer.blobs(device, &blobs)).collect();
+                let addresses = layout.layers.iter().zip(&layers).flat_map(|(layer, blobs)| {
+                    (0..layer.count).map(|expert| blobs.range::<u8>(expert * layer.blob_bytes, layer.blob_bytes))
+                });
+                let table = device.upload(&addresses.collect::<Vec<_>>())?;
+                Ok(Experts::Resident { device: device.clone(), _layers: layers, table, chunk })
+            }
+        }
+    }
+}
+
+impl Experts {
+    pub fn cache(&self) -> Option<&ExpertCache> {
+        if let Self::Cached { cache, .. } = self { Some(cache) } else { None }
+    }
+
+    #[cfg(test)]
+    pub fn cache_mut(&mut self) -> Option<&mut ExpertCache> {
+        if let Self::Cached { cache, .. } = self { Some(cache) } else { None }
+    }
+
+    /// How an open window finds its experts. Without one, how every generated window does.
+    pub fn source(&self, window: Option<&OpenWindow>) -> ExpertSource {
+        match self {
+            Self::Resident { table, .. } => ExpertSource::Table(table.pointer()),
+            Self::Cached { cache, .. } => cache.source(window.and_then(|window| window.supply.as_ref())),
+        }
+    }
+
+    /// Opens a window of so many prompt rows that needs `bytes` of its own. `None` if it must be shorter.
+    ///
+    /// A generated window has no prompt rows, and needs only the workspace.
+    pub fn begin_window(&mut self, prompt_rows: usize, bytes: usize) -> Result<Option<OpenWindow>> {
+        Ok(match self {
+            Self::Resident { device, chunk, .. } => {
+                if bytes > chunk.bytes() {
+                    // It was measured on the largest chunk, and a smaller one may split its sums more ways.
+                    *chunk = device.allocate(bytes)?;
+                }
+                Some(OpenWindow { memory: chunk.slice(..bytes), supply: None })
+            }
+            Self::Cached { cache, arena } => cache
+                .begin_window(arena, prompt_rows, bytes)?
+                .map(|(memory, supply)| OpenWindow { memory, supply: Some(supply) }),
+        })
+    }
+
+    /// Call it once the window has been queued. An error means that its results are wrong.
+    pub fn end_window(&mut self, window: OpenWindow) -> Result<()> {
+        match (self, window.supply) {
+            (Self::Cached { cache, .. }, Some(supply)) => cache.end_window(supply),
+            _ => Ok(()),
+        }
+    }
+
+    /// Device memory that is free until the next window, if there is so much.
+    pub fn borrow(&mut self, bytes: usize) -> Result<Option<Buffer>> {
+        match self {
+            Self::Resident { chunk, .. } => Ok((bytes <= chunk.bytes()).then(|| chunk.slice(..bytes))),
+            Self::Cached { cache, arena } => cache.borrow(arena, bytes),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The same bytes wherever the experts are: resident, cached, fetched, prefetched, or computed by the host.
+//!
+//! Without a GPU, the CPU stands in for one with a limited memory.
+
+use strata_model::{Model, Pixels};
+use strata_runtime::runner::{DeviceChoice, Misses, Outcome, Runner, RunnerError, RunnerOptions, Sampling};
+use strata_tests::fixture;
+
+use crate::kit::*;
+
+on_each_device!(
+    misses_are_served_either_way,
+    float_experts_are_fetched,
+    unpinned_layers_go_to_the_host_and_are_cached_between_windows,
+    the_smallest_budget_is_shared_by_cache_chunks_and_sequences,
+    experts_that_a_sequence_has_overwritten_are_evicted,
+    a_picture_harms_no_cached_expert,
+    a_run_starts_from_the_last_profile,
+    a_long_context_fits_in_the_budget_that_it_asks_for,
+);
+
+fn cached(device: DeviceChoice, slots: usize, misses: Misses) -> RunnerOptions {
+    RunnerOptions { expert_slots: Some(slots), misses, ..options(with_own_memory(device)) }
+}
+
+/// Options with the least memory that is not refused, and `more` bytes.
+fn tight(model: &Model, options: RunnerOptions, more: usize) -> RunnerOptions {
+    let refusal = Runner::new(model, &RunnerOptions { vram: Some(0), ..options.clone() });
+    let Err(RunnerError::TooLittleMemory { needed, .. }) = refusal else { panic!("no memory should not do") };
+    RunnerOptions { vram: Some(needed + more), ..options }
+}
+
+/// The logits of a short chunk, a long one and some windows, then some drafted windows of another sequence.
+fn exercise(runner: &mut Runner) -> (Vec<f32>, Vec<Outcome>) {
+    let tokens = random_tokens(312, runner.info().vocabulary);
+    let (mut sequence, mut logits) = (open(runner), Vec::new());
+    for end in [20, 290, 297] {
+        runner.read_logits(&mut sequence, &tokens, end, &[], |row| logits.extend(row)).unwrap();
+    }
+    logits.extend(continued_logits(runner, &mut sequence, &tokens[297..], 4));
+    drop(sequence);
+    (logits, speculate(runner, &tokens[..5], &Sampling::default(), 2, 4))
+}
+
+/// Checks each way of loading against the resident one, and says whether experts were ever cached, fetched and
+/// computed by the host.
+fn check(model: &Model, device: DeviceChoice, ways: &[RunnerOptions]) -> Vec<[bool; 3]> {
+    let expected = exercise(&mut load_model(model, &options(device)));
+    let counts = ways.iter().map(|options| {
+        let mut runner = load_model(model, options);
+        let (logits, windows) = exercise(&mut runner);
+        assert_same_bits(&format!("{options:?}"), &logits, &expected.0, model.vocabulary);
+        assert_eq!(windows, expected.1, "{options:?}");
+        let counts = runner.expert_counts().expect("the experts should be cached");
+        [counts.cached, counts.fetched, counts.on_host].map(|count| count > 0)
+    });
+    counts.collect()
+}
+
+fn mini_next() -> Model {
+    Model::open(fixture(MINI_NEXT)).unwrap()
+}
+
+fn misses_are_served_either_way(device: DeviceChoice) {
+    let ways = [(6, Misses::Fetch), (6, Misses::Host), (0, Misses::Shared), (16, Misses::Shared)];
+    let counts = check(&mini_next(), device, &ways.map(|(slots, misses)| cached(device, slots, misses)));
+    assert!(matches!(counts[..], [[true, true, false], [_, false, true], [false, _, _], _]), "{counts:?}");
+}
+
+fn float_experts_are_fetched(device: DeviceChoice) {
+    let counts = check(&Model::open(fixture(QWEN4EXP)).unwrap(), device, &[cached(device, 4, Misses::Shared)]);
+    assert_eq!(counts, [[true, true, false]]);
+}
+
+fn unpinned_layers_go_to_the_host_and_are_cached_between_windows(device: DeviceChoice) {
+    let pinning = |bytes| RunnerOptions { pinned_memory: Some(bytes), ..cached(device, 6, Misses::Fetch) };
+    assert_eq!(check(&mini_next(), device, &[pinning(4 << 20), pinning(0)]), [[true; 3], [true, false, true]]);
+}
+
+fn the_smallest_budget_is_shared_by_cache_chunks_and_sequences(device: DeviceChoice) {
+    let (model, options) =
+        (mini_next(), RunnerOptions { max_context: Some(312), ..cached(device, 16, Misses::Shared) });
+    check(&model, device, &[0, 12 << 20].map(|more| tight(&model, options.clone(), more)));
+}
+
+fn experts_that_a_sequence_has_overwritten_are_evicted(device: DeviceChoice) {
+    let (model, tokens) = (mini_next(), random_tokens(24, 400));
+    let long = RunnerOptions { max_context: Some(4096), gpu_context: Some(4096), ..cached(device, 16, Misses::Fetch) };
+    let mut runner = load_model(&model, &tight(&model, long, 0));
+    let expected = window_logits(&mut load_model(&model, &options(device)), &tokens, 8);
+    let fetches = |runner: &mut Runner| {
+        let before = runner.expert_counts().unwrap().fetched;
+        assert_same_bits("from the cache", &window_logits(runner, &tokens, 8), &expected, model.vocabulary);
+        runner.expert_counts().unwrap().fetched - before
+    };
+    let [_cold, warm] = [(); 2].map(|()| fetches(&mut runner));
+    // Its pages are cleared, and it is gone again before any window could notice it.
+    let mut sequence = open(&mut runner);
+    assert!(runner.reserve(&mut sequence, 4096).unwrap());
+    drop(sequence);
+    assert!(fetches(&mut runner) > warm);
+}
+
+fn a_picture_harms_no_cached_expert(device: DeviceChoice) {
+    let (model, tokens) = (Model::open(fixture(QWEN4EXP)).unwrap(), random_tokens(16, 400));
+    let pixels = Pixels::decode(&std::fs::read(fixture("conformance/vision.png")).unwrap(), Pixels::MOST).unwrap();
+    let results = |runner: &mut Runner| {
+        let before = window_logits(runner, &tokens, 8);
+        (runner.encode(&pixels).unwrap(), before, window_logits(runner, &tokens, 8))
+    };
+    let expected = results(&mut load_model(&model, &options(device)));
+    let short = RunnerOptions { max_context: Some(64), ..cached(device, 16, Misses::Fetch) };
+    for more in [0, 1, 2, 3, 4, 64].map(|mebibytes| mebibytes << 20) {
+        let actual = results(&mut load_model(&model, &tight(&model, short.clone(), more)));
+        assert!(actual == expected, "with {more} bytes to spare");
+    }
+}
+
+fn a_run_starts_from_the_last_profile(device: DeviceChoice) {
+    let (folder, model) = (tempfile::tempdir().unwrap(), mini_next());
+    let options =
+        RunnerOptions { expert_profile: Some(folder.path().join("profile")), ..cached(device, 16, Misses::Fetch) };
+    let [(first, cold), (second, warm)] = [(); 2].map(|()| {
+        let mut runner = load_model(&model, &options);
+        (window_logits(&mut runner, &[5, 6, 7], 1), runner.expert_counts().unwrap())
+    });
+    assert_same_bits("from a profile", &second, &first, model.vocabulary);
+    assert!(cold.fetched > 0 && warm.fetched == 0, "{cold:?}, {warm:?}");
+}
+
+fn a_long_context_fits_in_the_budget_that_it_asks_for(device: DeviceChoice) {
+    let (model, long) =
+        (mini_next(), RunnerOptions { max_context: Some(65_536), ..cached(device, 16, Misses::Shared) });
+    let mut runner = load_model(&model, &tight(&model, long, 0));
+    let mut sequence = open(&mut runner);
+    assert!(runner.info().device_context < 8192 && runner.reserve(&mut sequence, 65_536).unwrap());
+}
