@@ -53,10 +53,13 @@ DEVICE Key with_noise(const Sampling& entry, Key key) {
 
 DEVICE Key larger(Key a, Key b) { return a > b ? a : b; }
 
+/// Stands in for a peak to mark a row whose raw logits hold a NaN or plus infinity. It is above that of any key.
+constexpr uint32_t NOT_FINITE_PEAK = ~0u;
+
 /// What the survey notes of each group of each row.
 struct Notes {
     uint32_t groups;
-    /// The upper half of the highest key.
+    /// The upper half of the highest key, or `NOT_FINITE_PEAK`.
     uint32_t* peaks;
     /// The highest key with noise. Only for rows that draw from the whole vocabulary.
     Key* winners;
@@ -119,8 +122,16 @@ __global__ __launch_bounds__(SURVEY_THREADS) void survey(Sample op, Notes notes)
     }
     const Sampling entry = op.sampling[row];
     if (entry.position == 0) return;
+
+    // Check the raw logits, since a mask could hide a fault and a bias could fake one. Then adjust them.
+    bool is_finite = true;
+#pragma unroll
+    for (uint32_t i = 0; i < 4 * SURVEY_LOADS; ++i)
+        is_finite &= own[i / 4][i % 4] < INFINITY || token_at(i / 4) + i % 4 >= op.vocabulary;
     const bool is_adjusted = entry.history || entry.bias_count || entry.mask;
     if (is_adjusted) adjust(op.sampling + row, first, op.vocabulary, own);
+
+    // Take each group's notes.
 #pragma unroll
     for (uint32_t load = 0; load < SURVEY_LOADS; ++load) {
         const uint32_t token = token_at(load);
@@ -133,7 +144,8 @@ __global__ __launch_bounds__(SURVEY_THREADS) void survey(Sample op, Notes notes)
             highest = larger(highest, keys[i]);
         }
         const bool takes_notes = threadIdx.x % WARP == 0 && token < op.vocabulary;
-        const uint32_t group = row * notes.groups + token / GROUP, peak = warp_max(uint32_t(highest >> 32));
+        const uint32_t group = row * notes.groups + token / GROUP;
+        const uint32_t peak = warp_max(is_finite ? uint32_t(highest >> 32) : NOT_FINITE_PEAK);
         if (takes_notes) notes.peaks[group] = peak;
         if (!draws_from_all(entry)) continue;
         Key winner = 0;
@@ -150,6 +162,21 @@ struct Keys {
     const float* logits;
     const uint32_t* peaks;
     uint32_t groups, vocabulary;
+    /// The highest peak of this thread's groups.
+    uint32_t own_peak = 0;
+
+    DEVICE Keys(const Sample& op, const Notes& notes, uint32_t row)
+        : logits(op.logits + size_t(row) * op.width),
+          peaks(notes.peaks + row * notes.groups),
+          groups(notes.groups),
+          vocabulary(op.vocabulary) {
+#pragma unroll 2
+        for (uint32_t group = group_of(threadIdx.x % WARP); group < groups; group += THREADS)
+            own_peak = max(own_peak, peaks[group]);
+    }
+
+    /// The barrier is there for its vote, and prevents no race. No other method may be called if it fails.
+    DEVICE bool is_finite() const { return __syncthreads_and(own_peak != NOT_FINITE_PEAK); }
 
     /// Common tokens have neighbouring ids, so neighbouring groups go to different warps.
     DEVICE static uint32_t group_of(uint32_t lane) { return lane * WARP + threadIdx.x / WARP; }
@@ -214,10 +241,7 @@ struct Keys {
     DEVICE Key rough_floor(uint32_t count) const {
         __shared__ uint32_t by_warp[WARP], floor;
         const uint32_t lane = threadIdx.x % WARP, depth = divide_up(count, WARP);
-        uint32_t own = 0;
-#pragma unroll 2
-        for (uint32_t group = group_of(lane); group < groups; group += THREADS) own = max(own, peaks[group]);
-        uint32_t reached = warp_max(own);
+        uint32_t own = own_peak, reached = warp_max(own);
         for (uint32_t rank = 1; rank < depth; ++rank) {
             if (lane + 1 == __ffs(__ballot_sync(~0u, own == reached))) own = 0;
             reached = warp_max(own);
@@ -326,15 +350,21 @@ __global__ __launch_bounds__(THREADS) void choose(Sample op, Notes notes) {
     __shared__ Key top[THREADS];
     const uint32_t row = blockIdx.x;
     const Sampling entry = op.sampling[row];
+    const auto store = [&](uint32_t token, uint32_t host_token) {
+        if (threadIdx.x != 0) return;
+        op.tokens[row] = token;
+        if (op.host_tokens) op.host_tokens[row] = host_token;
+    };
     wait_for_inputs();
     uint32_t token = 0;
     if (entry.position != 0) {
-        const Keys keys{op.logits + size_t(row) * op.width, notes.peaks + row * notes.groups, notes.groups,
-                        op.vocabulary};
+        const Keys keys(op, notes, row);
+        if (!keys.is_finite()) return store(0, NOT_FINITE);
         const uint32_t kept = entry.temperature == 0.f ? 1 : entry.top_k;
         const bool is_listed = kept != 0 && kept <= THREADS, reports = entry.logprobs && op.logprobs;
         const uint32_t count = keys.highest(max(is_listed ? kept : 1, reports ? MAX_ALTERNATIVES : 1), top);
         if (count != 0) {
+            // A penalty or bias can still overflow to infinity.
             if (kept == 1 || score_of(top[0]) == INFINITY)
                 token = token_of(top[0]);
             else if (is_listed)
@@ -344,10 +374,7 @@ __global__ __launch_bounds__(THREADS) void choose(Sample op, Notes notes) {
         }
         if (reports) report(keys, top, min(count, MAX_ALTERNATIVES), token, op.logprobs[row]);
     }
-    if (threadIdx.x == 0) {
-        op.tokens[row] = token;
-        if (op.host_tokens) op.host_tokens[row] = token;
-    }
+    store(token, token);
 }
 
 }  // namespace
