@@ -2,10 +2,10 @@
 
 use std::fmt;
 use std::io::Cursor;
+use std::thread;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, RgbImage};
-use rayon::prelude::*;
 
 use crate::error::{Error, Result, ensure, invalid};
 use crate::vision::Vision;
@@ -144,11 +144,19 @@ fn resample(bytes: Vec<u8>, from: usize, to: usize, inner: usize) -> Vec<u8> {
     };
     let taps: Vec<_> = (0..to).map(taps).collect();
     let mut resized = vec![0; bytes.len() / from * to];
-    // Pixels of a line are too small to be worth a task each.
-    let least_items = 1 + (1 << 16) / inner;
-    resized.par_chunks_mut(to * inner).zip(bytes.par_chunks(from * inner)).for_each(|(resized, bytes)| {
-        let items = resized.par_chunks_mut(inner).zip(&taps).with_min_len(least_items);
-        items.for_each(|(item, (first, weights))| blend(&bytes[first * inner..], weights, item));
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let share = (resized.len() / inner).div_ceil(threads).max(1 + (1 << 16) / inner);
+    // These threads are this call's own. In a shared pool, the work could queue behind jobs that wait for the caller.
+    thread::scope(|scope| {
+        for (part, items) in resized.chunks_mut(share * inner).enumerate() {
+            let (bytes, taps) = (&bytes, &taps);
+            scope.spawn(move || {
+                for (item, index) in items.chunks_mut(inner).zip(part * share..) {
+                    let (first, weights) = &taps[index % to];
+                    blend(&bytes[(index / to * from + first) * inner..], weights, item);
+                }
+            });
+        }
     });
     resized
 }

@@ -25,6 +25,23 @@ pub struct Chat {
     pub variables: Map<String, Value>,
 }
 
+impl Chat {
+    /// About how many bytes of text its prompt will have.
+    pub fn text_bytes(&self) -> usize {
+        let json = |object: &Map<String, Value>| serde_json::to_vec(object).map_or(0, |json| json.len());
+        let texts = self.messages.iter().map(|message| message.text().len() + message.reasoning.len());
+        let calls = self.messages.iter().flat_map(|message| &message.calls);
+        let calls = calls.map(|call| call.name.len() + json(&call.arguments));
+        let tools = self.tools.iter().map(|tool| tool.description.len() + tool.parameters.as_object().map_or(0, json));
+        texts.chain(calls).chain(tools).sum::<usize>() + json(&self.variables)
+    }
+
+    /// The size of its pictures' files.
+    pub fn picture_bytes(&self) -> usize {
+        self.messages.iter().flat_map(Message::pictures).map(|file| file.len()).sum()
+    }
+}
+
 /// Who a message is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {

@@ -8,6 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 pub use generation::Generation;
 use prepare::Frontend;
@@ -20,6 +21,9 @@ use crate::prompt::Prompt;
 use crate::runner::{LoadProgress, Runner, RunnerError, RunnerInfo, RunnerOptions, check_tokens};
 use crate::scheduler::{Job, Limits, Scheduler, SharedStats};
 use crate::{Error, Input, Request, Result, Stats};
+
+/// The most that finished conversations may hold while they wait to be tokenised for the prefix cache.
+const MAX_REMEMBERING_BYTES: usize = 64 << 20;
 
 /// How an [`Engine`] is set up. Only the runner's options and the picture size can change a reply.
 #[derive(Clone, Debug)]
@@ -34,7 +38,7 @@ pub struct EngineOptions {
     pub parallel: usize,
     /// The most requests that may wait beyond those.
     pub max_queue: usize,
-    /// The RAM that parked checkpoints of the prefix cache may take. Zero turns the cache off.
+    /// The RAM that the prefix cache may take. Zero turns the cache off.
     pub cache_bytes: usize,
     /// Larger pictures are shrunk to this many pixels, of which 1,024 make a token.
     pub max_picture_pixels: usize,
@@ -84,6 +88,7 @@ struct Shared {
     frontend: Frontend,
     commands: flume::Sender<Command>,
     requests: AtomicUsize,
+    remembering_bytes: AtomicUsize,
     stats: SharedStats,
     fault: OnceLock<String>,
 }
@@ -126,6 +131,7 @@ impl Engine {
             frontend,
             commands,
             requests: 0.into(),
+            remembering_bytes: 0.into(),
             stats: SharedStats::default(),
             fault: OnceLock::new(),
         });
@@ -235,6 +241,22 @@ impl Engine {
         self.shared.stats.get()
     }
 
+    /// How long the device has had work without finishing a step of it. Zero while it is idle.
+    pub fn stalled_for(&self) -> Duration {
+        self.shared.stats.stalled_for()
+    }
+
+    /// Checks the settings of a request, whatever its prompt may be.
+    pub fn check_settings(&self, request: &Request) -> Result<()> {
+        self.shared.frontend.check(request)?;
+        self.shared.frontend.sampling(request, &strata_model::Prompt::default()).map(drop)
+    }
+
+    /// Checks that a picture file can be decoded. A request that then shows it does not repeat the work.
+    pub fn check_picture(&self, file: &[u8]) -> Result<()> {
+        self.shared.frontend.gallery.check(file)
+    }
+
     /// What went wrong, if the device has failed. Every request then fails, and only a new process can go on.
     pub fn fault(&self) -> Option<String> {
         self.shared.fault.get().cloned()
@@ -255,11 +277,16 @@ impl Shared {
 
     /// Has a conversation that ends with an answer read into the prefix cache. Neither the caller nor the device waits.
     fn remember(self: &Arc<Self>, chat: Chat) {
-        let shared = self.clone();
+        let (shared, bytes) = (self.clone(), chat.text_bytes() + chat.picture_bytes());
+        let admit = |waiting| Some(waiting + bytes).filter(|&sum| sum <= MAX_REMEMBERING_BYTES);
+        if self.remembering_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, admit).is_err() {
+            return;
+        }
         rayon::spawn(move || {
             if let Ok(history) = shared.frontend.history(&chat) {
                 shared.commands.send(Command::Remember(history)).ok();
             }
+            shared.remembering_bytes.fetch_sub(bytes, Ordering::Relaxed);
         });
     }
 }

@@ -59,7 +59,7 @@ impl Frontend {
 
     /// A conversation as the prompt of its next request will begin.
     pub(super) fn history(&self, chat: &Chat) -> Result<crate::prompt::Prompt> {
-        self.gallery.expand(self.template()?.history(&self.tokenizer, chat)?)
+        self.gallery.outline(self.template()?.history(&self.tokenizer, chat)?)
     }
 
     fn template(&self) -> Result<&ChatTemplate> {

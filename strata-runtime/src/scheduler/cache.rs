@@ -4,6 +4,7 @@
 //! state made by prompt chunks, whose bits do not depend on the cuts, so a hit changes no reply. Checkpoints give way
 //! to requests: the least recently used is parked, and dropped when RAM's budget is spent.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Limits;
@@ -54,11 +55,13 @@ pub(super) struct PrefixCache<B: Backend> {
     checkpoints: Vec<Checkpoint<B>>,
     limits: Limits,
     clock: u64,
+    /// The size of the checkpoints' prompts, as of the last trim.
+    id_bytes: usize,
 }
 
 impl<B: Backend> PrefixCache<B> {
     pub(super) fn new(limits: Limits) -> Self {
-        Self { checkpoints: Vec::new(), limits, clock: 0 }
+        Self { checkpoints: Vec::new(), limits, clock: 0, id_bytes: 0 }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -136,13 +139,17 @@ impl<B: Backend> PrefixCache<B> {
         if self.resident() >= self.limits.resident_checkpoints {
             self.evict(backend)?;
         }
-        let place = match self.allocate(backend, |backend| backend.fork(sequence))? {
+        let copy = match self.limits.resident_checkpoints {
+            0 => None,
+            _ => self.allocate(backend, |backend| backend.fork(sequence))?,
+        };
+        let place = match copy {
             Some(copy) => Place::Device(copy),
             None if mark.length >= self.limits.least_parked => Place::Host(backend.park(sequence)?),
             None => return Ok(()),
         };
         let index = self.checkpoints.partition_point(|old| old.mark.length <= mark.length);
-        self.checkpoints.insert(index, Checkpoint { prompt: prompt.clone(), mark, place, used: 0 });
+        self.checkpoints.insert(index, Checkpoint { prompt: prompt.without_files(), mark, place, used: 0 });
         self.touch(index);
         self.trim(backend);
         Ok(())
@@ -222,10 +229,24 @@ impl<B: Backend> PrefixCache<B> {
         Ok(true)
     }
 
-    fn trim(&mut self, backend: &B) {
-        while backend.parked_bytes() > self.limits.cache_bytes || self.len() > MAX_CHECKPOINTS {
-            let too_many = self.len() > MAX_CHECKPOINTS;
-            let Some(index) = self.oldest(|checkpoint| too_many || !checkpoint.is_resident()) else { return };
+    /// The RAM that counts toward the budget: what is parked, and the token ids by which checkpoints are found.
+    pub(super) fn ram_bytes(&self, backend: &B) -> usize {
+        backend.parked_bytes() + self.id_bytes
+    }
+
+    /// Drops the least recently used checkpoints until the cache is within its limits.
+    pub(super) fn trim(&mut self, backend: &B) {
+        loop {
+            let prompts = self.checkpoints.iter().map(|old| (Arc::as_ptr(&old.prompt), old.prompt.tokens.len()));
+            self.id_bytes = self.limits.token_bytes * prompts.collect::<HashMap<_, _>>().values().sum::<usize>();
+            let oldest = if self.len() > MAX_CHECKPOINTS || self.id_bytes > self.limits.cache_bytes {
+                self.oldest(|_| true)
+            } else if self.ram_bytes(backend) > self.limits.cache_bytes {
+                self.oldest(|checkpoint| !checkpoint.is_resident())
+            } else {
+                None
+            };
+            let Some(index) = oldest else { return };
             self.checkpoints.remove(index);
         }
     }

@@ -22,8 +22,10 @@ pub(crate) struct Limits {
     /// The most drafts in a run.
     pub drafts: usize,
     pub has_draft_layer: bool,
-    /// The most bytes parked in RAM. Zero turns the prefix cache off.
+    /// The most RAM for the prefix cache and for parked requests. Zero turns the prefix cache off.
     pub cache_bytes: usize,
+    /// What each token id of a checkpoint's prompt takes of that.
+    pub token_bytes: usize,
     /// A shorter prompt is read again sooner than its recurrent state is copied to RAM and back.
     pub least_parked: usize,
     /// The most checkpoints on the device.
@@ -41,6 +43,7 @@ impl Limits {
             drafts: options.spec - 1,
             has_draft_layer: info.has_draft_layer,
             cache_bytes: options.cache_bytes,
+            token_bytes: size_of::<u32>(),
             least_parked: 1024,
             resident_checkpoints: usize::MAX,
         };
@@ -50,7 +53,8 @@ impl Limits {
             (true, Some(_)) => {
                 Self { slice: 8192, chunk_cost: 4096, least_parked: 0, resident_checkpoints: 4, ..on_gpu }
             }
-            (false, _) => Self { slice: 64, chunk_cost: 16, least_parked: 64, ..on_gpu },
+            // The device's memory is RAM too, and only what is parked counts toward the cache's budget.
+            (false, _) => Self { slice: 64, chunk_cost: 16, least_parked: 0, resident_checkpoints: 0, ..on_gpu },
         };
         Self { slice: limits.slice.min(limits.chunk), ..limits }
     }

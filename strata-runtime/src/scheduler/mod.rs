@@ -12,8 +12,8 @@ mod task;
 mod tests;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 pub(crate) use backend::Backend;
 use backend::Result;
@@ -35,11 +35,30 @@ const MAX_HISTORIES: usize = 32;
 
 /// The statistics as other threads see them.
 #[derive(Clone, Default)]
-pub(crate) struct SharedStats(Arc<Mutex<Stats>>);
+pub(crate) struct SharedStats(Arc<Mutex<Published>>);
+
+#[derive(Default)]
+struct Published {
+    stats: Stats,
+    /// When the work last advanced, if there is any.
+    moved: Option<Instant>,
+}
 
 impl SharedStats {
     pub(crate) fn get(&self) -> Stats {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.lock().stats
+    }
+
+    pub(crate) fn stalled_for(&self) -> Duration {
+        self.lock().moved.map_or(Duration::ZERO, |moved| moved.elapsed())
+    }
+
+    fn set_moving(&self, is_moving: bool) {
+        self.lock().moved = is_moving.then(Instant::now);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Published> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -87,6 +106,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         // The request has overtaken the reading of its own history.
         self.histories.retain(|history| !job.prompt.tokens.starts_with(&history.tokens));
         self.tasks.push(Task::new(job));
+        self.published.lock().moved.get_or_insert_with(Instant::now);
     }
 
     /// Has a conversation read into the prefix cache when there is nothing else to do.
@@ -102,7 +122,10 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         self.retire()?;
         self.publish();
         if self.tasks.is_empty() {
-            return Ok(self.prefill_history()? || self.cache.tidy(self.backend)?);
+            self.published.set_moving(true);
+            let has_worked = self.prefill_history()? || self.cache.tidy(self.backend)?;
+            self.published.set_moving(has_worked);
+            return Ok(has_worked);
         }
         self.unpark()?;
         let generating = self.tasks.iter().any(Task::is_generating);
@@ -116,12 +139,12 @@ impl<'a, B: Backend> Scheduler<'a, B> {
 
     fn publish(&self) {
         let waiting = self.tasks.iter().filter(|task| matches!(task.state, State::Queued | State::Parked(_)));
-        *self.published.0.lock().unwrap_or_else(PoisonError::into_inner) = Stats {
+        self.published.lock().stats = Stats {
             running: self.running(),
             waiting: waiting.count(),
             memory_used: self.backend.memory_used(),
             checkpoints: self.cache.len(),
-            parked_bytes: self.backend.parked_bytes(),
+            parked_bytes: self.cache.ram_bytes(self.backend),
             experts: self.backend.expert_counts(),
             ..self.totals
         };
@@ -231,6 +254,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         };
         task.pictures.retain(|picture| end < picture.end());
         task.length = end;
+        self.published.set_moving(true);
         if end == mark.length {
             self.cache.save(self.backend, &sequence, &task.job.prompt, task.marks.remove(0))?;
         }
@@ -254,6 +278,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
                     youngest.fail(Error::OutOfMemory { tokens });
                 } else if let Some(sequence) = youngest.take_sequence() {
                     youngest.state = State::Parked(self.backend.park(&sequence)?);
+                    self.cache.trim(self.backend);
                     self.totals.preemptions += 1;
                     self.short_of_memory = true;
                 }
@@ -306,6 +331,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             Err(error) => return interrupt(tasks, error),
         };
 
+        self.published.set_moving(true);
         if !std::mem::take(&mut self.just_prefilled) {
             let drafts = inputs.iter().map(|(tokens, _)| tokens.len() - 1).sum();
             self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, started.elapsed());

@@ -115,8 +115,8 @@ impl<B: Backend> Task<B> {
         for placed in self.job.prompt.pictures.iter().filter(|placed| self.length < placed.end() && placed.start < end)
         {
             if self.pictures.last().is_none_or(|last| last.start < placed.start) {
-                let (start, pixels) = (placed.start, placed.pixels());
-                let embeddings = backend.encode(pixels)?;
+                let (start, pixels) = (placed.start, placed.pixels()?);
+                let embeddings = backend.encode(&pixels)?;
                 self.pictures.push(Picture { start, rows: pixels.rows(), columns: pixels.columns(), embeddings });
             }
         }

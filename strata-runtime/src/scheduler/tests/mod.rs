@@ -18,6 +18,7 @@ const LIMITS: Limits = Limits {
     drafts: 7,
     has_draft_layer: true,
     cache_bytes: 1000,
+    token_bytes: 0,
     least_parked: 64,
     resident_checkpoints: usize::MAX,
 };
@@ -363,6 +364,45 @@ fn a_picture_is_encoded_once_and_another_never_matches_it() {
         let steps = scheduler.backend.steps.drain(..);
         assert_eq!((client.check(), steps.filter(|step| *step == Step::Encode).count()), (cached, encoded));
     }
+}
+
+#[test]
+fn the_cache_keeps_no_picture_file_alive() {
+    let (mut mock, gallery) = (Mock::new(AMPLE), Gallery::new(1 << 21));
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
+    let file: Arc<[u8]> = std::fs::read(strata_tests::fixture("conformance/vision.png")).unwrap().into();
+    let shown = strata_model::Prompt { tokens: text(1, 60), pictures: vec![(50, file.clone())], ..Default::default() };
+    let client = scheduler.ask(gallery.expand(shown).unwrap(), 5);
+    // Without the gallery's pixels, the picture is decoded again from its file.
+    drop(gallery);
+    scheduler.drain();
+    client.check();
+    assert_eq!((scheduler.stats().checkpoints, Arc::strong_count(&file)), (1, 1));
+}
+
+#[test]
+fn every_checkpoint_and_its_token_ids_count_toward_the_budget() {
+    for (resident_checkpoints, kept) in [(0, 3), (usize::MAX, 4)] {
+        let mut mock = Mock::new(AMPLE);
+        let limits = Limits { cache_bytes: 420, token_bytes: 1, resident_checkpoints, ..LIMITS };
+        let mut scheduler = Scheduler::on(&mut mock, limits);
+        (0..10).for_each(|seed| assert_eq!(scheduler.serve(&text(seed, 100), &[]), 0));
+        let stats = scheduler.stats();
+        assert_eq!((stats.checkpoints, stats.memory_used > 0.0), (kept, resident_checkpoints > 0));
+        assert!(stats.parked_bytes <= 420);
+        assert_eq!(scheduler.serve(&text(9, 100), &[]), 99);
+    }
+}
+
+#[test]
+fn only_work_that_waits_counts_as_a_stall() {
+    let mut mock = Mock::new(AMPLE);
+    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
+    let _client = scheduler.ask(prompt(&text(1, 100), &[]), 5);
+    std::thread::sleep(Duration::from_millis(5));
+    assert!(scheduler.published.stalled_for() >= Duration::from_millis(5));
+    scheduler.drain();
+    assert_eq!(scheduler.published.stalled_for(), Duration::ZERO);
 }
 
 #[test]
