@@ -2,12 +2,14 @@
 
 use strata_runtime::Error;
 use strata_runtime::runner::RunnerError;
+use strata_server::ServerError;
 
 pub fn cure(error: &anyhow::Error) -> Option<String> {
     error.chain().find_map(|cause| {
         (cause.downcast_ref().and_then(engine_cure))
             .or_else(|| cause.downcast_ref().and_then(runner_cure))
             .or_else(|| cause.downcast_ref().and_then(device_cure))
+            .or_else(|| cause.downcast_ref().and_then(server_cure))
     })
 }
 
@@ -44,6 +46,16 @@ fn device_cure(error: &strata_kernels::Error) -> Option<String> {
         NoDriver | OldDriver(_) => "or pass `--device cpu`".into(),
         NoSuchGpu { .. } => "choose a listed one, or pass `--device cpu`".into(),
         Threads(_) => "ask for fewer with --threads".into(),
+        _ => return None,
+    })
+}
+
+fn server_cure(error: &ServerError) -> Option<String> {
+    Some(match error {
+        ServerError::Listen { .. } => "choose another with --host or --port".into(),
+        ServerError::Exposed(_) => {
+            "set --api-key or STRATA_API_KEY, or pass --allow-unauthenticated to serve anyone".into()
+        }
         _ => return None,
     })
 }

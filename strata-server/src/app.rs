@@ -4,12 +4,16 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
-use strata_model::{Chat, ChatTemplate, Tokenizer};
-use strata_runtime::{Error, Input};
+use strata_model::{ChatTemplate, Tokenizer};
+use strata_runtime::Error;
 
+use crate::ServerOptions;
+use crate::budget::{Budget, Turn};
 use crate::error::{ApiError, Result};
+use crate::log::Log;
 use crate::metrics::Metrics;
 use crate::slot::{Lease, Slot};
+use crate::store::Store;
 use crate::workers::Workers;
 
 /// An average over a whole prompt. Prose and code have three to five.
@@ -18,6 +22,7 @@ const ALWAYS_TOKENISED_BYTES: usize = 4 << 20;
 
 /// All but the engine in `slot` stays when the model is unloaded.
 pub(crate) struct App {
+    pub options: ServerOptions,
     pub name: String,
     pub started: u64,
     pub context: usize,
@@ -25,43 +30,37 @@ pub(crate) struct App {
     pub max_picture_pixels: usize,
     pub tokenizer: Arc<Tokenizer>,
     pub template: Option<ChatTemplate>,
+    pub template_caps: serde_json::Value,
     pub slot: Slot,
     pub metrics: Metrics,
-    pub heartbeat: Duration,
+    pub log: Log,
     pub workers: Workers,
+    pub budget: Budget,
+    pub store: Store,
 }
 
 impl App {
     /// Blocks while the engine is loaded, if it has to be.
     pub fn lease(&self) -> Result<Lease> {
         self.slot.lease().map_err(|error| {
-            let reason = format!("the model could not be loaded again: {error}");
-            tracing::warn!("{reason}");
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason)
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, format!("the model could not be loaded again: {error}"))
         })
     }
 
-    /// Refuses text far beyond the context before it is tokenised, which for 30 MB can take seconds and gigabytes.
-    pub fn check_size(&self, input: &Input) -> Result<()> {
-        let bytes = match input {
-            Input::Chat(chat) => chat_bytes(chat),
-            Input::Text(text) => text.len(),
-            _ => 0,
-        };
+    /// Waits for room to tokenise so much text. Text far beyond the context is refused, as it would take gigabytes.
+    pub fn turn_to_tokenise(&self, bytes: usize) -> Result<Turn<'_>> {
         let least_tokens = bytes / MOST_BYTES_PER_TOKEN;
         if least_tokens > self.context && bytes > ALWAYS_TOKENISED_BYTES {
             return Err(Error::ContextOverflow { prompt: least_tokens, context: self.context }.into());
         }
-        Ok(())
+        Ok(self.budget.tokenise(bytes))
     }
-}
 
-fn chat_bytes(chat: &Chat) -> usize {
-    let calls = chat.messages.iter().flat_map(|message| &message.calls);
-    let calls = calls.map(|call| call.name.len() + serde_json::json!(call.arguments).to_string().len());
-    let tools = chat.tools.iter().map(|tool| tool.description.len() + tool.parameters.to_string().len());
-    let texts = chat.messages.iter().map(|message| message.text().len() + message.reasoning.len());
-    texts.chain(calls).chain(tools).sum()
+    /// How long some work has waited without advancing, on the device or before it. Loading the model does not count.
+    pub fn stalled_for(&self) -> Duration {
+        let preparing = self.workers.longest_running().min(self.slot.loaded_for());
+        self.slot.peek(|engine| engine.stalled_for().max(preparing)).unwrap_or_default()
+    }
 }
 
 pub(crate) fn unix_time() -> u64 {

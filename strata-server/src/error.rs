@@ -19,19 +19,31 @@ impl Dialect {
 
 #[derive(Debug)]
 pub(crate) struct ApiError {
-    status: StatusCode,
+    pub status: StatusCode,
     message: String,
+    /// What is logged in place of a message that may quote the request.
+    cause: Option<Box<str>>,
     /// The field at fault.
-    param: Option<String>,
+    param: Option<Box<str>>,
+    /// OpenAI's name for the error, if it is more exact than the status.
+    code: Option<&'static str>,
     /// The lengths of the prompt and of the context that it does not fit.
     overflow: Option<(usize, usize)>,
+}
+
+/// An error as the log and the metrics know it, with none of the request's text.
+#[derive(Clone)]
+pub(crate) struct Failure {
+    pub status: StatusCode,
+    pub cause: String,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
+    /// The message is logged, unless [`Self::logged_as`] gives something else.
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), param: None, overflow: None }
+        Self { status, message: message.to_string(), cause: None, param: None, code: None, overflow: None }
     }
 
     pub fn invalid(message: impl ToString) -> Self {
@@ -42,6 +54,26 @@ impl ApiError {
         Self { param: Some(path.into()), ..Self::invalid(format!("`{path}`: {problem}")) }
     }
 
+    pub fn logged_as(self, cause: impl Into<Box<str>>) -> Self {
+        Self { cause: Some(cause.into()), ..self }
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn with_status(self, status: StatusCode) -> Self {
+        Self { status, ..self }
+    }
+
+    pub fn is_overflow(&self) -> bool {
+        self.overflow.is_some()
+    }
+
+    pub fn failure(&self) -> Failure {
+        Failure { status: self.status, cause: self.cause.as_deref().unwrap_or(&self.message).into() }
+    }
+
     pub fn body(&self, dialect: Dialect) -> Value {
         let (openai_type, openai_code, anthropic_type) = match self.status.as_u16() {
             401 => ("invalid_request_error", Some("invalid_api_key"), "authentication_error"),
@@ -50,7 +82,7 @@ impl ApiError {
             413 => ("invalid_request_error", None, "request_too_large"),
             429 => ("rate_limit_error", Some("rate_limit_exceeded"), "rate_limit_error"),
             500.. => ("server_error", Some("server_error"), "api_error"),
-            _ => ("invalid_request_error", self.overflow.map(|_| "context_length_exceeded"), "invalid_request_error"),
+            _ => ("invalid_request_error", self.code, "invalid_request_error"),
         };
         // Agents recognise an overflow by these wordings, and compact their history in answer.
         let message = match (self.overflow, dialect) {
@@ -79,6 +111,7 @@ impl ApiError {
             _ => None,
         };
         response.headers_mut().extend(advice);
+        response.extensions_mut().insert(self.failure());
         response
     }
 }
@@ -88,10 +121,12 @@ impl From<strata_runtime::Error> for ApiError {
         use strata_runtime::Error;
         match error {
             Error::ContextOverflow { prompt, context } => {
-                Self { overflow: Some((prompt, context)), ..Self::invalid(error) }
+                Self { overflow: Some((prompt, context)), ..Self::invalid(error).with_code("context_length_exceeded") }
             }
             Error::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, error),
-            _ if error.is_bad_request() => Self::invalid(error),
+            Error::Schema(_) => Self::invalid(error).logged_as("a schema cannot be enforced"),
+            Error::Chat(_) => Self::invalid(error).logged_as("the chat template refused the conversation"),
+            _ if error.is_bad_request() => Self::invalid(error).logged_as("a setting, tool or picture was refused"),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

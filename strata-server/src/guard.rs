@@ -30,7 +30,9 @@ impl Guard {
             return Err(ServerError::BadKey);
         }
         let mut hosts = options.allowed_hosts.clone();
-        hosts.extend(["localhost".into(), options.host.clone()]);
+        // No public name server answers for these, so no web page can have them as its name.
+        hosts.extend(["localhost", "localhost.", "host.docker.internal", "host.containers.internal"].map(String::from));
+        hosts.push(options.host.clone());
         match addresses.iter().find(|address| !address.ip().is_loopback()) {
             // We cannot know the names that a network has for this machine, and a foreign page does not know the key.
             Some(_) if key.is_some() => hosts.push("*".into()),
@@ -50,6 +52,10 @@ impl Guard {
     }
 
     fn check_site(&self, headers: &HeaderMap) -> Result<(), &'static str> {
+        // Load balancers probe with HTTP/1.0 and no `Host`, which no browser leaves out.
+        if !headers.contains_key(header::HOST) && !headers.contains_key(header::ORIGIN) {
+            return Ok(());
+        }
         let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
         let is_ours = |host: &Authority| {
             host.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok() || lists(&self.hosts, host.host().as_bytes())

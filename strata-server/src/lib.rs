@@ -20,15 +20,30 @@
 mod api;
 mod app;
 mod body;
+mod budget;
+mod connections;
 mod error;
+mod field;
+mod fit;
 mod guard;
+mod log;
 mod metrics;
+mod options;
 mod reply;
 mod respond;
 mod server;
 mod slot;
+mod store;
 mod web;
 mod workers;
 
-pub use server::{Server, ServerError, ServerOptions};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use options::{EFFORTS, RequestDefaults, ServerOptions};
+pub use server::{Server, ServerError};
 pub use slot::LoadError;
+
+/// One request's panic must not fail all later ones.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,5 +1,6 @@
 //! Prometheus metrics, under vLLM's names so that its dashboards and routers work.
 
+use axum::http::StatusCode;
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -7,6 +8,8 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use strata_runtime::{Engine, Finish, FinishReason, RunnerInfo, Stats};
+
+use crate::app::App;
 
 pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -33,12 +36,19 @@ pub(crate) fn seconds_per_output_token(finish: &Finish) -> f64 {
 pub(crate) struct Metrics {
     model: String,
     finished: Family<[(&'static str, &'static str); 1], Counter>,
+    errors: Family<[(&'static str, u16); 1], Counter>,
     latencies: [Histogram; LATENCIES.len()],
 }
 
 impl Metrics {
     pub fn new(model: &str) -> Self {
+        // A counter that starts at zero shows its first error as an increase.
+        let errors = Family::<_, Counter>::default();
+        for status in [400, 429, 500] {
+            drop(errors.get_or_create(&[("status", status)]));
+        }
         Self {
+            errors,
             // The name comes from a downloaded file, and the encoder does not escape labels.
             model: model.replace(|c: char| c.is_control() || "\"\\".contains(c), "_"),
             finished: Family::default(),
@@ -54,7 +64,11 @@ impl Metrics {
         }
     }
 
-    pub fn scrape(&self, engine: Option<&Engine>) -> String {
+    pub fn count_error(&self, status: StatusCode) {
+        self.errors.get_or_create(&[("status", status.as_u16())]).inc();
+    }
+
+    pub fn scrape(&self, app: &App, engine: Option<&Engine>) -> String {
         let mut registry = Registry::with_labels([("model_name".into(), self.model.clone().into())].into_iter());
         let stats = engine.map(Engine::stats).unwrap_or_default();
         let [gpu, ram, disk] = engine.map(|engine| bytes_by_tier(engine.info(), &stats)).unwrap_or_default();
@@ -65,7 +79,9 @@ impl Metrics {
             ("vllm:kv_cache_usage_perc", "Share of the memory for sequences in use, 0 to 1", stats.memory_used),
             ("strata:model_loaded", "Whether the model is loaded", f64::from(engine.is_some())),
             ("strata:checkpoints", "Checkpoints in the prefix cache", stats.checkpoints as f64),
-            ("strata:parked_bytes", "RAM held by parked conversations", stats.parked_bytes as f64),
+            ("strata:parked_bytes", "RAM held by the prefix cache and parked requests", stats.parked_bytes as f64),
+            ("strata:request_bytes", "RAM set aside for requests in progress", app.budget.used() as f64),
+            ("strata:stored_response_bytes", "RAM held by stored responses", app.store.bytes() as f64),
             ("strata:gpu_bytes", "GPU memory held by weights, sequences and scratch", gpu as f64),
             ("strata:ram_bytes", "RAM held by the same, and by parked conversations", ram as f64),
             ("strata:disk_bytes", "Weights that are read from disk", disk as f64),
@@ -86,6 +102,7 @@ impl Metrics {
             registry.register(name, help, ConstCounter::new(value));
         }
         registry.register("vllm:request_success", "Requests answered to their end", self.finished.clone());
+        registry.register("strata:request_errors", "Requests refused or failed, by HTTP status", self.errors.clone());
         for (histogram, (name, help, _)) in self.latencies.iter().zip(LATENCIES) {
             registry.register(format!("vllm:{name}_seconds"), help, histogram.clone());
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde_json::{Value, json};
 use strata_model::{Delta, Tokenizer};
 use strata_runtime::{Event, Finish, TokenLogprobs};
 
@@ -28,6 +29,13 @@ pub(crate) struct Block {
     pub closed: bool,
 }
 
+impl Block {
+    /// A call's arguments, which are an empty object until they are whole.
+    pub fn arguments(&self) -> Value {
+        serde_json::from_str(&self.text).unwrap_or_else(|_| json!({}))
+    }
+}
+
 #[derive(PartialEq)]
 pub(crate) enum Kind {
     Reasoning,
@@ -39,6 +47,7 @@ pub(crate) enum Kind {
 /// What has just happened to a reply. `Open`, `Append` and `Close` concern its last block.
 #[derive(Clone, Copy)]
 pub(crate) enum Step<'a> {
+    /// The request has been accepted.
     Start,
     Open,
     Append(&'a str),
@@ -120,6 +129,9 @@ impl Reply {
     }
 }
 
+/// An id is all that guards a stored response, so it comes from the system's secure generator.
 pub(crate) fn unique_id() -> String {
-    std::iter::repeat_with(fastrand::alphanumeric).take(24).collect()
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the system provides random bytes");
+    format!("{:032x}", u128::from_le_bytes(bytes))
 }

@@ -6,65 +6,32 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use strata_model::{ChatError, Model};
-use strata_runtime::Engine;
+use strata_runtime::{Engine, Request};
 use tokio::sync::oneshot;
 
-use crate::api;
 use crate::app::{App, unix_time};
+use crate::budget::Budget;
 use crate::guard::Guard;
+use crate::log::Log;
 use crate::metrics::Metrics;
 use crate::slot::{LoadError, Slot};
+use crate::store::Store;
 use crate::workers::Workers;
+use crate::{EFFORTS, RequestDefaults, ServerOptions, api, connections};
 
 /// How long the requests that a fault has failed get to deliver their errors.
 const FAULT_GRACE: Duration = Duration::from_secs(3);
 /// How often signals, faults and idleness are looked for.
 const WATCH_PERIOD: Duration = Duration::from_millis(100);
 
-/// Where and for whom a [`Server`] listens.
-#[derive(Clone)]
-pub struct ServerOptions {
-    /// The address or name to listen on.
-    pub host: String,
-    /// The port. Zero takes any free one.
-    pub port: u16,
-    /// The key that requests must carry.
-    pub api_key: Option<String>,
-    /// Permits listening beyond loopback without a key.
-    pub allow_unauthenticated: bool,
-    /// Names that the `Host` header may hold besides `localhost` and IP addresses; `*` for any.
-    pub allowed_hosts: Vec<String>,
-    /// Origins of other web pages that may call the server; `*` for any.
-    pub cors_origins: Vec<String>,
-    /// Frees the engine after this long without a request. The next request loads it again.
-    pub idle_unload: Option<Duration>,
-    /// The longest that a waiting client goes without a byte.
-    pub heartbeat: Duration,
-}
-
-impl Default for ServerOptions {
-    fn default() -> Self {
-        Self {
-            host: "127.0.0.1".into(),
-            port: 8080,
-            api_key: None,
-            allow_unauthenticated: false,
-            allowed_hosts: Vec::new(),
-            cors_origins: Vec::new(),
-            idle_unload: None,
-            heartbeat: Duration::from_secs(5),
-        }
-    }
-}
-
 /// Why a server could not start, or had to end.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum ServerError {
     /// The address is unknown, taken or not ours.
-    #[error("cannot listen on {address} ({cause}): choose another with --host or --port")]
+    #[error("cannot listen on {address} ({cause})")]
     Listen {
         /// The host and port that were asked for.
         address: String,
@@ -72,13 +39,14 @@ pub enum ServerError {
         cause: io::Error,
     },
     /// Other machines could connect, and nothing would keep them out.
-    #[error(
-        "other machines can reach {0}: set --api-key or STRATA_API_KEY, or pass --allow-unauthenticated to serve anyone"
-    )]
+    #[error("other machines can reach {0}, and no API key keeps them out")]
     Exposed(SocketAddr),
     /// The key is empty or could not be sent in a header.
     #[error("the API key must be one or more printable ASCII characters, without spaces")]
     BadKey,
+    /// One of the defaults for requests is out of range.
+    #[error("{0}")]
+    BadDefault(String),
     /// The model's template does not compile.
     #[error(transparent)]
     Chat(#[from] ChatError),
@@ -95,11 +63,10 @@ pub enum ServerError {
 
 /// A bound port and a loaded model.
 pub struct Server {
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     address: SocketAddr,
     guard: Arc<Guard>,
     app: Arc<App>,
-    idle_unload: Option<Duration>,
 }
 
 impl Server {
@@ -112,25 +79,30 @@ impl Server {
         let failed = |cause| ServerError::Listen { address: format!("{}:{}", options.host, options.port), cause };
         let candidates: Vec<_> = (options.host.as_str(), options.port).to_socket_addrs().map_err(failed)?.collect();
         let guard = Arc::new(Guard::new(&options, &candidates)?);
-        let listener = TcpListener::bind(&candidates[..]).map_err(failed)?;
-        listener.set_nonblocking(true)?;
+        let listeners = connections::bind(&candidates).map_err(failed)?;
 
         let template = model.chat_template()?;
         let engine = load().map_err(ServerError::Load)?;
+        check_defaults(&options.defaults, &engine).map_err(ServerError::BadDefault)?;
+        let name = options.alias.clone().unwrap_or_else(|| model.name.clone());
         let app = Arc::new(App {
-            name: model.name.clone(),
             started: unix_time(),
             context: engine.info().context,
             has_vision: model.vision.is_some(),
             max_picture_pixels: engine.options().max_picture_pixels,
             tokenizer: engine.tokenizer().clone(),
+            template_caps: api::template_caps(&engine, template.as_ref()),
             template,
             slot: Slot::new(engine, Box::new(load)),
-            metrics: Metrics::new(&model.name),
-            heartbeat: options.heartbeat,
-            workers: Workers::start()?,
+            metrics: Metrics::new(&name),
+            log: Log::start()?,
+            workers: Workers::new(),
+            budget: Budget::new(options.request_bytes),
+            store: Store::new(options.store_bytes),
+            name,
+            options,
         });
-        Ok(Self { address: listener.local_addr()?, listener, guard, app, idle_unload: options.idle_unload })
+        Ok(Self { address: listeners[0].local_addr()?, listeners, guard, app })
     }
 
     /// The address that it listens on.
@@ -150,11 +122,12 @@ impl Server {
                 tokio::time::sleep(WATCH_PERIOD).await;
             }
         };
+        let app = self.app.clone();
         let result = runtime.block_on(async {
             let (drain, draining) = oneshot::channel();
             let twice = async {
                 next_signal().await;
-                tracing::info!("Stopping once the running answers end. A second Ctrl-C stops at once.");
+                app.log.info("Stopping once the running answers end. A second Ctrl-C stops at once.".into());
                 drain.send(()).ok();
                 next_signal().await;
             };
@@ -164,16 +137,13 @@ impl Server {
             }
         });
         runtime.shutdown_timeout(FAULT_GRACE);
+        app.log.flush();
         result
     }
 
     /// Serves on the caller's tokio runtime until `shutdown` completes and the running answers have ended.
     pub async fn serve(self, shutdown: impl Future<Output = ()> + Send + 'static) -> Result<(), ServerError> {
         let router = api::router(self.app.clone(), self.guard);
-        // Without this, a token would wait in the kernel for the one before it to be acknowledged.
-        let listener = tokio::net::TcpListener::from_std(self.listener)?.tap_io(|socket| {
-            socket.set_nodelay(true).ok();
-        });
         let (report_fault, fault_reported) = oneshot::channel();
         let stop_accepting = async {
             tokio::select! {
@@ -181,13 +151,13 @@ impl Server {
                 _ = fault_reported => (),
             }
         };
-        let mut serving =
-            std::pin::pin!(axum::serve(listener, router).with_graceful_shutdown(stop_accepting).into_future());
+        let timeout = self.app.options.client_timeout;
+        let mut serving = std::pin::pin!(connections::serve(self.listeners, router, timeout, stop_accepting));
         let fault = tokio::select! {
             served = &mut serving => {
                 return self.app.slot.fault().map_or(Ok(served?), |fault| Err(ServerError::Fault(fault)));
             }
-            fault = supervise(&self.app, self.idle_unload) => fault,
+            fault = supervise(&self.app) => fault,
         };
         report_fault.send(()).ok();
         tokio::time::timeout(FAULT_GRACE, serving).await.ok();
@@ -195,16 +165,28 @@ impl Server {
     }
 }
 
+/// A default that is out of range would fail every request that relies on it.
+fn check_defaults(defaults: &RequestDefaults, engine: &Engine) -> Result<(), String> {
+    if defaults.effort.as_deref().is_some_and(|effort| !EFFORTS.contains(&effort)) {
+        return Err(format!("the reasoning effort must be one of {}", EFFORTS.join(", ")));
+    }
+    let (sampling, max_tokens) = (defaults.sampling.clone(), defaults.max_tokens);
+    let request = Request { sampling, max_tokens, ..Request::new(Vec::new()) };
+    engine.check_settings(&request).map_err(|error| error.to_string())
+}
+
 /// Unloads the engine whenever it is idle, and returns once it has failed.
-async fn supervise(app: &Arc<App>, idle_unload: Option<Duration>) -> String {
+async fn supervise(app: &Arc<App>) -> String {
     loop {
         tokio::time::sleep(WATCH_PERIOD).await;
         if let Some(fault) = app.slot.fault() {
             return fault;
         }
-        if let Some(limit) = idle_unload {
-            let app = app.clone();
-            tokio::task::spawn_blocking(move || app.slot.unload_if_idle(limit)).await.ok();
+        if let Some(limit) = app.options.idle_unload {
+            let shared = app.clone();
+            if let Ok(true) = tokio::task::spawn_blocking(move || shared.slot.unload_if_idle(limit)).await {
+                app.log.info("idle: the model is unloaded until the next request".into());
+            }
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Holds the engine, gives it up when idle, and loads it again on demand.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use strata_runtime::Engine;
+
+use crate::lock;
 
 /// Why an engine could not be loaded.
 pub type LoadError = Box<dyn std::error::Error + Send + Sync>;
@@ -19,6 +21,7 @@ pub(crate) struct Slot {
 
 struct Loaded {
     engine: Engine,
+    since: Instant,
     last_used: Mutex<Instant>,
 }
 
@@ -46,28 +49,29 @@ impl Slot {
         lock(&self.loaded).as_ref().map(|loaded| look(&loaded.engine))
     }
 
+    pub fn loaded_for(&self) -> Duration {
+        lock(&self.loaded).as_ref().map_or(Duration::ZERO, |loaded| loaded.since.elapsed())
+    }
+
     pub fn fault(&self) -> Option<String> {
         self.peek(Engine::fault).flatten()
     }
 
-    /// Blocks while the device's memory is freed.
-    pub fn unload_if_idle(&self, limit: Duration) {
+    /// Blocks while the device's memory is freed, and says whether it was.
+    pub fn unload_if_idle(&self, limit: Duration) -> bool {
         let _load = lock(&self.load);
         let idle = lock(&self.loaded).take_if(|loaded| {
             Arc::strong_count(loaded) == 1
                 && lock(&loaded.last_used).elapsed() >= limit
                 && loaded.engine.fault().is_none()
         });
-        if let Some(loaded) = idle {
-            drop(loaded);
-            tracing::info!("idle: the model is unloaded until the next request");
-        }
+        idle.map(drop).is_some()
     }
 }
 
 impl Loaded {
     fn new(engine: Engine) -> Arc<Self> {
-        Arc::new(Self { engine, last_used: Mutex::new(Instant::now()) })
+        Arc::new(Self { engine, since: Instant::now(), last_used: Mutex::new(Instant::now()) })
     }
 }
 
@@ -81,8 +85,4 @@ impl Drop for Lease {
     fn drop(&mut self) {
         *lock(&self.0.last_used) = Instant::now();
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -17,6 +17,7 @@ class Server:
     url: str
     process: subprocess.Popen
     log: list[str]
+    reader: threading.Thread
 
 
 @pytest.fixture(scope="session")
@@ -33,8 +34,9 @@ def start_server():
         for line in process.stderr:
             log.append(line)
             if found := re.match(r"Serving on (\S+)", line):
-                threading.Thread(target=log.extend, args=[process.stderr], daemon=True).start()
-                return Server(found[1], process, log)
+                reader = threading.Thread(target=log.extend, args=[process.stderr], daemon=True)
+                reader.start()
+                return Server(found[1], process, log, reader)
         pytest.fail("the server did not start:\n" + "".join(log))
 
     yield start

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -31,6 +32,39 @@ def test_sigterm_lets_the_answer_end_and_no_prompt_is_logged(start_server):
     assert "199, 200" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert server.process.wait(60) == 0
     assert "Count from" not in "".join(server.log)
+
+
+def test_each_request_leaves_one_line_without_its_text(start_server):
+    server = start_server("--no-think", "--max-tokens", "4", "--alias", "mine")
+    client = connect(server.url)
+    assert [model.id for model in client.models.list()] == ["mine"]
+    question = [{"role": "user", "content": "Repeat: walrus"}]
+    client.chat.completions.create(model="mine", messages=question, max_tokens=2)
+    for secret in [
+        {"temperature": "walrus"},
+        {"response_format": {"type": "json_object", "schema": {"type": "walrus"}}},
+    ]:
+        with pytest.raises(openai.BadRequestError):
+            client.chat.completions.create(model="mine", messages=question, **secret)
+    stored = client.responses.create(model="mine", input="Count from 1 to 20")
+    assert client.responses.retrieve(stored.id).usage.output_tokens == 4
+    with ask(client, "Tell me a story", stream=True, max_tokens=9999, extra_body={"ignore_eos": True}) as chunks:
+        next(chunks)
+    server.process.send_signal(signal.SIGTERM)
+    assert server.process.wait(60) == 0
+    server.reader.join()
+    lines = [line for line in server.log if re.match(r"\d{4}-\d\d-\d\dT\S+Z ", line)]
+    expected = [
+        r"GET /v1/models 200 in",
+        r"POST /v1/chat/completions 200 in \S+ s; cached 0, read \d+ at \d+ tokens/s, wrote 2 at \S+ tokens/s: length",
+        r"400 in \S+ s; `temperature` has the wrong type",
+        r"400 in \S+ s; a schema cannot be enforced",
+        r"POST /v1/responses 200",
+        r"GET /v1/responses/{id} 200",
+        r"wrote \d+: the client hung up",
+    ]
+    assert [sum(bool(re.search(pattern, line)) for line in lines) for pattern in expected] == [1] * len(lines), lines
+    assert "walrus" not in "".join(server.log)
 
 
 def test_a_fault_fails_the_running_request_and_ends_the_process(start_server, tmp_path):

@@ -7,6 +7,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
+use strata_model::Model;
 use strata_model::gguf::Gguf;
 
 pub use cases::{Case, Cases};
@@ -55,6 +56,21 @@ pub fn write_seeing_model(folder: &Path) -> PathBuf {
     model.write(&path);
     std::fs::copy(fixture("conformance/qwen4exp-mmproj.gguf"), folder.join("mmproj.gguf")).unwrap();
     path
+}
+
+/// Mini-next, which has a draft layer, and the conformance tower with its outputs repeated to that model's width.
+pub fn seeing_mini_next(folder: &Path) -> Model {
+    let model = Model::open(fixture(MINI_NEXT)).unwrap();
+    let mut tower = Checkpoint::read(&fixture("conformance/qwen4exp-mmproj.gguf"));
+    tower.metadata.set("clip.vision.projection_dim", model.width as u32);
+    for name in ["mm.2.weight", "mm.2.bias"] {
+        let weights = tower.tensors.get_mut(name).unwrap();
+        let outputs = std::mem::replace(weights.shape.last_mut().unwrap(), model.width);
+        let bytes = weights.bytes.len() / outputs * model.width;
+        weights.bytes = weights.bytes.iter().copied().cycle().take(bytes).collect();
+    }
+    tower.write(&folder.join("tower.gguf"));
+    model.with_vision(folder.join("tower.gguf")).unwrap()
 }
 
 /// Parses a JSON fixture.

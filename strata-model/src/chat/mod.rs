@@ -28,18 +28,19 @@ pub struct Chat {
 impl Chat {
     /// About how many bytes of text its prompt will have.
     pub fn text_bytes(&self) -> usize {
-        let json = |object: &Map<String, Value>| serde_json::to_vec(object).map_or(0, |json| json.len());
-        let texts = self.messages.iter().map(|message| message.text().len() + message.reasoning.len());
-        let calls = self.messages.iter().flat_map(|message| &message.calls);
-        let calls = calls.map(|call| call.name.len() + json(&call.arguments));
-        let tools = self.tools.iter().map(|tool| tool.description.len() + tool.parameters.as_object().map_or(0, json));
-        texts.chain(calls).chain(tools).sum::<usize>() + json(&self.variables)
+        let schema_bytes = |tool: &Tool| tool.parameters.as_object().map_or(0, json_bytes);
+        let tools = self.tools.iter().map(|tool| tool.description.len() + schema_bytes(tool));
+        self.messages.iter().map(Message::text_bytes).chain(tools).sum::<usize>() + json_bytes(&self.variables)
     }
 
     /// The size of its pictures' files.
     pub fn picture_bytes(&self) -> usize {
         self.messages.iter().flat_map(Message::pictures).map(|file| file.len()).sum()
     }
+}
+
+fn json_bytes(object: &Map<String, Value>) -> usize {
+    serde_json::to_vec(object).map_or(0, |json| json.len())
 }
 
 /// Who a message is from.
@@ -86,6 +87,12 @@ impl Message {
             Part::Picture(_) => None,
         });
         texts.collect()
+    }
+
+    /// The bytes of its text, reasoning and calls.
+    pub fn text_bytes(&self) -> usize {
+        let calls = self.calls.iter().map(|call| call.name.len() + json_bytes(&call.arguments));
+        self.text().len() + self.reasoning.len() + calls.sum::<usize>()
     }
 
     /// Its pictures, in order.

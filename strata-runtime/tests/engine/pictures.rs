@@ -1,12 +1,11 @@
 //! Pictures in chats, with the conformance tower. Its weights are random, so only numbers are compared.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use strata_model::{Part, Pixels};
 use strata_runtime::Runner;
 use strata_runtime::runner::{Picture, Run, Sampling};
-use strata_tests::{Checkpoint, write_seeing_model};
+use strata_tests::{seeing_mini_next, write_seeing_model};
 
 use super::exactness::run;
 use super::*;
@@ -64,23 +63,9 @@ fn pictures_are_read_in_chunks_and_cached_by_content(device: DeviceChoice) {
     assert!(damaged.is_bad_request(), "{damaged}");
 }
 
-/// Mini-next, which has a draft layer, and the tower with its outputs repeated to that model's width.
-fn drafting_model(folder: &Path) -> Model {
-    let (model, mut tower) = (model(), Checkpoint::read(&fixture("conformance/qwen4exp-mmproj.gguf")));
-    tower.metadata.set("clip.vision.projection_dim", model.width as u32);
-    for name in ["mm.2.weight", "mm.2.bias"] {
-        let weights = tower.tensors.get_mut(name).unwrap();
-        let outputs = std::mem::replace(weights.shape.last_mut().unwrap(), model.width);
-        let bytes = weights.bytes.len() / outputs * model.width;
-        weights.bytes = weights.bytes.iter().copied().cycle().take(bytes).collect();
-    }
-    tower.write(&folder.join("tower.gguf"));
-    model.with_vision(folder.join("tower.gguf")).unwrap()
-}
-
 fn drafts_after_a_picture_change_nothing(device: DeviceChoice) {
     let folder = tempfile::tempdir().unwrap();
-    let (model, mut chat) = (drafting_model(folder.path()), showing(&[file("vision.png")]));
+    let (model, mut chat) = (seeing_mini_next(folder.path()), showing(&[file("vision.png")]));
     chat.messages.extend([Message::new(Role::Assistant, "A picture."), Message::new(Role::User, "Count from 1 to 20")]);
     let request = Request { max_tokens: Some(60), ..request(chat) };
     let [(plain, _), (drafted, finish)] = [1, 8].map(|spec| {

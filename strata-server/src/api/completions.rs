@@ -4,8 +4,9 @@ use serde_json::{Map, Value, json};
 use strata_runtime::{Finish, Input, Request};
 
 use super::{openai, settings};
-use crate::body::Field;
+use crate::body::Incoming;
 use crate::error::{Dialect, Result};
+use crate::field::Field;
 use crate::reply::{Kind, Reply, Step};
 use crate::respond::Protocol;
 
@@ -25,17 +26,19 @@ impl Protocol for Completions {
     const DIALECT: Dialect = Dialect::OpenAi;
     const NAMES_EVENTS: bool = false;
 
-    fn read(body: &Field) -> Result<(Self, Request)> {
+    fn read(incoming: &Incoming) -> Result<(Self, Request)> {
+        let body = &incoming.body;
         body.at("echo").refuse(false, "the prompt cannot be echoed; `strata score` gives its log probabilities")?;
         body.at("suffix").refuse("", "write the model's fill-in-the-middle tokens into the prompt instead")?;
-        body.at("best_of").refuse(1, "one reply is made for each request")?;
-        let mut request = Request {
-            json_schema: settings::schema(&body.at("response_format"))?,
-            logprobs: body.at("logprobs").optional()?,
-            ..settings::request(body, input(&body.at("prompt"))?)?
-        };
-        if body.at("max_tokens").or(body.at("n_predict")).value.is_null() {
-            request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        body.at("prompt_logprobs").refuse(Value::Null, "`strata score` gives a prompt's log probabilities")?;
+        body.at("tools").refuse(json!([]), "a raw prompt has no tools: use /v1/chat/completions")?;
+        if incoming.app.tokenizer.bos().is_some() {
+            body.at("add_special_tokens").refuse(true, "text always gets the model's first token: send token ids")?;
+        }
+        let mut request = settings::request(incoming, input(&body.at("prompt"))?)?;
+        request.logprobs = settings::logprobs(body)?;
+        if !settings::max_tokens(body).is_present() {
+            request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.max(request.min_tokens));
         }
         let include_usage = body.at("stream_options").at("include_usage").or_default()?;
         Ok((
@@ -58,7 +61,7 @@ impl Protocol for Completions {
         }
     }
 
-    fn whole(&self, reply: &Reply, finish: &Finish) -> Value {
+    fn whole(&mut self, reply: &Reply, finish: &Finish) -> Value {
         openai::with_usage(self.completion(reply, &reply.joined(Kind::Text), Some(finish)).0, finish)
     }
 }

@@ -1,14 +1,15 @@
-//! Collects a request's conversation, from content blocks in any protocol's spelling.
+//! Collects a request's conversation, turn by turn.
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 use serde_json::{Map, Value};
 use strata_model::{Message, Part, Role, ToolCall};
 
-use crate::body::Field;
-use crate::error::Result;
+use super::content::{Content, trace};
+use super::thinking::{self, Inline};
+use crate::error::{ApiError, Result};
+use crate::field::Field;
+use crate::fit::fresh_message;
 
-const MAX_MESSAGES: usize = 20_000;
+pub(super) const MAX_MESSAGES: usize = 20_000;
 const MAX_CALLS_PER_TURN: usize = 1024;
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
@@ -19,36 +20,91 @@ pub(super) struct History<'a> {
     call_ids: Vec<&'a str>,
     /// For each of the results that end `messages`, the place of its call.
     result_places: Vec<usize>,
+    /// What the latest user's message holds that cannot be read.
+    refusal: Option<ApiError>,
+}
+
+pub(super) struct Conversation {
+    pub messages: Vec<Message>,
+    /// Whether it ends with an empty block of thinking, which is how a prefill asks for none.
+    pub skips_thinking: bool,
 }
 
 impl<'a> History<'a> {
     /// Adds a message whose content is a string or a list of blocks.
-    pub fn say(&mut self, role: &Field, content: &Field) -> Result<()> {
+    pub fn say(&mut self, role: &Field, content: &Field<'a>) -> Result<()> {
         match role.required()? {
-            "system" | "developer" => self.instruct(content)?,
-            "user" => self.push(Role::User, parts(content)?),
-            "assistant" => self.assistant().parts.extend(parts(content)?),
+            "system" | "developer" => self.instruct(content.one_or_many())?,
+            "user" => self.ask(Content::read(content)?),
+            "assistant" => self.answer_in_blocks("", content)?,
             _ => return Err(role.error("unknown role")),
         }
         Ok(())
     }
 
     /// Adds system text. Its blocks are separate instructions, so each starts a line.
-    pub fn instruct(&mut self, content: &Field) -> Result<()> {
+    pub fn instruct(&mut self, blocks: Vec<Field>) -> Result<()> {
         let mut kept = Vec::new();
-        for part in parts(content)? {
-            match part {
-                Part::Text(text) => {
-                    let text = without_billing_header(text);
-                    if !text.trim().is_empty() {
-                        kept.push(Part::Text(if kept.is_empty() { text } else { format!("\n{text}") }));
+        for block in blocks {
+            for part in Content::read(&block)?.parts {
+                match part {
+                    Part::Text(text) => {
+                        let text = without_billing_header(text);
+                        if !text.trim().is_empty() {
+                            kept.push(Part::Text(if kept.is_empty() { text } else { format!("\n{text}") }));
+                        }
                     }
+                    picture => kept.push(picture),
                 }
-                picture => kept.push(picture),
             }
         }
         if !kept.is_empty() {
             self.push(Role::System, kept);
+        }
+        Ok(())
+    }
+
+    pub fn ask(&mut self, content: Content) {
+        self.refusal = content.refusal;
+        self.push(Role::User, content.parts);
+    }
+
+    /// Adds what an assistant thought and said. Some protocols send one turn as several items, so a new turn begins
+    /// only after one that has said something and waits for no result.
+    pub fn answer(&mut self, reasoning: &str, content: Content) {
+        let is_over =
+            |last: &Message| last.role == Role::Assistant && last.calls.is_empty() && says_something(&last.parts);
+        if self.messages.last().is_some_and(is_over) && (!reasoning.is_empty() || says_something(&content.parts)) {
+            self.push(Role::Assistant, Vec::new());
+        }
+        let turn = self.assistant();
+        thinking::append(&mut turn.reasoning, reasoning);
+        if says_something(&content.parts) {
+            turn.parts.extend(says_something(&turn.parts).then(|| Part::Text("\n\n".into())));
+            turn.parts.extend(content.parts);
+        }
+    }
+
+    /// Adds an assistant's message, whose content may hold its thinking and its calls too.
+    pub fn answer_in_blocks(&mut self, reasoning: &str, blocks: &Field<'a>) -> Result<()> {
+        let (mut thought, mut said, mut calls) = (String::new(), Content::default(), Vec::new());
+        for block in blocks.one_or_many() {
+            match block.kind() {
+                "thinking" | "redacted_thinking" | "reasoning" => {
+                    thinking::append(&mut thought, &thinking::of_block(&block)?)
+                }
+                "tool_use" => calls.push(block),
+                "compaction" => said.add_text(block.at("content").text()),
+                // Another provider ran these tools, in a session that began there.
+                kind if kind.ends_with("_tool_use") || kind.ends_with("_tool_result") => {
+                    said.add_text(&trace(block.value))
+                }
+                _ => said.add(&block)?,
+            }
+        }
+        self.answer(if reasoning.is_empty() { &thought } else { reasoning }, said);
+        for call in calls {
+            self.call(call.at("id").text(), call.at("name").required()?, arguments(&call.at("input")));
         }
         Ok(())
     }
@@ -58,8 +114,8 @@ impl<'a> History<'a> {
         self.messages.push(Message::with_parts(role, parts));
     }
 
-    /// The assistant's turn, which goes on until someone else speaks: some protocols send it as several items.
-    pub fn assistant(&mut self) -> &mut Message {
+    /// The assistant's turn, which goes on until someone else speaks.
+    fn assistant(&mut self) -> &mut Message {
         if self.messages.last().is_none_or(|last| last.role != Role::Assistant) {
             self.call_ids.clear();
             self.push(Role::Assistant, Vec::new());
@@ -73,15 +129,14 @@ impl<'a> History<'a> {
     }
 
     /// The model matches results with calls by their order alone, so results are put in the order of their calls.
-    pub fn result(&mut self, id: &Field, parts: Vec<Part>) -> Result<()> {
+    pub fn result(&mut self, id: &Field, content: Content) -> Result<()> {
         if self.result_places.len().max(self.call_ids.len()) > MAX_CALLS_PER_TURN {
             return Err(id.error(format!("at most {MAX_CALLS_PER_TURN} calls and results are allowed in one turn")));
         }
-        let id: &str = id.or_default()?;
-        let place = self.call_ids.iter().position(|&call| call == id).unwrap_or(usize::MAX);
+        let place = self.call_ids.iter().position(|&call| call == id.text()).unwrap_or(usize::MAX);
         let rank = self.result_places.partition_point(|&earlier| earlier <= place);
         let first = self.messages.len() - self.result_places.len();
-        self.messages.insert(first + rank, Message::with_parts(Role::Tool, parts));
+        self.messages.insert(first + rank, Message::with_parts(Role::Tool, content.parts));
         self.result_places.insert(rank, place);
         Ok(())
     }
@@ -94,58 +149,40 @@ impl<'a> History<'a> {
         }
     }
 
-    pub fn finish(self) -> Vec<Message> {
+    pub fn finish(mut self) -> Result<Conversation> {
+        let mut inline = Inline::None;
+        for message in &mut self.messages {
+            inline = if message.role == Role::Assistant { thinking::take_inline(message) } else { Inline::None };
+        }
+        let has_thought = self.messages.last().is_some_and(|last| !last.reasoning.is_empty());
+        if inline == Inline::Unfinished && has_thought {
+            return Err(ApiError::invalid("unfinished thinking cannot be continued: close it, or leave it out"));
+        }
+        // A model that is shown turns which say nothing learns to answer in kind.
         self.messages
+            .retain(|turn| turn.role != Role::Assistant || says_something(&turn.parts) || !turn.calls.is_empty());
+        match self.refusal.filter(|_| fresh_message(&self.messages).is_some()) {
+            Some(refusal) => Err(refusal),
+            None => {
+                Ok(Conversation { messages: self.messages, skips_thinking: inline == Inline::Closed && !has_thought })
+            }
+        }
     }
+}
+
+fn says_something(parts: &[Part]) -> bool {
+    parts.iter().any(|part| !matches!(part, Part::Text(text) if text.trim().is_empty()))
 }
 
 /// A call's arguments, given as an object or as JSON text. Broken ones are kept, since they recur in every later turn.
-pub(super) fn arguments(field: &Field) -> Result<Map<String, Value>> {
+pub(super) fn arguments(field: &Field) -> Map<String, Value> {
+    let as_written = |value: &Value| Map::from_iter([("arguments".into(), value.clone())]);
     match field.value {
-        Value::String(text) if text.trim().is_empty() => Ok(Map::new()),
-        Value::String(text) => {
-            let as_written = |_| Map::from_iter([("arguments".into(), text.as_str().into())]);
-            Ok(serde_json::from_str(text).unwrap_or_else(as_written))
-        }
-        _ => field.or_default(),
+        Value::Object(arguments) => arguments.clone(),
+        _ if field.is_blank() || matches!(field.value.as_str().map(str::trim), Some("" | "null")) => Map::new(),
+        Value::String(text) => serde_json::from_str(text).unwrap_or_else(|_| as_written(field.value)),
+        other => as_written(other),
     }
-}
-
-/// Content that is absent, a string or a list of blocks.
-pub(super) fn parts(content: &Field) -> Result<Vec<Part>> {
-    match content.value {
-        Value::String(text) => Ok(vec![Part::Text(text.clone())]),
-        Value::Null | Value::Array(_) => content.items()?.map(|block| part(&block)).collect(),
-        _ => Err(content.error("expected a string or a list of content blocks")),
-    }
-}
-
-pub(super) fn part(block: &Field) -> Result<Part> {
-    let text = |field: Field| field.required().map(Part::Text);
-    let source = block.at("source");
-    match block.kind() {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => text(block.at("text")),
-        "refusal" => text(block.at("refusal")),
-        "tool_reference" => text(block.at("tool_name")),
-        "document" if source.kind() == "text" => text(source.at("data")),
-        "search_result" => Ok(Part::Text(Message::with_parts(Role::Tool, parts(&block.at("content"))?).text())),
-        "image" if source.kind() == "base64" => picture(&source.at("data"), source.at("data").required()?),
-        "image" => data_url(&source.at("url")),
-        "image_url" | "input_image" => data_url(&block.at("image_url").at("url").or(block.at("image_url"))),
-        _ => Err(block.at("type").error("only text and pictures are supported")),
-    }
-}
-
-fn data_url(field: &Field) -> Result<Part> {
-    let inline = field.value.as_str().and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
-    let (_, data) = inline.ok_or_else(|| field.error("the server fetches nothing: send the picture as base64 data"))?;
-    picture(field, data)
-}
-
-fn picture(field: &Field, base64: &str) -> Result<Part> {
-    let digits: Vec<u8> = base64.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
-    let file = STANDARD_PAD_INDIFFERENT.decode(digits).map_err(|error| field.error(format!("bad base64: {error}")))?;
-    Ok(Part::Picture(file.into()))
 }
 
 /// Claude Code opens its system text with `key=value;` pairs that change on each request and would defeat the cache.

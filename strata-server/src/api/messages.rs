@@ -1,46 +1,58 @@
 //! Anthropic's Messages.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
-use strata_model::{Part, Role};
+use strata_model::Part;
 use strata_runtime::{Finish, FinishReason, Request, Usage};
 
-use super::history::{History, arguments, part, parts};
+use super::content::Content;
+use super::history::History;
 use super::settings;
+use super::thinking::{self, Thinking};
 use super::toolbox::Toolbox;
-use crate::body::Field;
+use crate::body::Incoming;
 use crate::error::{Dialect, Result};
+use crate::field::Field;
 use crate::reply::{Block, Kind, Reply, Step};
 use crate::respond::Protocol;
 
-pub(super) struct Messages;
+pub(super) struct Messages {
+    hides_thinking: bool,
+}
 
 impl Protocol for Messages {
     const DIALECT: Dialect = Dialect::Anthropic;
     const NAMES_EVENTS: bool = true;
 
-    fn read(body: &Field) -> Result<(Self, Request)> {
-        let mut history = History::default();
-        history.instruct(&body.at("system"))?;
-        for message in History::entries(&body.at("messages"))? {
+    fn read(incoming: &Incoming) -> Result<(Self, Request)> {
+        let body = &incoming.body;
+        let (mut history, mut updated) = (History::default(), Thinking::default());
+        let (mut tools, mut withdrawn): (Vec<_>, _) = (body.at("tools").items()?.collect(), HashSet::new());
+        history.instruct(body.at("system").one_or_many())?;
+        let messages: Vec<_> = History::entries(&body.at("messages"))?.collect();
+        let last_question = messages.iter().rposition(|message| message.at("role").text() == "user");
+        for (index, message) in messages.iter().enumerate() {
             let (role, content) = (message.at("role"), message.at("content"));
             match role.required()? {
-                "user" if content.value.is_array() => read_user(&mut history, &content)?,
-                "assistant" if content.value.is_array() => read_assistant(&mut history, &content)?,
+                "user" => read_user(&mut history, &content)?,
+                "assistant" => history.answer_in_blocks("", &content)?,
+                "system" if message.at("clear_at").text() == "next_user_message" && Some(index) < last_question => {}
+                "system" => {
+                    updated =
+                        Thinking { is_on: None, ..Thinking::of(&message.at("output_config.effort"))? }.or(updated);
+                    history.instruct(change_tools(&content, &mut tools, &mut withdrawn))?;
+                }
                 _ => history.say(&role, &content)?,
             }
         }
-        let mut toolbox = Toolbox::read(&body.at("tools"))?;
-        let choice = body.at("tool_choice");
-        let tool_choice = toolbox.choose(&choice)?;
+        body.at("logprobs").refuse(false, "this API has no log probabilities: use /v1/chat/completions")?;
+        let mut toolbox = Toolbox::read(&tools)?;
+        toolbox.retain(|name| !withdrawn.contains(name));
         // This API thinks only when asked to.
-        let chat = settings::chat(body, history.finish(), toolbox.tools, Some(false))?;
-        let request = Request {
-            tool_choice,
-            parallel_tool_calls: !choice.at("disable_parallel_tool_use").or_default::<bool>()?,
-            json_schema: settings::schema(&body.at("output_config").at("format").or(body.at("output_format")))?,
-            ..settings::request(body, chat.into())?
-        };
-        Ok((Self, request))
+        let thinking = |asked| updated.or(asked).or(Thinking { is_on: Some(false), effort: None });
+        let request = settings::chat_request(incoming, history.finish()?, &mut toolbox, thinking)?;
+        Ok((Self { hides_thinking: thinking::is_hidden(body)? }, request))
     }
 
     fn events(&mut self, reply: &Reply, step: Step) -> Vec<Value> {
@@ -48,13 +60,14 @@ impl Protocol for Messages {
         match step {
             Step::Start => {
                 let so_far = Usage { prompt_tokens: reply.prompt_tokens, ..Usage::default() };
-                vec![json!({"type": "message_start", "message": message(reply, &so_far)})]
+                vec![json!({"type": "message_start", "message": self.message(reply, &so_far)})]
             }
             Step::Heartbeat => vec![json!({"type": "ping"})],
             Step::Open => {
                 let (index, block) = reply.last();
-                vec![json!({"type": "content_block_start", "index": index, "content_block": content(block)})]
+                vec![json!({"type": "content_block_start", "index": index, "content_block": self.content(block)})]
             }
+            Step::Append(_) if self.hides_thinking && reply.last().1.kind == Kind::Reasoning => Vec::new(),
             Step::Append(text) => vec![delta(match reply.last().1.kind {
                 Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
                 Kind::Text => json!({"type": "text_delta", "text": text}),
@@ -63,7 +76,7 @@ impl Protocol for Messages {
             Step::Close => {
                 let (index, block) = reply.last();
                 let signature = (block.kind == Kind::Reasoning)
-                    .then(|| delta(json!({"type": "signature_delta", "signature": block.id})));
+                    .then(|| delta(json!({"type": "signature_delta", "signature": self.signature(block)})));
                 signature.into_iter().chain([json!({"type": "content_block_stop", "index": index})]).collect()
             }
             Step::Finish(finish) => {
@@ -77,8 +90,8 @@ impl Protocol for Messages {
         }
     }
 
-    fn whole(&self, reply: &Reply, finish: &Finish) -> Value {
-        let mut message = message(reply, &finish.usage);
+    fn whole(&mut self, reply: &Reply, finish: &Finish) -> Value {
+        let mut message = self.message(reply, &finish.usage);
         let (reason, sequence) = stop(finish);
         (message["stop_reason"], message["stop_sequence"]) = (reason.into(), sequence.into());
         message
@@ -87,62 +100,74 @@ impl Protocol for Messages {
 
 /// Results become turns of their own, and whatever else the user says follows them.
 fn read_user<'a>(history: &mut History<'a>, content: &Field<'a>) -> Result<()> {
-    let mut said = Vec::new();
-    for block in content.items()? {
+    let mut said = Content::default();
+    for block in content.one_or_many() {
         if block.kind() == "tool_result" {
-            let mut result = parts(&block.at("content"))?;
+            let mut result = Content::read_result(&block.at("content"))?;
             if block.at("is_error").or_default()? {
-                result.insert(0, Part::Text("Error: ".into()));
+                result.parts.insert(0, Part::Text("Error: ".into()));
             }
             history.result(&block.at("tool_use_id"), result)?;
         } else {
-            said.push(part(&block)?);
+            said.add(&block)?;
         }
     }
-    if !said.is_empty() {
-        history.push(Role::User, said);
+    if !said.parts.is_empty() {
+        history.ask(said);
     }
     Ok(())
 }
 
-fn read_assistant<'a>(history: &mut History<'a>, content: &Field<'a>) -> Result<()> {
-    history.assistant();
-    for block in content.items()? {
+/// Applies the blocks of a system message that add or withdraw tools, and returns the others.
+fn change_tools<'a>(
+    content: &Field<'a>,
+    tools: &mut Vec<Field<'a>>,
+    withdrawn: &mut HashSet<&'a str>,
+) -> Vec<Field<'a>> {
+    let mut blocks = content.one_or_many();
+    blocks.retain(|block| {
+        let (definition, name) = (block.at("tool.definition"), block.any_of(&["tool.name", "tool.definition.name"]));
         match block.kind() {
-            "thinking" => history.assistant().reasoning += block.at("thinking").or_default()?,
-            "tool_use" => {
-                history.call(
-                    block.at("id").or_default()?,
-                    block.at("name").required()?,
-                    arguments(&block.at("input"))?,
-                );
+            "tool_addition" => {
+                withdrawn.remove(name.text());
+                tools.extend(definition.is_present().then_some(definition));
             }
-            "text" | "image" => history.assistant().parts.push(part(&block)?),
-            // The rest is what another provider left in the history: sealed thinking and its own tools' traces.
-            _ => {}
+            "tool_removal" => drop(withdrawn.insert(name.text())),
+            _ => return true,
+        }
+        false
+    });
+    blocks
+}
+
+impl Messages {
+    fn message(&self, reply: &Reply, counts: &Usage) -> Value {
+        json!({
+            "id": format!("msg_{}", reply.id), "type": "message", "role": "assistant", "model": reply.model,
+            "content": reply.closed().map(|block| self.content(block)).collect::<Value>(),
+            "stop_reason": null, "stop_sequence": null, "usage": usage(counts),
+        })
+    }
+
+    fn content(&self, block: &Block) -> Value {
+        match &block.kind {
+            Kind::Reasoning => {
+                let shown = if self.hides_thinking { "" } else { &block.text };
+                json!({"type": "thinking", "thinking": shown, "signature": self.signature(block)})
+            }
+            Kind::Text => json!({"type": "text", "text": block.text}),
+            Kind::Call(name) => {
+                json!({"type": "tool_use", "id": format!("toolu_{}", block.id), "name": name, "input": block.arguments()})
+            }
         }
     }
-    Ok(())
-}
 
-fn message(reply: &Reply, counts: &Usage) -> Value {
-    json!({
-        "id": format!("msg_{}", reply.id), "type": "message", "role": "assistant", "model": reply.model,
-        "content": reply.closed().map(content).collect::<Value>(),
-        "stop_reason": null, "stop_sequence": null, "usage": usage(counts),
-    })
-}
-
-fn content(block: &Block) -> Value {
-    match &block.kind {
-        // Clients drop thinking that has no signature. This one is never checked.
-        Kind::Reasoning => {
-            json!({"type": "thinking", "thinking": block.text, "signature": if block.closed { &block.id } else { "" }})
-        }
-        Kind::Text => json!({"type": "text", "text": block.text}),
-        Kind::Call(name) => {
-            let input = serde_json::from_str(&block.text).unwrap_or_else(|_| json!({}));
-            json!({"type": "tool_use", "id": format!("toolu_{}", block.id), "name": name, "input": input})
+    /// Clients drop thinking that has no signature. It carries thinking that is not shown, and is never checked.
+    fn signature(&self, block: &Block) -> String {
+        match (block.closed, self.hides_thinking) {
+            (false, _) => String::new(),
+            (true, true) => thinking::seal(&block.text),
+            (true, false) => block.id.clone(),
         }
     }
 }

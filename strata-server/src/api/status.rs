@@ -7,16 +7,21 @@ use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+use strata_model::{Chat, ChatTemplate, Message, Role, Tool};
+use strata_runtime::Engine;
 
 use crate::app::App;
 use crate::error::{ApiError, Dialect};
 use crate::metrics;
 
 pub(super) async fn health(State(app): State<Arc<App>>) -> Response {
-    match app.slot.fault() {
-        None => Json(json!({"status": "ok", "loaded": app.slot.peek(|_| ()).is_some()})).into_response(),
-        Some(_) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the device has failed").response(Dialect::OpenAi),
-    }
+    let stalled = app.stalled_for();
+    let problem = match app.slot.fault() {
+        Some(_) => "the device has failed".into(),
+        None if stalled > app.options.stall_timeout => format!("work has not advanced for {} s", stalled.as_secs()),
+        None => return Json(json!({"status": "ok", "loaded": app.slot.peek(|_| ()).is_some()})).into_response(),
+    };
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem).response(Dialect::OpenAi)
 }
 
 /// OpenAI and Anthropic share the path, so an entry has the fields of both.
@@ -37,12 +42,37 @@ pub(super) async fn model(State(app): State<Arc<App>>, Path(name): Path<String>)
     Json(model_entry(&app, &name))
 }
 
+/// What the template can render, under llama.cpp's names. Zed offers tools only where these say so.
+pub(crate) fn template_caps(engine: &Engine, template: Option<&ChatTemplate>) -> Value {
+    let user = || Message::new(Role::User, "a");
+    let length = |messages, tools| engine.count_tokens(&Chat { messages, tools, ..Chat::default() }.into()).ok();
+    let plain = length(vec![user()], Vec::new());
+    let takes_tools = length(vec![user()], vec![Tool { name: "a".into(), ..Tool::default() }]) > plain;
+    let with_system = |text: &str| length(vec![Message::new(Role::System, text), user()], Vec::new());
+    let with_thought = |reasoning: &str| {
+        let answer = Message { reasoning: reasoning.into(), ..Message::new(Role::Assistant, "a") };
+        length(vec![user(), answer, user()], Vec::new())
+    };
+    json!({
+        "supports_string_content": plain.is_some(),
+        "supports_typed_content": plain.is_some(),
+        "supports_tools": takes_tools,
+        "supports_tool_calls": takes_tools,
+        "supports_parallel_tool_calls": takes_tools,
+        "supports_object_arguments": takes_tools,
+        "supports_system_role": with_system("a b c d") > with_system("a"),
+        "supports_preserve_reasoning": with_thought("a b c d") > with_thought("a"),
+        "supports_reasoning_effort": template.is_some_and(|template| !template.efforts().is_empty()),
+    })
+}
+
 pub(super) async fn props(State(app): State<Arc<App>>) -> Json<Value> {
     let (bos, eos) = app.tokenizer.end_texts();
     Json(json!({
         "model_alias": app.name,
         "default_generation_settings": {"n_ctx": app.context},
         "chat_template": app.template.as_ref().map_or("", |template| template.source()),
+        "chat_template_caps": app.template_caps,
         "modalities": {"vision": app.has_vision, "audio": false},
         "max_picture_pixels": app.max_picture_pixels,
         "reasoning_efforts": app.template.as_ref().map(|template| template.efforts()).unwrap_or_default(),
@@ -54,6 +84,9 @@ pub(super) async fn props(State(app): State<Arc<App>>) -> Json<Value> {
 }
 
 pub(super) async fn scrape(State(app): State<Arc<App>>) -> Response {
-    let page = app.slot.peek(|engine| app.metrics.scrape(Some(engine))).unwrap_or_else(|| app.metrics.scrape(None));
+    let page = app
+        .slot
+        .peek(|engine| app.metrics.scrape(&app, Some(engine)))
+        .unwrap_or_else(|| app.metrics.scrape(&app, None));
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], page).into_response()
 }

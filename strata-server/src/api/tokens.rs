@@ -3,16 +3,18 @@
 use serde_json::{Value, json};
 use strata_runtime::Input;
 
-use super::chat;
-use crate::app::App;
-use crate::body::Field;
+use super::chat::ChatCompletions;
+use crate::body::Incoming;
 use crate::error::{ApiError, Dialect, Result};
-use crate::respond::Protocol;
+use crate::fit::count_tokens;
+use crate::respond::{Protocol, prepare};
 
-pub(super) fn count<P: Protocol>(app: &App, body: Field) -> Result<Value> {
-    let (_, request) = P::read(&body)?;
-    app.check_size(&request.input)?;
-    let mut count = json!({"input_tokens": app.lease()?.engine().count_tokens(&request.input)?});
+/// What an id takes as a JSON value, and then as text.
+const LISTED_TOKEN_BYTES: usize = 96;
+
+pub(super) fn count<P: Protocol>(incoming: &Incoming) -> Result<Value> {
+    let (_, request, lease) = prepare::<P>(incoming)?;
+    let mut count = json!({"input_tokens": count_tokens(incoming.app, lease.engine(), &request.input)?});
     if P::DIALECT == Dialect::OpenAi {
         count["object"] = "response.input_tokens".into();
     }
@@ -20,26 +22,37 @@ pub(super) fn count<P: Protocol>(app: &App, body: Field) -> Result<Value> {
 }
 
 /// Takes llama.cpp's `content`, or vLLM's `prompt` or `messages`.
-pub(super) fn tokenize(app: &App, body: Field) -> Result<Value> {
-    let tokens = if body.at("messages").value.is_null() {
-        let text: &str = body.at("content").or(body.at("prompt")).required()?;
-        app.check_size(&Input::Text(text.into()))?;
-        let with_bos = body.at("add_special").or(body.at("add_special_tokens")).or_default()?;
+pub(super) fn tokenize(incoming: &Incoming) -> Result<Value> {
+    let Incoming { app, body, charge } = incoming;
+    let tokens: Vec<u32> = if body.at("messages").is_present() {
+        let template = app.template.as_ref().ok_or_else(|| ApiError::invalid("this model has no chat template"))?;
+        let (_, request, _) = prepare::<ChatCompletions>(incoming)?;
+        let Input::Chat(chat) = request.input else { unreachable!("this protocol reads chats") };
+        let _turn = app.turn_to_tokenise(chat.text_bytes())?;
+        template.prompt(&app.tokenizer, &chat).map_err(strata_runtime::Error::from)?.tokens
+    } else {
+        let text: &str = body.any_of(&["content", "prompt"]).required()?;
+        let with_bos = body.any_of(&["add_special", "add_special_tokens"]).or_default()?;
+        let _turn = app.turn_to_tokenise(text.len())?;
         let tokens = match body.at("parse_special").optional()? {
             Some(false) => app.tokenizer.encode_plain(text),
             _ => app.tokenizer.encode(text),
         };
         app.tokenizer.bos().filter(|_| with_bos).into_iter().chain(tokens).collect()
-    } else {
-        let template = app.template.as_ref().ok_or_else(|| ApiError::invalid("this model has no chat template"))?;
-        let (chat, ..) = chat::read_chat(&body)?;
-        app.check_size(&chat.clone().into())?;
-        template.prompt(&app.tokenizer, &chat).map_err(ApiError::invalid)?.tokens
     };
-    Ok(json!({"count": tokens.len(), "max_model_len": app.context, "tokens": tokens}))
+    let pieces = body.at("with_pieces").or_default()?;
+    charge.grow(tokens.len() * LISTED_TOKEN_BYTES * if pieces { 8 } else { 1 })?;
+    let listed = tokens.iter().map(|&id| match (pieces, str::from_utf8(app.tokenizer.bytes(id))) {
+        (false, _) => id.into(),
+        (true, Ok(piece)) => json!({"id": id, "piece": piece}),
+        (true, Err(_)) => json!({"id": id, "piece": app.tokenizer.bytes(id)}),
+    });
+    let mut answer = json!({"count": tokens.len(), "max_model_len": app.context});
+    answer["tokens"] = listed.collect();
+    Ok(answer)
 }
 
-pub(super) fn detokenize(app: &App, body: Field) -> Result<Value> {
+pub(super) fn detokenize(Incoming { app, body, .. }: &Incoming) -> Result<Value> {
     let field = body.at("tokens");
     let tokens: Vec<u32> = field.required()?;
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= app.tokenizer.len()) {

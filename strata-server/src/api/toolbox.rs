@@ -1,88 +1,125 @@
 //! The tools of a request, in the one form that the model knows: functions with unique names.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 use strata_model::Tool;
 use strata_runtime::ToolChoice;
 
-use crate::body::Field;
+use super::typed_tools;
 use crate::error::Result;
+use crate::field::Field;
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 128;
 /// The one parameter of a custom tool, whose input is free text.
 pub(super) const CUSTOM_INPUT: &str = "input";
+/// The type, and our name, of the tool with which a model asks its client for further tools.
+pub(super) const TOOL_SEARCH: &str = "tool_search";
+/// Where Codex puts the tools that belong to no group.
+const PLAIN_NAMESPACE: &str = "functions";
 
 /// How the client knows a tool.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct Origin {
     pub name: String,
     pub namespace: Option<String>,
-    pub is_custom: bool,
+    pub form: Form,
+}
+
+/// The kind of call that a client expects of a tool.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Form {
+    #[default]
+    Function,
+    Custom,
+    ToolSearch,
 }
 
 #[derive(Default)]
 pub(super) struct Toolbox {
-    pub tools: Vec<Tool>,
-    /// By the name that the model uses.
-    origins: HashMap<String, Origin>,
+    /// Each with whether it is strict.
+    tools: Vec<(Tool, bool)>,
+    /// By the name that the model uses, with the tool's place while the list is read.
+    origins: HashMap<String, (Origin, usize)>,
 }
 
 impl Toolbox {
-    /// Reads a list in any protocol's spelling. Tools that a provider would run itself are left out.
-    pub fn read(list: &Field) -> Result<Self> {
+    /// Reads tools in any protocol's spelling. One that is defined again replaces the earlier.
+    pub fn read(entries: &[Field]) -> Result<Self> {
         let mut toolbox = Self::default();
         // Tools outside any namespace go first, so that they keep their names.
-        for tool in list.items()?.filter(|tool| tool.kind() != "namespace") {
-            toolbox.add(&tool, None)?;
+        for tool in entries.iter().filter(|tool| tool.kind() != "namespace") {
+            toolbox.add(tool, None)?;
         }
-        for namespace in list.items()?.filter(|tool| tool.kind() == "namespace") {
+        for namespace in entries.iter().filter(|tool| tool.kind() == "namespace") {
             for (index, tool) in namespace.at("tools").items()?.enumerate() {
                 let about: &str = if index == 0 { namespace.at("description").or_default()? } else { "" };
                 toolbox.add(&tool, Some((namespace.at("name").required()?, about)))?;
             }
         }
-        Ok(toolbox)
+        // Agents offer a search beside their own tools, whatever the server. Offered alone, it is the request's purpose.
+        match entries.iter().find(|tool| is_web_search(tool.kind())) {
+            Some(search) if toolbox.tools.is_empty() => {
+                Err(search.at("type").error("the server cannot search the web"))
+            }
+            _ => Ok(toolbox),
+        }
     }
 
     fn add(&mut self, entry: &Field, namespace: Option<(&str, &str)>) -> Result<()> {
-        if !matches!(entry.kind(), "" | "function" | "custom") {
-            return Ok(());
-        }
         let tool = definition(entry);
-        let name: String = tool.at("name").required()?;
-        let schema = tool.at("parameters").or(tool.at("input_schema"));
         let mut description: String = tool.at("description").or_default()?;
-        let mut parameters = schema.optional::<Map<_, _>>()?.map_or(Value::Null, Value::from);
-
-        // Anthropic's `custom` is an ordinary function, and has a schema.
-        let is_custom = entry.kind() == "custom" && parameters.is_null();
-        if is_custom {
-            let properties = json!({CUSTOM_INPUT: {"type": "string"}});
-            parameters = json!({"type": "object", "properties": properties, "required": [CUSTOM_INPUT]});
-            let grammar = tool.at("format").at("grammar").or(tool.at("format"));
-            if let Some(rules) = grammar.at("definition").optional::<&str>()? {
-                description += &format!("\n\nThe input must follow this grammar:\n{rules}");
+        let mut parameters: Option<Map<_, _>> = tool.any_of(&["parameters", "input_schema"]).optional()?;
+        let form = match entry.kind() {
+            // Anthropic's `custom` is an ordinary function, and has a schema.
+            "custom" if parameters.is_none() => {
+                let schema = json!({"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]});
+                parameters = schema.as_object().cloned();
+                if let Some(rules) =
+                    tool.any_of(&["format.grammar.definition", "format.definition"]).optional::<&str>()?
+                {
+                    description += &format!("\n\nThe input must follow this grammar:\n{rules}");
+                }
+                Form::Custom
             }
+            "" | "function" | "custom" => Form::Function,
+            TOOL_SEARCH if entry.at("execution").text() == "client" => Form::ToolSearch,
+            // Deferred tools are all offered from the start, which leaves the server none to search for.
+            kind if kind.starts_with(TOOL_SEARCH) || is_web_search(kind) => return Ok(()),
+            kind => {
+                let unknown = || entry.at("type").error("no tool of this type is known: define it as a function");
+                let (about, schema) = typed_tools::define(kind).ok_or_else(unknown)?;
+                (description, parameters) = (about.into(), Some(schema));
+                Form::Function
+            }
+        };
+        for example in tool.at("input_examples").items()? {
+            description += &format!("\nExample: {}", example.value);
         }
-        let mut own_name = name.clone();
+        let name: String = if form == Form::ToolSearch { TOOL_SEARCH.into() } else { tool.at("name").required()? };
+        let origin = Origin { name: name.clone(), namespace: namespace.map(|(name, _)| name.into()), form };
+        let mut own_name = name;
         if let Some((namespace, about)) = namespace {
-            description = format!("{description} (Part of {namespace}. {about}").trim().to_owned() + ")";
-            if self.origins.contains_key(&name) {
-                own_name = format!("{namespace}.{name}");
+            if namespace != PLAIN_NAMESPACE || !about.is_empty() {
+                description = format!("{description} (Part of {namespace}. {about}").trim().to_owned() + ")";
+            }
+            if self.origins.get(&own_name).is_some_and(|(other, _)| other.namespace != origin.namespace) {
+                own_name = format!("{namespace}.{own_name}");
             }
         }
-        if name.is_empty() || own_name.len() > MAX_NAME_BYTES || own_name.contains(['<', '>', '\n']) {
+        if origin.name.is_empty() || own_name.len() > MAX_NAME_BYTES || own_name.contains(['<', '>', '\n']) {
             let problem = format!("expected 1 to {MAX_NAME_BYTES} bytes without <, > or newlines");
             return Err(tool.at("name").error(problem));
         }
-        if self.tools.len() == MAX_TOOLS {
+        let place = self.origins.get(&own_name).map_or(self.tools.len(), |&(_, place)| place);
+        if place == MAX_TOOLS {
             return Err(entry.error(format!("at most {MAX_TOOLS} tools are allowed")));
         }
-        let origin = Origin { name, namespace: namespace.map(|(name, _)| name.into()), is_custom };
-        self.origins.insert(own_name.clone(), origin);
-        self.tools.push(Tool { name: own_name, description, parameters });
+        self.origins.insert(own_name.clone(), (origin, place));
+        let is_strict = tool.at("strict").or(entry.at("strict")).or_default()?;
+        let tool = Tool { name: own_name, description, parameters: parameters.map_or(Value::Null, Value::from) };
+        self.tools.splice(place..self.tools.len().min(place + 1), [(tool, is_strict)]);
         Ok(())
     }
 
@@ -95,27 +132,43 @@ impl Toolbox {
 
     /// A tool that the model made up is passed on as a function, for the client to answer.
     pub fn origin(&self, own_name: &str) -> Origin {
-        self.origins.get(own_name).cloned().unwrap_or_else(|| Origin { name: own_name.into(), ..Origin::default() })
+        let known = self.origins.get(own_name).map(|(origin, _)| origin.clone());
+        known.unwrap_or_else(|| Origin { name: own_name.into(), ..Origin::default() })
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.tools.retain(|(tool, _)| is_kept(&tool.name));
     }
 
     /// Reads `tool_choice` in any protocol's spelling, and drops the tools that it rules out.
     pub fn choose(&mut self, choice: &Field) -> Result<ToolChoice> {
         match choice.value.as_str().unwrap_or(choice.kind()) {
-            _ if choice.value.is_null() => Ok(ToolChoice::Auto),
+            _ if choice.is_blank() => Ok(ToolChoice::Auto),
             "auto" => Ok(ToolChoice::Auto),
             "none" => Ok(ToolChoice::None),
             "required" | "any" => Ok(ToolChoice::Required),
-            "function" | "custom" | "tool" => self.own_name(&definition(choice)).map(ToolChoice::Named),
+            "" | "function" | "custom" | "tool" => self.own_name(&definition(choice)).map(ToolChoice::Named),
             "allowed_tools" => {
                 let subset = choice.at("allowed_tools").or(choice.clone());
-                let allowed: Vec<_> =
+                let allowed: HashSet<_> =
                     subset.at("tools").items()?.filter_map(|entry| self.own_name(&definition(&entry)).ok()).collect();
-                self.tools.retain(|tool| allowed.contains(&tool.name));
+                self.retain(|name| allowed.contains(name));
                 self.choose(&subset.at("mode"))
             }
             _ => Err(choice.error("expected auto, none, required, or one of the request's functions")),
         }
     }
+
+    /// Gives the tools away, with the names of the strict ones.
+    pub fn take_tools(&mut self) -> (Vec<Tool>, Vec<String>) {
+        let strict =
+            self.tools.iter().filter(|&&(_, is_strict)| is_strict).map(|(tool, _)| tool.name.clone()).collect();
+        (self.tools.drain(..).map(|(tool, _)| tool).collect(), strict)
+    }
+}
+
+fn is_web_search(kind: &str) -> bool {
+    kind.starts_with("web_search") || kind.starts_with("web_fetch")
 }
 
 /// Chat Completions nests a tool's fields under its type, and the other protocols do not.

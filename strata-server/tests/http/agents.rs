@@ -66,6 +66,33 @@ fn codex() {
     assert_eq!(done(&body)[1]["content"][0]["text"], ANSWER);
 }
 
+/// With a model name that it knows, as by default, Codex sends its tools as an item and may defer some.
+#[test]
+fn codex_with_its_own_model_name() {
+    let weather = with(json!({"type": "function"}), function("get_weather", "parameters"));
+    let namespace = json!({"type": "namespace", "name": "functions", "description": "", "tools": [weather]});
+    let tools = json!({"type": "additional_tools", "role": "developer", "tools": [namespace]});
+    let body = json!({
+        "model": "gpt-6.3-astra", "store": false, "input": [tools, user(QUESTION)], "tool_choice": "auto",
+        "reasoning": {"effort": "low", "context": "all_turns"}, "text": {"verbosity": "low"},
+    });
+    let call = &SHARED.ask(RESPONSES, &body)["output"][1];
+    assert_eq!([&call["namespace"], &call["name"]], ["functions", "get_weather"]);
+
+    let search =
+        json!({"type": "tool_search", "execution": "client", "parameters": {"type": "object", "properties": {}}});
+    let mut body = json!({
+        "input": [user(QUESTION)], "tools": [search], "tool_choice": "required", "parallel_tool_calls": false,
+        "reasoning": {"effort": "none"},
+    });
+    let call = SHARED.ask(RESPONSES, &body)["output"][0].take();
+    assert!(call["type"] == "tool_search_call" && call["execution"] == "client" && call["arguments"].is_object());
+    let found = json!({"type": "tool_search_output", "call_id": call["call_id"], "tools": [namespace]});
+    append(&mut body["input"], [call, found]);
+    (body["tool_choice"], body["max_output_tokens"]) = (json!({"type": "function", "name": "get_weather"}), 30.into());
+    assert_eq!(joined(&SHARED.stream(RESPONSES, &body).events(), "/item/name")[..11], *"get_weather");
+}
+
 /// As of 1.19: an allowance beyond any context, and an empty string for content beside calls.
 #[test]
 fn opencode() {

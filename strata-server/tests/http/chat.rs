@@ -43,7 +43,7 @@ fn thinking_has_several_switches_and_a_budget() {
     };
     assert!(message(json!({"chat_template_kwargs": {"enable_thinking": false}}))["reasoning_content"].is_null());
     assert!(message(json!({"reasoning_effort": "none"}))["reasoning_content"].is_null());
-    for effort in ["minimal", "max", "unheard-of"] {
+    for effort in ["minimal", "max"] {
         assert!(message(json!({"reasoning_effort": effort}))["reasoning_content"].is_string());
     }
     let brief = message(json!({"thinking_token_budget": 3, "max_tokens": 30}));

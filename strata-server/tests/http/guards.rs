@@ -14,7 +14,7 @@ fn web_pages_are_kept_out() {
     for origin in ["https://page.example", "null", "http://127.0.0.1:1"] {
         assert_eq!(status(&[("origin", origin)]), 403, "{origin}");
     }
-    for host in ["localhost:8080", "[::1]:8080", &SHARED.address] {
+    for host in ["localhost:8080", "localhost.:8080", "host.docker.internal", "[::1]:8080", &SHARED.address] {
         assert_eq!(status(&[("host", host), ("origin", &format!("http://{host}"))]), 200, "{host}");
     }
 }
@@ -67,14 +67,17 @@ pub fn bad_requests() -> Vec<(&'static str, Value, &'static str)> {
         chat(json!({"logit_bias": {"99999": 1}}), "99999"),
         chat(json!({"logprobs": true, "top_logprobs": 500}), "20"),
         chat(json!({"tools": [{"type": "function", "function": {"name": "a>b"}}]}), "`tools[0].function.name`"),
-        chat(json!({"tools": vec![chat_tool("get_time"); 1025]}), "at most 1024"),
+        chat(
+            json!({"tools": Vec::from_iter((0..1025).map(|number| chat_tool(&format!("tool_{number}"))))}),
+            "at most 1024",
+        ),
         chat(json!({"tool_choice": "required"}), "tool"),
         chat(schema(json!({"type": "nonsense"})), "schema"),
         chat(schema(json!({"enum": (0..100_000).collect::<Vec<_>>()})), "schema"),
         (COMPLETIONS, json!({"prompt": [1, 99999]}), "99999"),
         (COMPLETIONS, json!({"prompt": ["a", "b"]}), "one prompt"),
         (COMPLETIONS, json!({"prompt": ""}), "empty"),
-        (RESPONSES, json!({"input": "a", "previous_response_id": "resp_1"}), "not stored"),
+        (RESPONSES, json!({"input": "a", "previous_response_id": "resp_1"}), "nothing is stored"),
         (MESSAGES, json!({"messages": "a"}), "`messages`"),
         ("/detokenize", json!({"tokens": [99999]}), "99999"),
     ]
@@ -111,11 +114,10 @@ fn pictures_are_taken_as_data_only() {
     listener.set_nonblocking(true).unwrap();
     let refusals = |url: &str, source: Value| {
         let turn = |block: Value| json!([{"role": "user", "content": [block]}]);
-        let result = json!({"type": "tool_result", "content": [{"type": "image", "source": source}]});
         [
             (CHAT, json!({"messages": turn(json!({"type": "image_url", "image_url": {"url": url}}))})),
             (RESPONSES, json!({"input": turn(json!({"type": "input_image", "image_url": url}))})),
-            (MESSAGES, json!({"messages": turn(result)})),
+            (MESSAGES, json!({"messages": turn(json!({"type": "image", "source": source}))})),
         ]
         .map(|(path, body)| SHARED.post(path, &body).json(400)["error"]["message"].to_string())
     };

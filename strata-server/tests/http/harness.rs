@@ -1,11 +1,14 @@
 //! A server on a free port, and a client for it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Cursor, Write};
+use std::net::TcpStream;
 use std::path::Path;
 use std::sync::LazyLock;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 use strata_model::Model;
 use strata_runtime::{DeviceChoice, Engine, EngineOptions};
@@ -39,12 +42,18 @@ pub fn try_start(
     path: impl AsRef<Path>,
     set: impl FnOnce(&mut ServerOptions, &mut EngineOptions),
 ) -> Result<Server, ServerError> {
+    try_serve(Model::open(path).unwrap(), set)
+}
+
+pub fn try_serve(
+    model: Model,
+    set: impl FnOnce(&mut ServerOptions, &mut EngineOptions),
+) -> Result<Server, ServerError> {
     let (mut options, mut engine) = (ServerOptions { port: 0, ..ServerOptions::default() }, EngineOptions::default());
     engine.runner.device = DeviceChoice::Cpu;
     engine.runner.threads = 1;
     engine.runner.max_context = Some(CONTEXT);
     set(&mut options, &mut engine);
-    let model = Model::open(path).unwrap();
     Server::start(options, &model.clone(), move || Ok(Engine::load(&model, &engine, &|_, _| ())?))
 }
 
@@ -104,6 +113,31 @@ impl Running {
         answer
     }
 
+    /// A connection on which these bytes have been sent.
+    pub fn connect(&self, bytes: &str) -> TcpStream {
+        let mut socket = TcpStream::connect(&self.address).unwrap();
+        socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        socket.write_all(bytes.as_bytes()).unwrap();
+        socket
+    }
+
+    /// The prompt that a body for Chat Completions makes.
+    pub fn prompt(&self, body: &Value) -> String {
+        self.ask("/detokenize", &self.ask("/tokenize", body))["content"].as_str().unwrap().into()
+    }
+
+    /// The length of the prompt that a body for Messages or Responses makes.
+    #[track_caller]
+    pub fn count(&self, path: &str, body: &Value) -> u64 {
+        let path = if path == MESSAGES { "/v1/messages/count_tokens" } else { "/v1/responses/input_tokens" };
+        self.post(path, body).json(200)["input_tokens"].as_u64().unwrap()
+    }
+
+    #[track_caller]
+    pub fn refusal(&self, path: &str, body: &Value) -> String {
+        self.post(path, body).json(400)["error"]["message"].as_str().unwrap().into()
+    }
+
     pub fn metric(&self, name: &str) -> f64 {
         let page = self.get("/metrics").text();
         let line = page.lines().find(|line| line.starts_with(&format!("{name}{{"))).expect(name);
@@ -160,6 +194,28 @@ pub fn with(mut base: Value, more: Value) -> Value {
 
 pub fn user(text: &str) -> Value {
     json!({"role": "user", "content": text})
+}
+
+pub fn assistant(text: &str) -> Value {
+    json!({"role": "assistant", "content": text})
+}
+
+/// A request as it goes over the wire, which promises `missing` more bytes than it has.
+pub fn raw_post(path: &str, body: &str, missing: usize) -> String {
+    format!("POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len() + missing)
+}
+
+pub fn data_url(media_type: &str, file: impl AsRef<[u8]>) -> String {
+    format!("data:{media_type};base64,{}", STANDARD.encode(file))
+}
+
+/// A PNG of one colour, which no other `number` gives.
+pub fn photo(number: u32, width: u32, height: u32) -> Vec<u8> {
+    let [red, green, blue, _] = number.to_le_bytes();
+    let (picture, mut file) =
+        (image::RgbImage::from_pixel(width, height, [red, green, blue].into()), Cursor::default());
+    picture.write_to(&mut file, image::ImageFormat::Png).unwrap();
+    file.into_inner()
 }
 
 /// A question without thinking, which Chat Completions and Messages both take.

@@ -48,6 +48,17 @@ fn queued_requests_get_heartbeats_until_the_queue_is_full() {
 }
 
 #[test]
+fn no_chunk_comes_before_the_first_token() {
+    let server = one_at_a_time();
+    let first = server.stream(CHAT, &endless());
+    server.await_metric(RUNNING, 1.0);
+    let mut lines = server.stream(CHAT, &question("Hello!")).lines().filter(|line| !line.is_empty());
+    assert_eq!(lines.by_ref().take(3).collect::<Vec<_>>(), [": heartbeat"; 3]);
+    drop(first);
+    assert!(lines.find(|line| line.starts_with("data:")).unwrap().contains(r#""role":"assistant""#));
+}
+
+#[test]
 fn a_retry_reuses_what_was_read_before_the_hang_up() {
     let server = one_at_a_time();
     let body = with(endless(), json!({"messages": [user(&filler(60))]}));

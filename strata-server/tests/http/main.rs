@@ -2,10 +2,14 @@
 
 mod agents;
 mod chat;
+mod conversations;
+mod fields;
 mod guards;
 mod harness;
 mod life;
+mod limits;
 mod messages;
 mod pictures;
 mod responses;
 mod soak;
+mod stored;

@@ -26,6 +26,44 @@ fn a_stream_builds_the_same_items_as_its_final_response() {
 }
 
 #[test]
+fn a_summary_that_is_asked_for_is_the_thinking() {
+    let body = json!({"input": "What is the capital of France?", "reasoning": {"summary": "auto"}});
+    let events = SHARED.stream(RESPONSES, &body).events();
+    let expected = "created output_item.added reasoning_summary_part.added reasoning_summary_text.delta \
+        reasoning_summary_text.done reasoning_summary_part.done output_item.done";
+    assert!(types(&events).join(" ").replace("response.", "").starts_with(expected));
+    let thinking = "The user asks about France. I know its capital.";
+    assert_eq!(joined(&events, "/delta"), format!("{thinking}The capital of France is Paris."));
+    let item = &events.last().unwrap()["response"]["output"][0];
+    assert_eq!(item["summary"], json!([{"type": "summary_text", "text": thinking}]));
+}
+
+#[test]
+fn truncation_drops_the_oldest_turns_and_keeps_the_cache() {
+    let server = Running::start(|_, engine| engine.runner.max_context = Some(1024));
+    let mut input = Vec::from_iter((0..40).flat_map(|_| [user(&filler(3)), assistant("Hello!")]));
+    input.push(user("What is the capital of France?"));
+    let mut body = json!({"instructions": "Be brief.", "input": input, "reasoning": {"effort": "none"}});
+    assert_eq!(server.post(RESPONSES, &body).json(400)["error"]["code"], "context_length_exceeded");
+    body["truncation"] = "auto".into();
+    let answer = server.ask(RESPONSES, &body);
+    assert!(answer["status"] == "completed" && (512..=896).contains(&server.count(RESPONSES, &body)), "{answer}");
+    let more = [answer["output"][0].clone(), user("Hello!")];
+    body["input"].as_array_mut().unwrap().extend(more);
+    assert!(server.ask(RESPONSES, &body)["usage"]["input_tokens_details"]["cached_tokens"].as_u64() > Some(500));
+
+    // In one long run of calls, the question stays and the first calls go.
+    let step = |id: usize| {
+        let call = json!({"type": "function_call", "call_id": id.to_string(), "name": "get_time", "arguments": "{}"});
+        [call, json!({"type": "function_call_output", "call_id": id.to_string(), "output": filler(5)})]
+    };
+    body["input"] = [user("What time is it?")].into_iter().chain((0..40).flat_map(step)).collect();
+    assert!((512..=896).contains(&server.count(RESPONSES, &body)));
+    body["input"] = filler(200).into();
+    assert_eq!(server.post(RESPONSES, &body).json(400)["error"]["code"], "context_length_exceeded");
+}
+
+#[test]
 fn output_items_go_back_in_as_history() {
     let mut body =
         json!({"input": [user(QUESTION)], "tools": [tool("get_weather")], "include": ["reasoning.encrypted_content"]});

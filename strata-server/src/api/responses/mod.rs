@@ -1,27 +1,43 @@
-//! OpenAI's Responses, without stored state: each request brings its whole conversation.
+//! OpenAI's Responses.
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
+mod input;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use strata_model::{Message, Role};
 use strata_runtime::{Finish, FinishReason, Request};
 
-use super::history::{History, arguments, parts};
-use super::toolbox::{CUSTOM_INPUT, Toolbox, custom_arguments, custom_input};
-use super::{openai, settings};
-use crate::body::Field;
+use self::input::Items;
+use super::toolbox::{CUSTOM_INPUT, Form, Toolbox, custom_input};
+use super::{openai, settings, thinking};
+use crate::app::App;
+use crate::body::Incoming;
 use crate::error::{ApiError, Dialect, Result};
+use crate::field::Field;
 use crate::reply::{Block, Kind, Reply, Step};
 use crate::respond::Protocol;
+use crate::store::{Item, Stored};
 
-const NOT_STORED: &str = "responses are not stored: send the whole conversation in `input`";
-/// Opens our `encrypted_content`, which is only the reasoning in base64, for clients that send back nothing else.
-const SEAL: &str = "strata1:";
+/// How a response shows the model's reasoning.
+#[derive(Clone, Copy, PartialEq)]
+enum Shown {
+    AsContent,
+    /// Clients that ask for a summary show nothing else, so they get the whole reasoning as one.
+    AsSummary,
+    Not,
+}
 
 pub(super) struct Responses {
     toolbox: Toolbox,
     /// The request's settings, which every response repeats.
     echo: Value,
+    /// The conversation so far, if the response is to be stored.
+    to_store: Option<(Arc<App>, Vec<Arc<Item>>)>,
+    reasoning: Shown,
     seals_reasoning: bool,
     events_sent: usize,
     logprobs_sent: usize,
@@ -33,26 +49,32 @@ impl Protocol for Responses {
     const DIALECT: Dialect = Dialect::OpenAi;
     const NAMES_EVENTS: bool = true;
 
-    fn read(body: &Field) -> Result<(Self, Request)> {
-        body.at("previous_response_id").refuse("", NOT_STORED)?;
-        body.at("conversation").refuse("", NOT_STORED)?;
-        body.at("background").refuse(false, "responses are not stored, so they cannot run in the background")?;
-        let mut toolbox = Toolbox::read(&body.at("tools"))?;
-        let tool_choice = toolbox.choose(&body.at("tool_choice"))?;
-        let chat = settings::chat(body, read_input(body, &toolbox)?, std::mem::take(&mut toolbox.tools), None)?;
+    fn read(incoming: &Incoming) -> Result<(Self, Request)> {
+        let Incoming { app, body, .. } = incoming;
+        let items = Items::resolve(incoming)?;
+        let (mut toolbox, updated) = (items.toolbox(body)?, items.thinking()?);
+        let conversation = items.conversation(body, &toolbox)?;
+        let mut request = settings::chat_request(incoming, conversation, &mut toolbox, |asked| updated.or(asked))?;
         let included: Vec<&str> = body.at("include").or_default()?;
-        let alternatives = body.at("top_logprobs").or_default()?;
-        let request = Request {
-            tool_choice,
-            json_schema: settings::schema(&body.at("text").at("format"))?,
-            logprobs: included.contains(&"message.output_text.logprobs").then_some(alternatives),
-            ..settings::request(body, chat.into())?
+        request.logprobs =
+            settings::logprobs(body)?.or(included.contains(&"message.output_text.logprobs").then_some(0));
+        let reasoning = match body.any_of(&["reasoning.summary", "reasoning.generate_summary"]).or_default()? {
+            _ if thinking::is_hidden(body)? => Shown::Not,
+            "" | "none" => Shown::AsContent,
+            _ => Shown::AsSummary,
         };
-        let seals_reasoning = included.contains(&"reasoning.encrypted_content");
-        Ok((
-            Self { toolbox, echo: echo(body), seals_reasoning, events_sent: 0, logprobs_sent: 0, input_sent: 0 },
-            request,
-        ))
+        let stores = body.at("store").optional()?.unwrap_or(true) && app.store.is_on();
+        let protocol = Self {
+            toolbox,
+            echo: echo(body),
+            to_store: stores.then(|| (Arc::clone(app), items.to_store())),
+            reasoning,
+            seals_reasoning: included.contains(&"reasoning.encrypted_content") || reasoning == Shown::Not,
+            events_sent: 0,
+            logprobs_sent: 0,
+            input_sent: 0,
+        };
+        Ok((protocol, request))
     }
 
     fn events(&mut self, reply: &Reply, step: Step) -> Vec<Value> {
@@ -76,7 +98,7 @@ impl Protocol for Responses {
         self.event("failed", json!({"response": response}))
     }
 
-    fn whole(&self, reply: &Reply, finish: &Finish) -> Value {
+    fn whole(&mut self, reply: &Reply, finish: &Finish) -> Value {
         let cut_off = finish.reason == FinishReason::Length;
         let mut response = self.response(reply, if cut_off { "incomplete" } else { "completed" });
         if cut_off {
@@ -90,8 +112,30 @@ impl Protocol for Responses {
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
         });
+        // It is stored before its end is sent, since the client may continue it at once.
+        if let Some((app, mut conversation)) = self.to_store.take() {
+            conversation.extend(response["output"].as_array().into_iter().flatten().map(Item::output));
+            response["store"] = app.store.insert(&response_id(reply), Stored::new(&response, conversation)).into();
+        }
         response
     }
+}
+
+pub(super) async fn retrieve(State(app): State<Arc<App>>, Path(id): Path<String>) -> Response {
+    let found =
+        |stored: Arc<Stored>| ([(header::CONTENT_TYPE, "application/json")], stored.json.clone()).into_response();
+    app.store.response(&id).map_or_else(not_stored, found)
+}
+
+pub(super) async fn delete(State(app): State<Arc<App>>, Path(id): Path<String>) -> Response {
+    match app.store.remove(&id) {
+        true => Json(json!({"id": id, "object": "response", "deleted": true})).into_response(),
+        false => not_stored(),
+    }
+}
+
+fn not_stored() -> Response {
+    ApiError::new(StatusCode::NOT_FOUND, "no response is stored under this id").response(Dialect::OpenAi)
 }
 
 /// The settings that a response repeats: the request's, or else the API's defaults.
@@ -99,7 +143,7 @@ fn echo(body: &Field) -> Value {
     let mut echo = json!({
         "tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "text": {"format": {"type": "text"}},
         "metadata": {}, "instructions": null, "max_output_tokens": null, "reasoning": null, "temperature": null,
-        "top_p": null,
+        "top_p": null, "previous_response_id": null, "truncation": "disabled",
     });
     for (name, value) in echo.as_object_mut().into_iter().flatten() {
         if !body.value[name].is_null() {
@@ -107,44 +151,6 @@ fn echo(body: &Field) -> Value {
         }
     }
     echo
-}
-
-fn read_input(body: &Field, toolbox: &Toolbox) -> Result<Vec<Message>> {
-    let mut history = History::default();
-    history.instruct(&body.at("instructions"))?;
-    let input = body.at("input");
-    if input.value.is_string() {
-        history.push(Role::User, parts(&input)?);
-        return Ok(history.finish());
-    }
-    for item in History::entries(&input)? {
-        let call_id = item.at("call_id").or_default()?;
-        match item.kind() {
-            "" | "message" => history.say(&item.at("role"), &item.at("content"))?,
-            "reasoning" => history.assistant().reasoning += &read_reasoning(&item)?,
-            "function_call" => history.call(call_id, &toolbox.own_name(&item)?, arguments(&item.at("arguments"))?),
-            "custom_tool_call" => {
-                history.call(call_id, &toolbox.own_name(&item)?, custom_arguments(&item.at("input"))?)
-            }
-            "function_call_output" | "custom_tool_call_output" => {
-                history.result(&item.at("call_id"), parts(&item.at("output"))?)?
-            }
-            "item_reference" => return Err(item.error(NOT_STORED)),
-            // The rest are traces of tools that another provider ran.
-            _ => {}
-        }
-    }
-    Ok(history.finish())
-}
-
-fn read_reasoning(item: &Field) -> Result<String> {
-    let sealed = item.at("encrypted_content").or_default::<&str>()?.strip_prefix(SEAL);
-    if let Some(text) = sealed.and_then(|sealed| String::from_utf8(STANDARD.decode(sealed).ok()?).ok()) {
-        return Ok(text);
-    }
-    let text = |name| parts(&item.at(name)).map(|parts| Message::with_parts(Role::Assistant, parts).text());
-    let content = text("content")?;
-    if content.is_empty() { text("summary") } else { Ok(content) }
 }
 
 impl Responses {
@@ -157,8 +163,8 @@ impl Responses {
 
     fn response(&self, reply: &Reply, status: &str) -> Value {
         let mut response = json!({
-            "id": format!("resp_{}", reply.id), "object": "response", "created_at": reply.created, "model": reply.model,
-            "status": status, "error": null, "incomplete_details": null, "store": false, "usage": null,
+            "id": response_id(reply), "object": "response", "created_at": reply.created, "model": reply.model,
+            "status": status, "error": null, "incomplete_details": null, "store": self.to_store.is_some(), "usage": null,
             "output": reply.closed().map(|block| self.item(reply, block)).collect::<Value>(),
         });
         for (name, value) in self.echo.as_object().into_iter().flatten() {
@@ -169,17 +175,25 @@ impl Responses {
 
     /// A block as an output item. One that has just opened has no content parts yet.
     fn item(&self, reply: &Reply, block: &Block) -> Value {
-        let content = || Vec::from_iter(block.closed.then(|| part(reply, block)));
+        let parts = |are_shown: bool| Vec::from_iter((block.closed && are_shown).then(|| self.part(reply, block)));
         let mut item = match &block.kind {
-            Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content()}),
-            Kind::Text => json!({"type": "message", "role": "assistant", "content": content()}),
+            Kind::Reasoning => {
+                let [summary, content] = [Shown::AsSummary, Shown::AsContent].map(|way| parts(self.reasoning == way));
+                json!({"type": "reasoning", "summary": summary, "content": content})
+            }
+            Kind::Text => json!({"type": "message", "role": "assistant", "content": parts(true)}),
             Kind::Call(name) => {
                 let origin = self.toolbox.origin(name);
-                let mut call = match origin.is_custom {
-                    true => json!({"type": "custom_tool_call", "input": custom_input(&block.text)}),
-                    false => json!({"type": "function_call", "arguments": block.text}),
+                let mut call = match origin.form {
+                    Form::Function => json!({"type": "function_call", "name": origin.name, "arguments": block.text}),
+                    Form::Custom => {
+                        json!({"type": "custom_tool_call", "name": origin.name, "input": custom_input(&block.text)})
+                    }
+                    Form::ToolSearch => {
+                        json!({"type": "tool_search_call", "execution": "client", "arguments": block.arguments()})
+                    }
                 };
-                (call["call_id"], call["name"]) = (format!("call_{}", block.id).into(), origin.name.into());
+                call["call_id"] = format!("call_{}", block.id).into();
                 if let Some(namespace) = origin.namespace {
                     call["namespace"] = namespace.into();
                 }
@@ -187,7 +201,7 @@ impl Responses {
             }
         };
         if block.kind == Kind::Reasoning && block.closed && self.seals_reasoning {
-            item["encrypted_content"] = format!("{SEAL}{}", STANDARD.encode(&block.text)).into();
+            item["encrypted_content"] = thinking::seal(&block.text).into();
         }
         item["id"] = item_id(block).into();
         item["status"] = if block.closed { "completed" } else { "in_progress" }.into();
@@ -197,7 +211,8 @@ impl Responses {
     fn block_events(&mut self, reply: &Reply, step: Step) -> Vec<(&'static str, Value)> {
         let (index, block) = reply.last();
         let mut events = match &block.kind {
-            Kind::Call(name) if self.toolbox.origin(name).is_custom => self.custom_call_events(block, step),
+            Kind::Call(name) if self.toolbox.origin(name).form == Form::Custom => self.custom_call_events(block, step),
+            Kind::Call(name) if self.toolbox.origin(name).form == Form::ToolSearch => Vec::new(),
             Kind::Call(name) => Vec::from_iter(match step {
                 Step::Append(text) => Some(("function_call_arguments.delta", json!({"delta": text}))),
                 Step::Close => {
@@ -206,6 +221,8 @@ impl Responses {
                 }
                 _ => None,
             }),
+            Kind::Reasoning if self.reasoning == Shown::Not => Vec::new(),
+            Kind::Reasoning if self.reasoning == Shown::AsSummary => self.summary_events(reply, block, step),
             Kind::Reasoning | Kind::Text => self.text_events(reply, block, step),
         };
         events.iter_mut().for_each(|(_, fields)| fields["item_id"] = item_id(block).into());
@@ -220,7 +237,7 @@ impl Responses {
 
     fn text_events(&mut self, reply: &Reply, block: &Block, step: Step) -> Vec<(&'static str, Value)> {
         let logprobs = |from| openai::logprob_list(&reply.tokenizer, &reply.logprobs[from..]);
-        let whole_part = |name| (name, json!({"part": part(reply, block)}));
+        let whole_part = |name| (name, json!({"part": self.part(reply, block)}));
         let mut events = match (step, &block.kind) {
             (Step::Append(text), Kind::Reasoning) => vec![("reasoning_text.delta", json!({"delta": text}))],
             (Step::Append(text), _) => {
@@ -238,6 +255,31 @@ impl Responses {
         };
         events.iter_mut().for_each(|(_, fields)| fields["content_index"] = 0.into());
         events
+    }
+
+    fn summary_events(&self, reply: &Reply, block: &Block, step: Step) -> Vec<(&'static str, Value)> {
+        let whole_part = |name| (name, json!({"part": self.part(reply, block)}));
+        let mut events = match step {
+            Step::Append(text) => vec![("reasoning_summary_text.delta", json!({"delta": text}))],
+            Step::Close => {
+                vec![
+                    ("reasoning_summary_text.done", json!({"text": block.text})),
+                    whole_part("reasoning_summary_part.done"),
+                ]
+            }
+            _ => vec![whole_part("reasoning_summary_part.added")],
+        };
+        events.iter_mut().for_each(|(_, fields)| fields["summary_index"] = 0.into());
+        events
+    }
+
+    fn part(&self, reply: &Reply, block: &Block) -> Value {
+        if block.kind == Kind::Reasoning {
+            let kind = if self.reasoning == Shown::AsSummary { "summary_text" } else { "reasoning_text" };
+            return json!({"type": kind, "text": block.text});
+        }
+        let logprobs = openai::logprob_list(&reply.tokenizer, if block.closed { &reply.logprobs } else { &[] });
+        json!({"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs})
     }
 
     fn custom_call_events(&mut self, block: &Block, step: Step) -> Vec<(&'static str, Value)> {
@@ -270,12 +312,8 @@ fn item_id(block: &Block) -> String {
     format!("{prefix}_{}", block.id)
 }
 
-fn part(reply: &Reply, block: &Block) -> Value {
-    if block.kind == Kind::Reasoning {
-        return json!({"type": "reasoning_text", "text": block.text});
-    }
-    let logprobs = openai::logprob_list(&reply.tokenizer, if block.closed { &reply.logprobs } else { &[] });
-    json!({"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs})
+fn response_id(reply: &Reply) -> String {
+    format!("resp_{}", reply.id)
 }
 
 #[cfg(test)]
