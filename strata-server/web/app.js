@@ -1,36 +1,63 @@
-// The page's frame: the model's name and abilities, the choice of view, and the drawer that holds the sidebar on a phone.
+// Starts the page, switches between its views, and keeps it in touch with the server.
 
-import { call, offerKey } from "./api.js";
-import "./chat.js";
-import { byId, notice } from "./dom.js";
-import "./monitor.js";
+import { focusComposer } from "./chat/composer.js";
+import { asked, NEW, open } from "./chat/current.js";
+import "./chat/thread.js";
+import { byId } from "./dom.js";
+import { takeSample } from "./monitor/samples.js";
+import { drawMonitor } from "./monitor/view.js";
+import { reason, setProblem, toast } from "./notices.js";
+import { model, refreshModel, serverAnswered } from "./server/model.js";
+import { askForKey } from "./settings/dialog.js";
+import { drawDeleted } from "./sidebar/deleted.js";
+import "./sidebar/list.js";
+import { headerOf } from "./store/conversations.js";
+import { isAvailable } from "./store/database.js";
+import { eraseExpired } from "./store/deleted.js";
+import { local, session } from "./store/shelves.js";
+import { migrateConversations, v1Open } from "./store/v1.js";
+
+const POLL_MILLISECONDS = 1000;
 
 function showView() {
-  const shown = location.hash === "#monitor" ? "#monitor" : "#chat";
-  for (const link of document.querySelectorAll("nav a")) {
-    link.ariaCurrent = link.hash === shown;
-    document.querySelector(`${link.hash}-view`).hidden = link.hash !== shown;
+  const shown = location.hash === "#monitor" ? "monitor" : "chat";
+  for (const name of ["chat", "monitor"]) {
+    byId(`${name}-link`).ariaCurrent = String(name === shown);
+    byId(`${name}-view`).hidden = name !== shown;
   }
+  drawMonitor();
 }
 
-async function showModel() {
-  try {
-    const model = await (await call("props")).json();
-    byId("model").textContent = model.model_alias;
-    byId("attach").hidden = !model.modalities.vision;
-    byId("thinking").parentNode.hidden = !model.chat_template.includes("enable_thinking");
-    notice(null);
-  } catch (error) {
-    notice(error.message);
-    return error;
-  }
+async function openLastConversation() {
+  const migration = migrateConversations().catch((error) => {
+    toast(`The conversations of the earlier version could not be read: ${reason(error)}`);
+  });
+  const id = session.get("open") ?? v1Open() ?? NEW;
+  if (id !== NEW && !headerOf(id)) await migration;
+  await open(headerOf(id)?.deleted === 0 ? id : NEW);
 }
 
-addEventListener("hashchange", showView);
-addEventListener("click", ({ target }) => {
-  const menu = byId("menu");
-  menu.ariaExpanded = target === menu && menu.ariaExpanded === "false";
+async function poll() {
+  // A sample that fails leaves a gap, and `refreshModel` tells the user why.
+  await Promise.all([refreshModel(), takeSample().catch(() => {})]);
+  drawMonitor();
+  setTimeout(poll, POLL_MILLISECONDS);
+}
+
+if (!isAvailable || !local.storage) {
+  const loss = isAvailable ? "settings and drafts are not saved" : "nothing is saved";
+  setProblem("storage", `The browser blocks this page's storage, so ${loss}. Export what you want to keep.`);
+}
+serverAnswered.on(() => {
+  if (byId("model").textContent !== model.name) byId("model").textContent = model.name;
 });
-byId("settings").onclose = showModel;
+// Otherwise a browser may clear the conversations when the disk fills up.
+asked.next().then(() => navigator.storage?.persist().catch(() => {}));
+addEventListener("hashchange", showView);
 showView();
-offerKey((await showModel()) ?? {});
+eraseExpired();
+drawDeleted();
+await openLastConversation();
+focusComposer();
+askForKey(await refreshModel());
+poll();

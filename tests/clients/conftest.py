@@ -25,8 +25,8 @@ def start_server():
     """A function that starts a server with further arguments. All are killed when the tests end."""
     processes = []
 
-    def start(*arguments, model=MINI_NEXT):
-        command = [os.environ["STRATA_BIN"], "serve", "-m", model, "--device", "cpu", "--threads", "1", "--port", "0"]
+    def start(*arguments, model=MINI_NEXT, port="0"):
+        command = [os.environ["STRATA_BIN"], "serve", "-m", model, "--device", "cpu", "--threads", "1", "--port", port]
         environment = {name: value for name, value in os.environ.items() if name != "STRATA_API_KEY"}
         process = subprocess.Popen([*command, *arguments], stderr=subprocess.PIPE, text=True, env=environment)
         processes.append(process)

@@ -43,7 +43,15 @@ fn check_formats(sh: &Shell) -> Result<()> {
     let sources = listed.lines();
     cmd!(sh, "{PYTHON_TOOLS}/bin/clang-format --dry-run --Werror {sources...}").run()?;
     cmd!(sh, "{PYTHON_TOOLS}/bin/ruff format --no-cache --check tests").run()?;
-    Ok(cmd!(sh, "{PYTHON_TOOLS}/bin/ruff check --no-cache tests").run()?)
+    cmd!(sh, "{PYTHON_TOOLS}/bin/ruff check --no-cache tests").run()?;
+    check_page(sh)
+}
+
+/// Runs the formatter, linter and type checker that the chat page's package.json pins.
+fn check_page(sh: &Shell) -> Result<()> {
+    let _inside = sh.push_dir("strata-server/web");
+    cmd!(sh, "npm install --no-package-lock --ignore-scripts --no-audit --no-fund").run()?;
+    Ok(cmd!(sh, "npm run check").run()?)
 }
 
 /// Runs the Python tests, which drive `strata serve` through the official SDKs and a browser.
