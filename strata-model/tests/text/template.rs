@@ -147,6 +147,14 @@ fn reference_template(name: &str) -> ChatTemplate {
 }
 
 #[test]
+fn efforts_are_the_levels_that_change_the_prompt() {
+    let efforts = |source| ChatTemplate::new(source).unwrap().efforts();
+    assert_eq!(efforts("{{ reasoning_effort }}"), ["low", "medium", "high", "xhigh"]);
+    assert_eq!(efforts("{{ reasoning_effort == 'low' }}"), ["low", "xhigh"]);
+    assert!(efforts("{{ messages[0].content }}").is_empty());
+}
+
+#[test]
 #[ignore = "needs Flash-Next's template in STRATA_REFERENCE_DIR"]
 fn reference_cases_render_exactly() {
     let template = reference_template("flash-next.chat_template.gguf.jinja");

@@ -11,7 +11,7 @@ import { Editor } from "./editor.js";
 import { effort, isThinking } from "./request.js";
 
 /** @type {Record<string, string>} */
-const EFFORTS = { "": "Default effort", low: "Low", medium: "Medium", high: "High", xhigh: "Extra high" };
+const EFFORTS = { "": "Default", low: "Low", medium: "Medium", high: "High", xhigh: "Extra high" };
 
 const thinking = byId("thinking", HTMLInputElement);
 const efforts = byId("effort", HTMLSelectElement);
@@ -58,7 +58,8 @@ function drawThinking() {
   thinking.checked = isThinking();
   const levels = ["", ...model.efforts];
   if ([...efforts.options].map(({ value }) => value).join() !== levels.join()) {
-    fill(efforts, ...levels.map((value) => element("option", { value }, EFFORTS[value] ?? value)));
+    const options = levels.map((value) => element("option", { value }, EFFORTS[value] ?? value));
+    fill(efforts, element("optgroup", { label: "Effort" }, ...options));
   }
   if (efforts.value !== effort()) efforts.value = effort();
   efforts.hidden = model.efforts.length === 0 || !isThinking();

@@ -3,6 +3,7 @@
 import json
 import queue
 import threading
+import urllib.error
 import urllib.request
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -45,8 +46,11 @@ class Relay(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        with urllib.request.urlopen(self.server.upstream + self.path) as response:
-            body, headers = response.read(), response.headers
+        try:
+            with urllib.request.urlopen(self.server.upstream + self.path) as response:
+                body, headers = response.read(), response.headers
+        except urllib.error.HTTPError as error:
+            return self.send_error(error.code)
         if self.path == "/props":
             body = json.dumps(json.loads(body) | self.server.props).encode()
         elif self.path == "/metrics" and self.server.metrics:

@@ -36,7 +36,7 @@ def test_an_invalid_setting_is_refused_in_the_dialog(page, relay):
 def test_the_models_efforts_are_offered(page, relay):
     effort = page.get_by_label("Effort")
     relay.props = {"reasoning_efforts": ["low", "medium", "xhigh"]}
-    expect(effort.locator("option")).to_have_text(["Default effort", "Low", "Medium", "Extra high"])
+    expect(effort.locator("option")).to_have_text(["Default", "Low", "Medium", "Extra high"])
     effort.select_option("Low")
     reload(page)
     assert exchange(page, relay, "Q", "A").request["reasoning_effort"] == "low"
