@@ -179,6 +179,16 @@ impl Model {
         self.with(|model| model.rope.yarn = Some(yarn))
     }
 
+    /// Only the first `count` layers, or at least one, and no draft layer. Its text means nothing, but it takes less
+    /// memory, and two devices should still agree on its logits.
+    #[must_use]
+    pub fn first_layers(&self, count: usize) -> Self {
+        self.with(|model| {
+            model.layers.truncate(count.max(1));
+            (model.draft, model.draft_file) = (None, None);
+        })
+    }
+
     /// The same model with another chat template in place of its own.
     #[must_use]
     pub fn with_chat_template(&self, template: ChatTemplate) -> Self {

@@ -1,7 +1,9 @@
 //! Whether a model can be run, told from its files' headers before they are downloaded.
 
+use std::path::Path;
+
 use crate::architecture::Architecture;
-use crate::describe::{draft, keys, ngram_table, vision};
+use crate::describe::{draft, hugging_face, keys, ngram_table, vision};
 use crate::error::{Error, Result};
 use crate::gguf::{Gguf, Header};
 use crate::model::Description;
@@ -35,6 +37,12 @@ impl Outline {
         keys::refuse_other_arithmetic(&shard.metadata, &Architecture::of(&shard.metadata)?.to_string())?;
         shard.place_tensors(None)?;
         check_tokenizer(shard)
+    }
+
+    /// Checks the configuration and the tokenizer of a safetensors model, in a folder that need not hold its weights.
+    pub fn check_folder(folder: &Path) -> Result<()> {
+        hugging_face::read_config(folder)?;
+        Tokenizer::from_folder(folder).map(drop).map_err(|cause| Error::Unsupported(cause.to_string()))
     }
 
     /// The model's family.

@@ -104,7 +104,7 @@ pub(crate) fn read(folder: &Path, shards: &[PathBuf]) -> Result<Gguf> {
     Ok(Gguf::new(read_tensors(&files)?, metadata, files))
 }
 
-fn read_config(folder: &Path) -> Result<Metadata> {
+pub(crate) fn read_config(folder: &Path) -> Result<Metadata> {
     let config = read_optional_json(&folder.join("config.json"))?;
     ensure!(config.is_object(), "{} holds no config.json; download the whole model", folder.display());
     let kind = config["model_type"].as_str().unwrap_or("unknown");

@@ -4,12 +4,14 @@
 //! batch, are checked against the plain one before their speed is reported.
 
 mod measurement;
+mod reply;
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use measurement::{ExpertShares, Measurement, Operation};
+pub use reply::{Reply, reply};
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 
 use crate::drafting::Drafter;
@@ -128,7 +130,7 @@ impl Bench<'_> {
         (offset..offset + length).map(|place| (self.ids.start + place % self.ids.len()) as u32).collect()
     }
 
-    /// Serves greedy requests that arrive together, and returns what each window gave each of them.
+    /// Serves a prompt of consecutive ids for each stream.
     fn serve(
         &mut self,
         streams: usize,
@@ -137,35 +139,9 @@ impl Bench<'_> {
         max_tokens: usize,
     ) -> Result<(Vec<Vec<Tokens>>, Stats)> {
         let prompts: Vec<_> = (0..streams).map(|stream| self.text(stream, streams, prompt)).collect();
-        let limits = Limits::new(self.runner.info(), &options(streams, spec));
         // Ids that have wrapped round would be copied from the context.
         let lookup = spec > 1 && prompt + max_tokens < self.ids.len();
-        let stats = SharedStats::default();
-        let mut scheduler = Scheduler::new(self.runner, limits, stats.clone());
-        let mut receivers = Vec::new();
-        for tokens in prompts {
-            let (updates, receiver) = flume::unbounded();
-            receivers.push(receiver);
-            scheduler.add(Job {
-                drafter: Drafter::new(&tokens, lookup),
-                prompt: Arc::new(Prompt { tokens, ..Prompt::default() }),
-                max_tokens,
-                sampling: Sampling::default(),
-                stop_tokens: Vec::new(),
-                constraint: None,
-                updates,
-            });
-        }
-        while scheduler.step()? {}
-        let windows = |receiver: &flume::Receiver<Update>| {
-            let updates = receiver.try_iter().filter_map(|update| match update {
-                Update::Reading(..) => None,
-                Update::Tokens(tokens) => Some(Ok(tokens)),
-                Update::Failed(error) => Some(Err(error)),
-            });
-            updates.collect()
-        };
-        Ok((receivers.iter().map(windows).collect::<Result<_>>()?, stats.get()))
+        serve(self.runner, prompts, spec, lookup, max_tokens)
     }
 
     fn prompt(&mut self, tokens: usize) -> Result<()> {
@@ -303,6 +279,43 @@ impl Bench<'_> {
     fn share(&self, work: Work, time: Duration) -> f64 {
         work.seconds(self.peaks) / time.as_secs_f64()
     }
+}
+
+/// Serves greedy requests that arrive together, and returns what each window gave each of them.
+fn serve(
+    runner: &mut Runner,
+    prompts: Vec<Vec<u32>>,
+    spec: usize,
+    lookup: bool,
+    max_tokens: usize,
+) -> Result<(Vec<Vec<Tokens>>, Stats)> {
+    let limits = Limits::new(runner.info(), &options(prompts.len(), spec));
+    let stats = SharedStats::default();
+    let mut scheduler = Scheduler::new(runner, limits, stats.clone());
+    let mut receivers = Vec::new();
+    for tokens in prompts {
+        let (updates, receiver) = flume::unbounded();
+        receivers.push(receiver);
+        scheduler.add(Job {
+            drafter: Drafter::new(&tokens, lookup),
+            prompt: Arc::new(Prompt { tokens, ..Prompt::default() }),
+            max_tokens,
+            sampling: Sampling::default(),
+            stop_tokens: Vec::new(),
+            constraint: None,
+            updates,
+        });
+    }
+    while scheduler.step()? {}
+    let windows = |receiver: &flume::Receiver<Update>| {
+        let updates = receiver.try_iter().filter_map(|update| match update {
+            Update::Reading(..) => None,
+            Update::Tokens(tokens) => Some(Ok(tokens)),
+            Update::Failed(error) => Some(Err(error)),
+        });
+        updates.collect()
+    };
+    Ok((receivers.iter().map(windows).collect::<Result<_>>()?, stats.get()))
 }
 
 fn options(parallel: usize, spec: usize) -> EngineOptions {
