@@ -1,4 +1,4 @@
-//! The release archive: one binary for every supported GPU, shell completions, documents and a checksum.
+//! The release archive: one binary for every supported GPU, shell completions, service files, documents and a checksum.
 
 use std::env::consts::{ARCH, OS};
 use std::path::{Path, PathBuf};
@@ -16,6 +16,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     let strata = cargo::strata(sh, "release")?;
     let folder = empty_folder(sh, &format!("strata-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION")))?;
     cmd!(sh, "cp -r {strata} README.md CHANGELOG.md LICENSE docs {folder}").run()?;
+    cmd!(sh, "cp packaging/strata.service packaging/Dockerfile {folder}").run()?;
     // The binary embeds these libraries, so their licences travel with it.
     cmd!(sh, "cp -r strata-server/web/vendor {folder}/web-libraries").run()?;
     for (shell, file) in COMPLETIONS {
