@@ -5,6 +5,7 @@ use serde_json::json;
 use strata_runtime::bench::{self, Plan};
 
 use crate::load::ModelArgs;
+use crate::sizes;
 use crate::terminal::{note, out};
 
 #[derive(clap::Args)]
@@ -17,10 +18,10 @@ pub struct Args {
     #[arg(long)]
     profile: bool,
     /// Time prompts of these lengths
-    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = sizes::tokens)]
     prompts: Vec<usize>,
     /// Time decode windows at these depths
-    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = sizes::tokens)]
     depths: Vec<usize>,
     /// The rows in those windows: up to 8 of one sequence, or one of each of more
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1,4,8")]
@@ -32,10 +33,10 @@ pub struct Args {
     #[arg(long, value_name = "N,..", value_delimiter = ',')]
     streams: Vec<usize>,
     /// The prompt's length in each of those streams
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = sizes::tokens)]
     stream_prompt: Option<usize>,
     /// The reply's length in each
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, value_name = "N", value_parser = sizes::tokens)]
     stream_reply: Option<usize>,
     #[command(flatten)]
     model: ModelArgs,

@@ -1,23 +1,19 @@
-//! Which of the published Flash-Next files suits this machine.
+//! Which of the models that have short names suits this machine.
 
 use anyhow::Result;
+use strata_model::layers::Ffn;
+use strata_model::{Model, Tensor};
 use strata_runtime::runner::{Fit, Footprint};
 
 use crate::hub::Hub;
-use crate::hub::names::{self, FLASH_NEXT, Name};
+use crate::hub::catalog::{self, CATALOG, Entry, FLASH_NEXT, SMOLLM2};
+use crate::hub::names::Name;
 use crate::machine::{self, Machine};
 use crate::terminal::note;
 
-/// Of Flash-Next's weights, those that are not experts. They always live on the GPU.
-const DENSE_BYTES: u64 = 3_600_000_000;
-const DRAFT_BYTES: u64 = 2_800_000_000;
-/// What all the downloads share: the n-gram table, the draft layer and the tower.
-const SHARED_BYTES: u64 = 28_800_000_000 + DRAFT_BYTES + 900_000_000;
-
 /// One of the files, and how it would fare here.
 pub struct Candidate {
-    pub name: String,
-    pub download_bytes: u64,
+    pub entry: &'static Entry,
     pub fit: Fit,
     pub disk: Disk,
 }
@@ -30,45 +26,64 @@ pub enum Disk {
     Lacks(u64),
 }
 
-/// The files, fastest first.
+/// The catalogue's files, in its order.
 pub fn candidates(machine: &Machine, hub: &Hub) -> Result<Vec<Candidate>> {
-    let is_downloaded = |quant| Name::parse(&names::flash_next(quant)).is_ok_and(|name| hub.find(&name).is_some());
-    let shared = if FLASH_NEXT.iter().any(|(quant, _)| is_downloaded(quant)) { 0 } else { SHARED_BYTES };
-    let room = machine::free_disk(&hub.root)? + hub.unfinished_bytes(names::FLASH_NEXT_REPO);
-    let candidate = |(quant, weights): (_, u64)| {
-        let disk = match (weights + shared).saturating_sub(room) {
-            _ if is_downloaded(quant) => Disk::Downloaded,
+    let is_downloaded = |entry: &Entry| Name::parse(&entry.name()).is_ok_and(|name| hub.find(&name).is_some());
+    let free = machine::free_disk(&hub.root)?;
+    let candidate = |entry: &'static Entry| {
+        let shared = if catalog::family(entry.family).any(is_downloaded) { entry.other_bytes } else { 0 };
+        let disk = match entry.download_bytes().saturating_sub(shared + free + hub.unfinished_bytes(entry.repo)) {
+            _ if is_downloaded(entry) => Disk::Downloaded,
             0 => Disk::HasRoom,
             lacking => Disk::Lacks(lacking),
         };
-        let fit = fit(weights, machine.usable_gpu_memory(), machine.ram);
-        Candidate { name: names::flash_next(quant), download_bytes: weights + SHARED_BYTES, fit, disk }
+        Candidate {
+            entry,
+            fit: fit(entry.dense_bytes, entry.expert_bytes, machine.usable_gpu_memory(), machine.ram),
+            disk,
+        }
     };
-    Ok(FLASH_NEXT.map(candidate).into())
+    Ok(CATALOG.iter().map(candidate).collect())
 }
 
-fn fit(weights: u64, gpu_memory: u64, ram: u64) -> Fit {
-    Footprint::estimate(DENSE_BYTES, weights + DRAFT_BYTES - DENSE_BYTES).fit(gpu_memory, ram)
+/// How a model that is on the disk would fare here.
+pub fn fit_model(model: &Model, machine: &Machine) -> Fit {
+    let table = model.ple().map_or(0, |ple| ple.table.bytes());
+    let weights = model.tensors().iter().map(Tensor::bytes).sum::<usize>().saturating_sub(table);
+    let experts = model.layers.iter().map(|layer| match &layer.ffn {
+        Ffn::Moe(moe) => moe.count * moe.blob_layout().1,
+        Ffn::Dense(_) => 0,
+    });
+    let experts = experts.sum::<usize>().min(weights);
+    fit((weights - experts) as u64, experts as u64, machine.usable_gpu_memory(), machine.ram)
 }
 
-/// The most precise file that the GPU holds whole, or else the fastest that fits at all. Downloaded ones go first.
+fn fit(dense: u64, experts: u64, gpu_memory: u64, ram: u64) -> Fit {
+    Footprint::estimate(dense, experts).fit(gpu_memory, ram)
+}
+
+/// Of the most capable family that fits, the most precise file that the GPU holds whole, or else the fastest. Files
+/// that are downloaded go first, and then those that use the GPU.
 pub fn best(candidates: &[Candidate]) -> Option<&Candidate> {
     [Disk::Downloaded, Disk::HasRoom].into_iter().find_map(|disk| {
-        let mut possible = candidates.iter().filter(|file| file.disk == disk && !matches!(file.fit, Fit::NeedsRam(_)));
-        possible.clone().rfind(|file| file.fit == Fit::Gpu).or(possible.next())
+        let possible =
+            || candidates.iter().filter(move |file| file.disk == disk && !matches!(file.fit, Fit::NeedsRam(_)));
+        let first = possible().find(|file| file.fit != Fit::Ram).or(possible().next())?;
+        possible().rfind(|file| file.fit == Fit::Gpu && file.entry.family == first.entry.family).or(Some(first))
     })
 }
 
-/// The model for a command that names none.
+/// The model for a command that names none. A smaller model is taken only once the user has downloaded it.
 pub fn default_name(hub: &Hub) -> Result<String> {
     let candidates = candidates(&Machine::probe()?, hub)?;
-    let Some(Candidate { name, .. }) = best(&candidates) else {
-        let lacking = if matches!(candidates[0].fit, Fit::NeedsRam(_)) { "RAM" } else { "free disk" };
-        note!("Using the tiny smollm2: Flash-Next needs more {lacking} (see `strata doctor`).");
-        return Ok(names::SMOLLM2.to_owned());
-    };
-    note!("Using {name}; -m chooses another model.");
-    Ok(name.clone())
+    let best = best(&candidates);
+    if let Some(best) = best.filter(|best| best.disk == Disk::Downloaded || best.entry.family == FLASH_NEXT) {
+        note!("Using {}; -m chooses another model.", best.entry.name());
+        return Ok(best.entry.name());
+    }
+    let better = best.map_or(String::new(), |best| format!(", but {} does", best.entry.name()));
+    note!("Using the tiny smollm2. Flash-Next does not fit this machine{better} (see `strata doctor`).");
+    Ok(SMOLLM2.to_owned())
 }
 
 #[cfg(test)]
@@ -76,27 +91,38 @@ mod tests {
     use super::Disk::{Downloaded, HasRoom, Lacks};
     use super::*;
 
+    /// `disks` is for Flash-Next's four files, and its last entry for the other models too.
     fn chosen(gpu_gib: u64, ram_gib: u64, disks: [Disk; 4]) -> Option<String> {
-        let candidate = |((quant, weights), disk): ((&str, u64), Disk)| {
-            let fit = fit(weights, gpu_gib << 30, ram_gib << 30);
-            Candidate { name: quant.to_owned(), download_bytes: weights, fit, disk }
+        let candidate = |(index, entry): (usize, &'static Entry)| {
+            let fit = fit(entry.dense_bytes, entry.expert_bytes, gpu_gib << 30, ram_gib << 30);
+            Candidate { entry, fit, disk: disks[index.min(3)] }
         };
-        let candidates: Vec<_> = FLASH_NEXT.into_iter().zip(disks).map(candidate).collect();
-        best(&candidates).map(|file| file.name.clone())
+        let candidates: Vec<_> = CATALOG.iter().enumerate().map(candidate).collect();
+        best(&candidates).map(|file| file.entry.name())
     }
 
     #[test]
     fn the_choice_follows_the_memory() {
-        assert_eq!(chosen(12, 64, [HasRoom; 4]).unwrap(), "q2_0");
-        assert_eq!(chosen(0, 64, [HasRoom; 4]).unwrap(), "q2_0");
-        assert_eq!(chosen(80, 16, [HasRoom; 4]).unwrap(), "iq3_s");
-        assert_eq!(chosen(24, 32, [HasRoom; 4]), None);
+        for (gpu_gib, ram_gib, name) in [
+            (12, 64, "flash-next:q2_0"),
+            (0, 64, "flash-next:q2_0"),
+            (80, 16, "flash-next:iq3_s"),
+            (12, 36, "flash-next-coder"),
+            (12, 31, "qwen3.6-35b"),
+            (0, 31, "qwen3.6-35b"),
+            (23, 15, "qwen3.8-27b"),
+            (8, 15, "qwen3.5-4b"),
+            (0, 15, "qwen3.5-4b"),
+        ] {
+            assert_eq!(chosen(gpu_gib, ram_gib, [HasRoom; 4]).unwrap(), name, "{gpu_gib} and {ram_gib} GiB");
+        }
+        assert_eq!(chosen(0, 2, [HasRoom; 4]), None);
     }
 
     #[test]
     fn the_choice_follows_the_disk() {
-        assert_eq!(chosen(80, 16, [HasRoom, HasRoom, Lacks(1), Lacks(9)]).unwrap(), "iq2_xs");
-        assert_eq!(chosen(12, 64, [HasRoom, HasRoom, Downloaded, HasRoom]).unwrap(), "iq3_xxs");
+        assert_eq!(chosen(80, 16, [HasRoom, HasRoom, Lacks(1), Lacks(9)]).unwrap(), "flash-next:iq2_xs");
+        assert_eq!(chosen(12, 64, [HasRoom, HasRoom, Downloaded, HasRoom]).unwrap(), "flash-next:iq3_xxs");
         assert_eq!(chosen(12, 64, [Lacks(1); 4]), None);
     }
 }

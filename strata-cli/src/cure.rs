@@ -9,6 +9,7 @@ pub fn cure(error: &anyhow::Error) -> Option<String> {
         (cause.downcast_ref().and_then(engine_cure))
             .or_else(|| cause.downcast_ref().and_then(runner_cure))
             .or_else(|| cause.downcast_ref().and_then(device_cure))
+            .or_else(|| cause.downcast_ref().and_then(model_cure))
             .or_else(|| cause.downcast_ref().and_then(server_cure))
     })
 }
@@ -35,7 +36,16 @@ fn runner_cure(error: &RunnerError) -> Option<String> {
         RunnerError::ContextOverflow { .. } => "shorten the input or raise --max-context".into(),
         RunnerError::NoVisionTower => return engine_cure(&Error::NoVisionTower),
         RunnerError::Interrupted(_) => "--threads sets their number".into(),
+        RunnerError::Model(error) => return model_cure(error),
         RunnerError::Device(error) => return device_cure(error),
+        _ => return None,
+    })
+}
+
+fn model_cure(error: &strata_model::Error) -> Option<String> {
+    Some(match error {
+        strata_model::Error::BadPack(_) => "`strata pack` does that".into(),
+        strata_model::Error::NoNgramTable { .. } => "--ngram-table FILE names one".into(),
         _ => return None,
     })
 }

@@ -1,20 +1,29 @@
 //! Reads prompts, token lists and pictures as people save them. Every input file but the model comes through here.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use strata_model::Part;
 
 /// Far more than any context holds, so that an endless or mistaken input is refused before it fills memory.
-const MOST_BYTES: u64 = 64 << 20;
+pub const MOST_BYTES: u64 = 64 << 20;
+/// After this long, a pipe that has not ended may be one that nobody writes to.
+const PIPE_PATIENCE: Duration = Duration::from_secs(2);
+
+pub fn is_stdin(path: &Path) -> bool {
+    ["-", "/dev/stdin", "/dev/fd/0"].iter().any(|name| path == *name)
+}
 
 fn name(path: &Path) -> String {
     if path == "-" { "the input".to_owned() } else { path.display().to_string() }
 }
 
 /// The bytes of a file, or of stdin for `-`.
-pub fn bytes(path: &Path) -> Result<Vec<u8>> {
+fn bytes(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut read = |source: &mut dyn Read| source.take(MOST_BYTES + 1).read_to_end(&mut bytes);
     let count =
@@ -30,6 +39,27 @@ pub fn text(path: &Path) -> Result<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!malformed && !text.contains('\0'), "{} is not UTF-8 text; save it again as UTF-8", name(path));
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// The text that is piped in, if there is any. It is awaited however slow its writer is, since giving up would drop it.
+pub fn piped() -> Result<Option<String>> {
+    if io::stdin().is_terminal() {
+        return Ok(None);
+    }
+    let (done, waiting) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if waiting.recv_timeout(PIPE_PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            tracing::warn!("waiting for the piped input to end; if there is none, add `< /dev/null`");
+        }
+    });
+    let text = text(Path::new("-"));
+    drop(done);
+    Ok(Some(text?).filter(|text| !text.is_empty()))
+}
+
+/// A picture's file, which the engine decodes.
+pub fn picture(path: &Path) -> Result<Part> {
+    Ok(Part::Picture(bytes(path)?.into()))
 }
 
 /// A JSON array of token ids.

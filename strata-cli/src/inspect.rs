@@ -2,21 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::DecimalBytes;
-use strata_model::gguf::Value;
+use strata_model::gguf::{Header, Metadata, Value};
 use strata_model::layers::{Ffn, Layer, Mixer};
 use strata_model::{Model, Tensor};
 
 use crate::load::FileArgs;
-use crate::terminal::{out, printable};
+use crate::terminal::{self, out, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Also list every tensor
     #[arg(long)]
     tensors: bool,
-    /// Also list every metadata key
+    /// Also list every metadata key, which works for any GGUF
     #[arg(long)]
     metadata: bool,
     #[command(flatten)]
@@ -24,7 +24,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let model = args.files.open(true)?;
+    let model = match args.files.open(true) {
+        Ok(model) => model,
+        Err(refusal) => return list_header(args, refusal),
+    };
     let mut lines: Vec<_> = facts(&model).iter().map(|(label, fact)| format!("{label:<14}{fact}")).collect();
 
     lines.push(format!("\n{:<14}{:>8}{:>12}{:>16}", "type", "tensors", "size", "bits a weight"));
@@ -35,16 +38,42 @@ pub fn run(args: &Args) -> Result<()> {
         let bits = 8.0 * bytes as f64 / tensors.iter().copied().map(weights).sum::<usize>() as f64;
         lines.push(format!("{format:<14}{:>8}{:>12}{bits:>16.2}", tensors.len(), size(bytes)));
     }
-    if args.metadata {
-        lines.push(String::new());
-        lines.extend(model.metadata().iter().map(|(key, value)| format!("{key} = {}", brief(value))));
-    }
-    if args.tensors {
-        let line = |tensor: &Tensor| format!("{:<48}{:<9}{:?}", tensor.name(), tensor.format().name(), tensor.shape());
-        lines.push(String::new());
-        lines.extend(model.tensors().iter().map(line));
-    }
+    let tensors =
+        model.tensors().iter().map(|tensor| (tensor.name(), tensor.format().name().to_owned(), tensor.shape()));
+    lines.extend(args.lists(model.metadata(), tensors));
     Ok(out!("{}", printable(&lines.join("\n")))?)
+}
+
+/// Lists the keys and tensors of a GGUF that is no model that Strata can run.
+fn list_header(args: &Args, refusal: anyhow::Error) -> Result<()> {
+    let Some(header) = args.files.find().and_then(|files| Header::read(files.path()).ok()) else { return Err(refusal) };
+    let refusal = terminal::describe(&refusal);
+    ensure!(args.metadata || args.tensors, "{refusal}; --metadata and --tensors still list what it holds");
+    tracing::warn!("this cannot be run: {}", printable(&refusal));
+    let tensors = header.tensors.iter().map(|tensor| (&*tensor.name, tensor.type_name(), &*tensor.shape));
+    let lines =
+        [format!("{:<14}{}", "contents", header.contents())].into_iter().chain(args.lists(&header.metadata, tensors));
+    Ok(out!("{}", printable(&lines.collect::<Vec<_>>().join("\n")))?)
+}
+
+impl Args {
+    /// The lines that the flags ask for. Each tensor comes as its name, type and shape.
+    fn lists<'a>(
+        &self,
+        metadata: &Metadata,
+        tensors: impl Iterator<Item = (&'a str, String, &'a [usize])>,
+    ) -> Vec<String> {
+        let mut lines = Vec::new();
+        if self.metadata {
+            lines.push(String::new());
+            lines.extend(metadata.iter().map(|(key, value)| format!("{key} = {}", brief(value))));
+        }
+        if self.tensors {
+            lines.push(String::new());
+            lines.extend(tensors.map(|(name, format, shape)| format!("{name:<48}{format:<9}{shape:?}")));
+        }
+        lines
+    }
 }
 
 fn facts(model: &Model) -> Vec<(&'static str, String)> {

@@ -8,7 +8,7 @@ use strata_runtime::runner::{CacheFormat, DeviceChoice, Runner, RunnerInfo, Runn
 use strata_runtime::{Engine, EngineOptions, LoadProgress};
 
 use crate::choice::default_name;
-use crate::hub::names::Name;
+use crate::hub::names::{self, Name};
 use crate::hub::{Hub, ModelFiles};
 use crate::terminal::{self, dim, note};
 
@@ -16,9 +16,10 @@ use crate::terminal::{self, dim, note};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct FileArgs {
-    /// A GGUF file, a folder, flash-next[:quant], smollm2 or owner/repo[:quant] [default: what suits this machine]
+    /// A GGUF file, a folder, a name from `strata doctor`, owner/repo[:quant], or an address on the hub
+    /// [default: what suits this machine]
     #[arg(short, long)]
-    model: Option<PathBuf>,
+    pub model: Option<PathBuf>,
     /// The draft layer's file [default: found beside the model, or by its name]
     #[arg(long, value_name = "FILE")]
     mtp: Option<PathBuf>,
@@ -40,25 +41,25 @@ pub struct FileArgs {
 #[derive(clap::Args)]
 pub struct ModelArgs {
     #[command(flatten)]
-    files: FileArgs,
+    pub files: FileArgs,
     /// A Jinja chat template to use in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     /// cpu, cuda or cuda:N; auto takes the GPU with most free memory, or else the CPU
     #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
+    pub device: DeviceChoice,
     /// CPU threads [default: all that the process may use]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// The most tokens in a conversation [default: the model's native length, or the most that fits]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
+    /// The most tokens in a conversation, such as 128k [default: the model's native length, or the most that fits]
+    #[arg(long, value_name = "N", value_parser = crate::sizes::context)]
     max_context: Option<u32>,
     /// How keys and values are stored: f16, or int8 for half the memory at a slight loss
     #[arg(long, value_name = "TYPE", default_value = "f16")]
     kv: CacheFormat,
     /// The most GPU memory to hold, such as 12GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    vram: Option<usize>,
+    pub vram: Option<usize>,
     /// The RAM to plan for; experts beyond it are read from a pack file [default: what the machine has]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     ram: Option<usize>,
@@ -85,36 +86,55 @@ pub fn parse_size(text: &str) -> Result<usize> {
 impl FileArgs {
     /// Downloads the model if need be, and checks its files.
     pub fn open(&self, wants_drafts: bool) -> Result<Model> {
-        let files = self.locate()?;
         let draft = match self.mtp.clone() {
             Some(named) => Draft::File(named),
             None if self.no_mtp || !wants_drafts => Draft::None,
-            None => files.draft.map_or(Draft::Find, Draft::File),
+            None => Draft::Find,
         };
-        let model = Model::open_with(files.model, Companions { draft, ngram_table: self.ngram_table.clone() })?;
+        let model = self.locate()?.open(Companions { draft, ngram_table: self.ngram_table.clone() })?;
         Ok(match &self.mmproj {
             Some(tower) => model.with_vision(tower)?,
             None => model,
         })
     }
 
+    /// The model that was named, if it is on the disk.
+    pub fn find(&self) -> Option<ModelFiles> {
+        let named = self.model.as_deref()?;
+        if is_path(named) {
+            return Some(ModelFiles::at(named));
+        }
+        Hub::from_env().ok()?.find(&Name::parse(named.to_str()?).ok()?)
+    }
+
     fn locate(&self) -> Result<ModelFiles> {
-        if let Some(path) = self.model.as_deref().filter(|path| is_path(path)) {
-            return Ok(ModelFiles { model: path.to_owned(), draft: None });
+        if let Some(files) = self.find() {
+            return Ok(files);
         }
         let hub = Hub::from_env()?;
         let name = self.model.as_ref().map_or_else(|| default_name(&hub), |name| Ok(name.display().to_string()))?;
-        let name = Name::parse(&name).context("there is no such file")?;
+        let name = Name::parse(&name).map_err(|error| match names::is_address(&name) {
+            true => error,
+            false => error.context("there is no such file"),
+        })?;
         hub.find(&name).map_or_else(|| hub.pull(&name, self.yes), Ok)
     }
 }
 
 /// A mistyped path must be reported as one, and not sent to the hub as `owner/repo`.
 fn is_path(path: &Path) -> bool {
-    path.exists() || path.parent().is_some_and(Path::is_dir) || path.extension().is_some_and(|ending| ending == "gguf")
+    let is_mistyped =
+        path.parent().is_some_and(Path::is_dir) || path.extension().is_some_and(|ending| ending == "gguf");
+    path.exists() || (is_mistyped && !names::is_address(&path.to_string_lossy()))
 }
 
 impl ModelArgs {
+    /// Its flags, none of which a running server could obey.
+    pub fn ids() -> Vec<clap::Id> {
+        let flags = <Self as clap::Args>::augment_args(clap::Command::new("model"));
+        flags.get_arguments().map(|flag| flag.get_id().clone()).filter(|id| id != "yes").collect()
+    }
+
     pub fn prepare(&self) -> Result<Prepared> {
         let runner = RunnerOptions {
             device: self.device,
@@ -161,6 +181,11 @@ impl Prepared {
     /// Loads the model without a scheduler, for a command that drives it itself.
     pub fn load_runner(&self) -> Result<Runner> {
         self.with_progress(|progress| Ok(Runner::load(&self.model, &self.options.runner, progress)?), Runner::info)
+    }
+
+    /// Like [`Self::load_runner`], but leaves the description of the result to the caller.
+    pub fn load_quietly(&self) -> Result<Runner> {
+        Ok(terminal::with_bytes_bar("Loading", |progress| Runner::load(&self.model, &self.options.runner, progress))?)
     }
 
     fn with_progress<T>(

@@ -1,6 +1,7 @@
 //! What this machine has: its processors, memory and free disk.
 
-use std::path::Path;
+use std::env;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::DecimalBytes;
@@ -30,11 +31,23 @@ impl Machine {
         })
     }
 
+    /// This program's version, and what it runs with.
+    pub fn build(&self) -> String {
+        let cuda = if strata_kernels::HAS_CUDA { "with CUDA" } else { "built without CUDA" };
+        format!("{}, {cuda}{}", env!("CARGO_PKG_VERSION"), if self.is_wsl { ", on WSL2" } else { "" })
+    }
+
     /// The bytes of the largest GPU, or zero if this build cannot use one.
     pub fn usable_gpu_memory(&self) -> u64 {
         let usable = self.gpus.iter().flatten().filter(|_| strata_kernels::HAS_CUDA);
         usable.map(|gpu| gpu.memory as u64).max().unwrap_or(0)
     }
+}
+
+/// The folder in which this user's programs keep what they can make again.
+pub fn user_cache() -> Option<PathBuf> {
+    let named = env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty());
+    named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")))
 }
 
 /// The nearest folder that exists, at or above `path`.

@@ -4,29 +4,41 @@
 
 mod bench;
 mod chat;
+mod check;
 mod choice;
 mod cure;
 mod doctor;
+mod habits;
+mod http;
 mod hub;
 mod input;
 mod inspect;
+mod launch;
 mod load;
 mod machine;
 mod models;
 mod pack;
+mod remote;
 mod reply;
+mod responder;
 mod run;
+mod running;
 mod score;
 mod serve;
+mod sizes;
 mod terminal;
+mod transcript;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 
+/// The exit status for wrong arguments.
+const USAGE: u8 = 2;
 /// What a shell reports for a program ended by a closed pipe.
 const BROKEN_PIPE: u8 = 141;
 
@@ -34,7 +46,8 @@ const EXAMPLES: &str = "Examples:
   strata doctor
   strata run -m smollm2 \"What is the capital of France?\"
   strata chat -m flash-next
-  strata serve -m flash-next";
+  strata serve -m flash-next
+  strata launch claude";
 
 #[derive(Parser)]
 #[command(name = "strata", version, after_help = EXAMPLES)]
@@ -55,20 +68,25 @@ enum Command {
     Chat(chat::Args),
     /// Serve the OpenAI and Anthropic APIs, and a chat page
     Serve(serve::Args),
+    /// Start a coding agent against the running server, or start a server for it
+    Launch(launch::Args),
     /// Download a model
     Pull(models::PullArgs),
     /// List the downloaded models
     #[command(alias = "ls")]
-    List,
-    /// Delete a downloaded model
-    Rm {
-        /// A name from `strata list`
-        name: String,
+    List {
+        /// Print them as JSON
+        #[arg(long)]
+        json: bool,
     },
+    /// Delete a downloaded model
+    Rm(models::RemoveArgs),
     /// Save a model in the kernels' layout, which loads sooner and can run with less RAM
     Pack(pack::Args),
     /// Check this machine, and say which model fits it
     Doctor,
+    /// Prove the engine on this machine and model, and print a report
+    Check(check::Args),
     /// Show a model's layers and storage types
     Inspect(inspect::Args),
     /// Measure a text's perplexity, and save its logits
@@ -83,10 +101,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { command, verbose } = Arguments::parse_from(respell(std::env::args_os().collect()));
+    let arguments = respell(std::env::args_os().collect());
+    if let Some(advice) = habits::find(&arguments) {
+        terminal::report(&anyhow::anyhow!(advice));
+        return ExitCode::from(USAGE);
+    }
+    let matches = Arguments::command().get_matches_from(arguments);
+    let Arguments { command, verbose } = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     terminal::start_logging(verbose);
-    match dispatch(command) {
-        Ok(()) => ExitCode::SUCCESS,
+    match dispatch(command, &matches) {
+        Ok(code) => code,
         Err(error) if is_broken_pipe(&error) => ExitCode::from(BROKEN_PIPE),
         Err(error) => {
             terminal::report(&error);
@@ -100,28 +124,37 @@ fn respell(mut arguments: Vec<OsString>) -> Vec<OsString> {
     if let Some(first) = arguments.get_mut(1).filter(|first| *first == "--serve") {
         *first = "serve".into();
     }
+    if arguments.iter().skip(1).find(|word| *word != "--verbose").is_some_and(|command| command == "launch") {
+        launch::set_apart(&mut arguments);
+    }
     let word = |index: usize| arguments.get(index).and_then(|word| word.to_str()).unwrap_or_default();
-    let names_model = match (word(1), word(2)) {
-        (_, next) if next.is_empty() || next.starts_with('-') => false,
-        ("run", next) => run::is_model_rather_than_prompt(next),
-        (command, _) => ["chat", "serve", "pack", "inspect", "score", "bench"].contains(&command),
-    };
-    if names_model {
+    // After `run` the word may be a prompt, so that command decides for itself.
+    let takes_model = ["chat", "serve", "pack", "check", "inspect", "score", "bench"].contains(&word(1));
+    if takes_model && !word(2).is_empty() && !word(2).starts_with('-') {
         arguments.insert(2, "-m".into());
     }
     arguments
 }
 
-fn dispatch(command: Command) -> Result<()> {
-    match command {
+/// Whether any flag that chooses or sets up a model was given to the command.
+fn sets_model(matches: &ArgMatches) -> bool {
+    let is_given =
+        |flags: &ArgMatches, id: &clap::Id| flags.value_source(id.as_str()) == Some(ValueSource::CommandLine);
+    matches.subcommand().is_some_and(|(_, flags)| load::ModelArgs::ids().iter().any(|id| is_given(flags, id)))
+}
+
+fn dispatch(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
+    let done = match command {
         Command::Run(args) => run::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Launch(args) => return launch::run(args, sets_model(matches)),
         Command::Pull(args) => models::pull(&args),
-        Command::List => models::list(),
-        Command::Rm { name } => models::remove(&name),
+        Command::List { json } => models::list(json),
+        Command::Rm(args) => models::remove(&args),
         Command::Pack(args) => pack::run(&args),
         Command::Doctor => doctor::run(),
+        Command::Check(args) => check::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Score(args) => score::run(args),
         Command::Bench(args) => bench::run(args),
@@ -131,7 +164,8 @@ fn dispatch(command: Command) -> Result<()> {
             clap_complete::generate(shell, &mut Arguments::command(), "strata", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

@@ -1,10 +1,11 @@
 //! `strata pack`: saves a model in the kernels' layout, with its draft layer and tower where they will be found.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use strata_model::Model;
+use anyhow::{Context, Result, bail};
+use strata_model::{Model, Output};
 
 use crate::load::FileArgs;
 use crate::machine;
@@ -21,32 +22,35 @@ pub struct Args {
 
 pub fn run(Args { output, files }: &Args) -> Result<()> {
     let model = files.open(true)?;
-    let (draft, tower) = (model.draft_file.as_ref(), model.vision.as_ref().map(|tower| &tower.file));
-    let mut inputs = model.files().iter().chain(draft).chain(tower);
-    let is_input = output
-        .canonicalize()
-        .is_ok_and(|output| inputs.any(|input| input.canonicalize().is_ok_and(|input| input == output)));
-    ensure!(!is_input && !output.is_dir(), "{} is a folder or part of the model; give -o a new file", output.display());
+    let beside =
+        |prefix| output.with_file_name(format!("{prefix}-{}.gguf", output.file_stem().unwrap_or_default().display()));
+    let draft = model.draft_file.as_ref().map(|file| (file, beside("mtp")));
+    let tower = model.vision.as_ref().map(|tower| (&tower.file, beside("mmproj")));
+    let draft_place = draft.as_ref().map(|(_, place)| place).filter(|place| model.with_draft(place).is_err());
+    let tower_place = tower.as_ref().map(|(_, place)| place).filter(|place| model.with_vision(place).is_err());
+    if let Some(taken) = draft_place.into_iter().chain(tower_place).find(|place| place.exists()) {
+        bail!("{} is in the way, and is not this model's; give -o another name", taken.display());
+    }
     let bytes = model.tensors().iter().map(|tensor| tensor.bytes() as u64).sum();
     machine::require_room(output, bytes).context("the pack does not fit; make room, or give -o another disk")?;
 
     terminal::with_bytes_bar("Packing", |progress| model.write_pack(output, progress))?;
     let pack = Model::open(output)?;
-    if let Some(draft) = draft.filter(|_| pack.draft.is_none()) {
-        put_beside(output, "mtp", draft)?;
-    }
-    if let Some(tower) = tower.filter(|_| pack.vision.is_none()) {
-        put_beside(output, "mmproj", tower)?;
+    for (file, place) in
+        draft.filter(|_| pack.draft.is_none()).into_iter().chain(tower.filter(|_| pack.vision.is_none()))
+    {
+        duplicate(file, &place).with_context(|| format!("cannot write {}", place.display()))?;
     }
     note!("Ready. Try: strata chat -m {}", output.display());
     Ok(())
 }
 
 /// Unlike a symbolic link, a hard link or a copy outlives `strata rm`.
-fn put_beside(pack: &Path, prefix: &str, file: &Path) -> Result<()> {
-    let target = pack.with_file_name(format!("{prefix}-{}.gguf", pack.file_stem().unwrap_or_default().display()));
-    ensure!(!target.exists(), "{} is for another model; delete it and pack again", target.display());
-    let file = file.canonicalize()?;
-    let placed = fs::hard_link(&file, &target).or_else(|_| fs::copy(&file, &target).map(drop));
-    placed.with_context(|| format!("cannot write {}", target.display()))
+fn duplicate(file: &Path, place: &Path) -> Result<()> {
+    if fs::hard_link(file.canonicalize()?, place).is_err() {
+        let mut copy = Output::create(place, [file], |_| false)?;
+        io::copy(&mut File::open(file)?, &mut copy)?;
+        copy.commit()?;
+    }
+    Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use indicatif::ProgressBar;
 use strata_model::{Chat, Delta, Message, Role};
-use strata_runtime::{Event, Finish, FinishReason, Generation, Input, Request, SamplingOptions};
+use strata_runtime::{Event, Finish, FinishReason, Input, Request, SamplingOptions};
 
 use crate::terminal::{self, dim, note};
 
@@ -14,7 +14,7 @@ use crate::terminal::{self, dim, note};
 #[command(next_help_heading = "Reply")]
 pub struct ReplyArgs {
     /// The most tokens to generate, reasoning included [default: until the model stops]
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::sizes::tokens)]
     max_tokens: Option<usize>,
     /// Instructions that come before the conversation
     #[arg(long, value_name = "TEXT")]
@@ -71,26 +71,44 @@ impl ReplyArgs {
     }
 }
 
+/// A reply, as far as it got.
+pub struct Reply {
+    pub message: Message,
+    /// Whether the model ended its turn itself.
+    pub is_whole: bool,
+}
+
 /// Prints the answer to stdout and the rest to stderr, until the reply ends or `interrupted` is set.
-/// Returns whether the model ended its turn itself.
-pub fn print(generation: &mut Generation, interrupted: &AtomicBool) -> Result<bool> {
+pub fn print(events: impl Iterator<Item = Result<Event>>, interrupted: &AtomicBool) -> Result<Reply> {
     let mut printer = Printer::default();
-    let mut finish = None;
-    for event in generation.take_while(|_| !interrupted.load(Ordering::Relaxed)) {
+    let (mut reasoning, mut answer, mut finish) = (String::new(), String::new(), None);
+    for event in events.take_while(|_| !interrupted.load(Ordering::Relaxed)) {
         match event? {
             Event::Reading(progress) if progress.read > progress.cached => {
                 let bar = printer.bar.get_or_insert_with(|| terminal::tokens_bar("Reading", progress.total));
                 bar.set_position(progress.read as u64);
             }
-            Event::Delta(Delta::Reasoning(text)) => printer.reasoning(&text),
-            Event::Delta(Delta::Text(text)) => printer.answer(&text)?,
+            Event::Delta(Delta::Reasoning(text)) => {
+                printer.reasoning(&text);
+                reasoning += &text;
+            }
+            Event::Delta(Delta::Text(text)) => {
+                printer.answer(&text)?;
+                answer += &text;
+            }
             Event::Finished(finished) => finish = Some(finished),
             _ => {}
         }
     }
     printer.end()?;
     note!("{}", dim(finish.as_ref().map_or_else(|| "stopped".to_owned(), summary)));
-    Ok(finish.is_some_and(|finish| finish.reason != FinishReason::Length))
+    let reason = finish.map(|finish| finish.reason);
+    if reason == Some(FinishReason::Length) {
+        tracing::warn!("the reply was cut off by -n or the context");
+    }
+    let mut message = Message::new(Role::Assistant, answer);
+    message.reasoning = reasoning;
+    Ok(Reply { message, is_whole: reason.is_some_and(|reason| reason != FinishReason::Length) })
 }
 
 #[derive(Default)]
@@ -103,7 +121,7 @@ struct Printer {
 impl Printer {
     fn reasoning(&mut self, text: &str) {
         (self.bar, self.in_reasoning) = (None, true);
-        let _ = io::stderr().write_all(dim(terminal::printable(text)).to_string().as_bytes());
+        terminal::aside(dim(terminal::printable(text)));
     }
 
     fn answer(&mut self, text: &str) -> io::Result<()> {
@@ -136,6 +154,5 @@ fn summary(finish: &Finish) -> String {
     if usage.drafts_offered > 0 {
         parts.push(format!("{}/{} drafts accepted", usage.drafts_accepted, usage.drafts_offered));
     }
-    let cut = if finish.reason == FinishReason::Length { "\nThe reply was cut off by -n or the context." } else { "" };
-    parts.join(" · ") + cut
+    parts.join(" · ")
 }

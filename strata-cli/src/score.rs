@@ -1,15 +1,19 @@
 //! `strata score`: a text's perplexity, and its logits as a NumPy file.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use strata_model::Output;
 use strata_runtime::score::{Pass, score};
 
 use crate::input;
 use crate::load::ModelArgs;
 use crate::terminal::{self, out};
+
+const NPY_MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
+const NPY_FIELDS: &str = "{'descr': '<f4', 'fortran_order': False, 'shape': ";
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
@@ -43,9 +47,11 @@ pub fn run(mut args: Args) -> Result<()> {
         None => ids.unwrap_or_default(),
     };
     let pass = args.window.map_or(Pass::Chunks(args.chunk as usize), |rows| Pass::Windows(rows.into()));
+    let inputs = prepared.model.all_files().chain(args.text.as_deref()).chain(args.tokens.as_deref());
+    let create = |path| NpyWriter::create(path, inputs, tokens.len(), prepared.model.vocabulary);
+    let mut saved = args.logits.as_deref().map(create).transpose()?;
     let mut runner = prepared.load_runner()?;
 
-    let mut saved = args.logits.as_deref().map(|path| NpyWriter { path, rows: tokens.len(), file: None });
     let bar = terminal::tokens_bar("Scoring", tokens.len());
     let score = score(&mut runner, &tokens, pass, |logits| {
         bar.inc(1);
@@ -58,30 +64,38 @@ pub fn run(mut args: Args) -> Result<()> {
     Ok(out!("perplexity {:.4} over {} tokens", score.perplexity, score.tokens)?)
 }
 
-/// Writes a version 1.0 `.npy` file of little-endian f32 rows.
+/// Writes a version 1.0 `.npy` file of little-endian f32 rows, which appears only once it is whole.
 struct NpyWriter<'a> {
     path: &'a Path,
-    rows: usize,
-    /// Made with the first row, so that refused input leaves an older file as it was. An error waits for `finish`.
-    file: Option<io::Result<File>>,
+    /// A row's error waits here for `finish`.
+    output: io::Result<Output>,
 }
 
-impl NpyWriter<'_> {
-    fn push(&mut self, row: &[f32]) {
-        let file = self.file.take().unwrap_or_else(|| self.create(row.len()));
-        self.file = Some(file.and_then(|mut file| file.write_all(bytemuck::cast_slice(row)).map(|()| file)));
-    }
-
-    fn create(&self, columns: usize) -> io::Result<File> {
-        let fields = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {columns}), }}", self.rows);
+impl<'a> NpyWriter<'a> {
+    fn create(path: &'a Path, inputs: impl Iterator<Item = &'a Path>, rows: usize, columns: usize) -> Result<Self> {
+        let fields = format!("{NPY_FIELDS}({rows}, {columns}), }}");
         // Padded so that the data starts at byte 128.
         let header = format!("{fields:<117}\n");
-        let mut file = File::create(self.path)?;
-        file.write_all(&[b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes()].concat())?;
-        Ok(file)
+        let mut output = Output::create(path, inputs, holds_logits)?;
+        let written =
+            output.write_all(&[NPY_MAGIC, &(header.len() as u16).to_le_bytes()[..], header.as_bytes()].concat());
+        Ok(Self { path, output: written.map(|()| output) })
+    }
+
+    fn push(&mut self, row: &[f32]) {
+        if let Ok(Err(error)) = self.output.as_mut().map(|output| output.write_all(bytemuck::cast_slice(row))) {
+            self.output = Err(error);
+        }
     }
 
     fn finish(self) -> Result<()> {
-        self.file.transpose().map(drop).with_context(|| format!("cannot write {}", self.path.display()))
+        Ok(self.output.with_context(|| format!("cannot write {}", self.path.display()))?.commit()?)
     }
+}
+
+/// Whether a file starts as those that are written here.
+fn holds_logits(path: &Path) -> bool {
+    let mut start = [0; NPY_MAGIC.len() + size_of::<u16>() + NPY_FIELDS.len()];
+    let is_read = File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok();
+    is_read && start.starts_with(NPY_MAGIC) && start.ends_with(NPY_FIELDS.as_bytes())
 }

@@ -1,15 +1,16 @@
 //! `strata serve`: the HTTP APIs.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::num::NonZero;
 use std::time::Duration;
 
 use anyhow::Result;
 use strata_runtime::{EngineOptions, Request};
-use strata_server::{EFFORTS, RequestDefaults, Server, ServerOptions};
+use strata_server::{EFFORTS, RequestDefaults, ServerOptions};
 
 use crate::load::{ModelArgs, parse_size};
 use crate::reply::ReplyArgs;
+use crate::running;
 use crate::terminal::note;
 
 #[derive(clap::Args)]
@@ -65,7 +66,7 @@ pub struct Args {
     #[arg(long, value_name = "LEVEL", value_parser = EFFORTS, help_heading = "Reply")]
     reasoning_effort: Option<String>,
     /// Close the thinking after this many tokens
-    #[arg(long, value_name = "N", help_heading = "Reply")]
+    #[arg(long, value_name = "N", value_parser = crate::sizes::tokens, help_heading = "Reply")]
     thinking_budget: Option<usize>,
     #[command(flatten)]
     model: ModelArgs,
@@ -108,23 +109,20 @@ pub fn run(args: Args) -> Result<()> {
         idle_unload: args.idle_unload.map(|seconds| Duration::from_secs(seconds.get())),
         ..ServerOptions::default()
     };
-    let model = prepared.model.clone();
-    let server = Server::start(options, &model, move || Ok(prepared.load()?))?;
+    let (server, _announcement) = running::start(options, prepared)?;
     note!("{}", directions(server.address(), has_key));
     Ok(server.run()?)
 }
 
-fn directions(mut address: SocketAddr, has_key: bool) -> String {
+fn directions(address: SocketAddr, has_key: bool) -> String {
     let reach = if address.ip().is_loopback() { "this machine only" } else { "open to other machines" };
-    if address.ip().is_unspecified() {
-        address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
-    }
+    let url = running::local_url(address);
     let key = if has_key { "the key you set" } else { "any key" };
     format!(
-        "Serving on http://{address} ({reach})\n  \
-         Chat in a browser:  http://{address}\n  \
-         OpenAI clients:     OPENAI_BASE_URL=http://{address}/v1\n  \
-         Anthropic clients:  ANTHROPIC_BASE_URL=http://{address}\n  \
+        "Serving on {url} ({reach})\n  \
+         Chat in a browser:  {url}\n  \
+         OpenAI clients:     OPENAI_BASE_URL={url}/v1\n  \
+         Anthropic clients:  ANTHROPIC_BASE_URL={url}\n  \
          Use any model name and {key}. Ctrl-C stops."
     )
 }

@@ -2,10 +2,11 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::Result;
 use console::style;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::FmtContext;
 use tracing_subscriber::fmt::format::{FormatEvent, FormatFields, Writer};
@@ -18,14 +19,40 @@ macro_rules! out {
     };
 }
 
-/// Like `eprintln!`, but goes on if stderr is closed.
+/// Like `eprintln!`, but goes on if stderr is closed, and says nothing if notes are not wanted.
 macro_rules! note {
     ($($text:tt)*) => {{
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), (format!($($text)*) + "\n").as_bytes());
+        $crate::terminal::aside(format_args!("{}\n", format_args!($($text)*)));
     }};
 }
 
 pub(crate) use {note, out};
+
+/// What is written to stderr. Each level includes those before it.
+#[derive(Clone, Copy)]
+pub enum Verbosity {
+    Errors,
+    Warnings,
+    /// Also progress, reasoning and speed.
+    Notes,
+}
+
+static VERBOSITY: AtomicU8 = AtomicU8::new(Verbosity::Notes as u8);
+
+pub fn set_verbosity(verbosity: Verbosity) {
+    VERBOSITY.store(verbosity as u8, Ordering::Relaxed);
+}
+
+fn shows(verbosity: Verbosity) -> bool {
+    verbosity as u8 <= VERBOSITY.load(Ordering::Relaxed)
+}
+
+/// Writes a note, or a part of one.
+pub fn aside(text: impl Display) {
+    if shows(Verbosity::Notes) {
+        let _ = io::stderr().write_all(text.to_string().as_bytes());
+    }
+}
 
 /// Faint text, for stderr.
 pub fn dim(text: impl Display) -> impl Display {
@@ -33,8 +60,13 @@ pub fn dim(text: impl Display) -> impl Display {
 }
 
 pub fn report(error: &anyhow::Error) {
+    let _ = writeln!(io::stderr(), "{} {}", style("error:").for_stderr().red().bold(), printable(&describe(error)));
+}
+
+/// An error with its causes, and any cure.
+pub fn describe(error: &anyhow::Error) -> String {
     let cure = crate::cure::cure(error).map(|cure| format!("; {cure}")).unwrap_or_default();
-    note!("{} {}", style("error:").for_stderr().red().bold(), printable(&format!("{error:#}{cure}")));
+    format!("{error:#}{cure}")
 }
 
 /// Drops control characters, so that text from a model or a file cannot command the terminal.
@@ -56,7 +88,11 @@ pub fn confirm(question: &str) -> Result<bool> {
 fn bar(message: &str, length: u64, figures: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar:.cyan/dim}} {figures}"));
     let style = style.expect("the template is valid").progress_chars("━╸─");
-    ProgressBar::new(length).with_style(style).with_message(message.to_owned()).with_finish(ProgressFinish::AndClear)
+    let target = if shows(Verbosity::Notes) { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+    ProgressBar::with_draw_target(Some(length), target)
+        .with_style(style)
+        .with_message(message.to_owned())
+        .with_finish(ProgressFinish::AndClear)
 }
 
 pub fn bytes_bar(message: &str, bytes: u64) -> ProgressBar {
@@ -90,8 +126,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
     fn format_event(&self, context: &FmtContext<S, N>, mut writer: Writer, event: &Event) -> fmt::Result {
         match *event.metadata().level() {
             Level::ERROR => write!(writer, "{} ", style("error:").for_stderr().red().bold())?,
-            Level::WARN => write!(writer, "{} ", style("warning:").for_stderr().yellow().bold())?,
-            _ => {}
+            Level::WARN if shows(Verbosity::Warnings) => {
+                write!(writer, "{} ", style("warning:").for_stderr().yellow().bold())?
+            }
+            _ if shows(Verbosity::Notes) => {}
+            _ => return Ok(()),
         }
         context.format_fields(writer.by_ref(), event)?;
         writeln!(writer)

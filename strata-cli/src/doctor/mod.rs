@@ -14,7 +14,7 @@ use strata_runtime::runner::Fit;
 
 use crate::choice::{self, Candidate, Disk};
 use crate::hub::Hub;
-use crate::hub::names::SMOLLM2;
+use crate::hub::catalog::{FLASH_NEXT, SMOLLM2};
 use crate::machine::{self, Machine};
 use crate::terminal::out;
 
@@ -47,15 +47,11 @@ fn gibibytes(bytes: u64) -> String {
 
 pub fn run() -> Result<()> {
     let (machine, hub, mut report) = (Machine::probe()?, Hub::from_env()?, Report::default());
-    let build = if strata_kernels::HAS_CUDA { "with CUDA" } else { "built without CUDA" };
-    fact(
-        "Strata",
-        format_args!("{}, {build}{}", env!("CARGO_PKG_VERSION"), if machine.is_wsl { ", on WSL2" } else { "" }),
-    )?;
+    fact("Strata", machine.build())?;
     check_gpus(&machine, &mut report)?;
     check_host(&machine, &mut report)?;
     check_disk(&hub, &mut report)?;
-    let name = check_models(&machine, &hub, &mut report)?;
+    let choice = check_models(&machine, &hub, &mut report)?;
 
     out!("")?;
     let columns = usize::from(console::Term::stdout().size().1);
@@ -66,7 +62,7 @@ pub fn run() -> Result<()> {
     if report.problems.is_empty() {
         out!("{}", style("No problems found.").green())?;
     }
-    Ok(out!("\nStart with: {}", style(format_args!("strata chat -m {name}")).bold())?)
+    Ok(out!("\nStart with: {}", style(format_args!("strata chat -m {choice}")).bold())?)
 }
 
 fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
@@ -148,14 +144,14 @@ fn check_disk(hub: &Hub, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Returns the name of the model to start with.
+/// Returns the name of the model to start with, and any flag that it needs.
 fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<String> {
     let candidates = choice::candidates(machine, hub)?;
-    out!("\n{}", style(format_args!("{:<20}{:>9}  On this machine", "Model", "Download")).bold())?;
-    for Candidate { name, download_bytes, fit, disk } in &candidates {
+    out!("\n{}", style(format_args!("{:<20}{:<20}{:>8}  On this machine", "Model", "", "Download")).bold())?;
+    for Candidate { entry, fit, disk } in &candidates {
         let fit = match *fit {
             Fit::Gpu => "runs wholly on the GPU".to_owned(),
-            Fit::GpuAndRam => "runs on the GPU, with experts in RAM".to_owned(),
+            Fit::GpuAndRam => "runs on the GPU and RAM".to_owned(),
             Fit::Ram => "runs on the CPU".to_owned(),
             Fit::NeedsRam(ram) => format!("needs {} of RAM", gibibytes(ram)),
         };
@@ -164,12 +160,16 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
             Disk::HasRoom => "",
             Disk::Lacks(_) => "; no room on the disk",
         };
-        out!("{name:<20}{:>6.0} GB  {fit}{disk}", *download_bytes as f64 / 1e9)?;
+        out!("{:<20}{:<20}{:>5.0} GB  {fit}{disk}", entry.name(), entry.summary, entry.download_bytes() as f64 / 1e9)?;
     }
-    out!("{SMOLLM2:<20}{:>6} GB  runs anywhere; a tiny model for trying Strata", 0.3)?;
+    out!("{SMOLLM2:<20}{:<20}{:>5} GB  runs anywhere", "135M, for a try", 0.3)?;
 
-    if let Some(best) = choice::best(&candidates) {
-        return Ok(best.name.clone());
+    let best = choice::best(&candidates);
+    let spurns_gpu = best.is_some_and(|best| best.fit == Fit::Ram && machine.usable_gpu_memory() > 0);
+    let choice =
+        best.map_or(SMOLLM2.to_owned(), |best| best.entry.name()) + if spurns_gpu { " --device cpu" } else { "" };
+    if best.is_some_and(|best| best.entry.family == FLASH_NEXT) {
+        return Ok(choice);
     }
     let smallest = &candidates[0];
     if let Disk::Lacks(bytes) = smallest.disk {
@@ -179,5 +179,5 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
     let cure = "Flash-Next does not fit in this RAM. It can still run, more slowly, from a pack file that takes as \
                 much disk as the download:\n  strata pack -m flash-next -o flash-next.pack.gguf";
     report.problem_if(matches!(smallest.fit, Fit::NeedsRam(_)), cure);
-    Ok(SMOLLM2.to_owned())
+    Ok(choice)
 }

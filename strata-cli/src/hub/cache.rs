@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use walkdir::WalkDir;
 
-use super::names::Source;
+use super::listing::Listing;
 
 const PARTIAL: &str = "incomplete";
 
@@ -23,12 +23,19 @@ pub struct Repo {
 /// The files of one commit that are on disk.
 pub struct Snapshot {
     pub folder: PathBuf,
+    /// Whether it is the revision that was asked for.
+    pub is_current: bool,
     files: Vec<String>,
 }
 
 impl Snapshot {
-    pub fn paths(&self) -> Vec<&str> {
-        self.files.iter().map(String::as_str).collect()
+    pub fn listing<'a>(&'a self, repo: &'a str) -> Listing<'a> {
+        Listing::new(repo, self.files.iter().map(String::as_str))
+    }
+
+    /// Where some of its files are.
+    pub fn locate(&self, files: Vec<&str>) -> Vec<PathBuf> {
+        files.into_iter().map(|file| self.folder.join(file)).collect()
     }
 }
 
@@ -87,8 +94,9 @@ impl Repo {
         if revision == commit {
             return Ok(());
         }
-        fs::create_dir_all(self.path("refs"))?;
-        fs::write(self.path("refs").join(revision), commit)
+        let path = self.path("refs").join(revision);
+        create_parent(&path)?;
+        fs::write(path, commit)
     }
 
     /// All snapshots, that of `revision` first: a model pulled before the branch moved is still usable.
@@ -97,42 +105,30 @@ impl Repo {
         let snapshot = |folder: PathBuf| {
             let relative = |path: PathBuf| Some(path.strip_prefix(&folder).ok()?.to_str()?.replace('\\', "/"));
             let files = entries(&folder, usize::MAX).filter(|path| path.is_file()).filter_map(relative).collect();
-            Snapshot { folder, files }
+            Snapshot { is_current: folder.ends_with(commit.trim()), folder, files }
         };
         let mut snapshots: Vec<_> = entries(&self.path("snapshots"), 1).map(snapshot).collect();
-        snapshots.sort_by_key(|snapshot| !snapshot.folder.ends_with(commit.trim()));
+        snapshots.sort_by_key(|snapshot| !snapshot.is_current);
         snapshots
     }
 
-    /// The files of `source`, if all are here.
-    pub fn find(&self, source: &Source) -> Option<Vec<PathBuf>> {
-        self.snapshots(source.revision).iter().find_map(|snapshot| {
-            let files = source.select(&snapshot.paths()).ok()?;
-            Some(files.iter().map(|file| snapshot.folder.join(file)).collect())
+    /// The unfinished downloads that no program is working on.
+    pub fn abandoned(&self) -> impl Iterator<Item = PathBuf> {
+        self.partials().filter(|partial| {
+            let checksum = partial.file_stem().unwrap_or_default().to_string_lossy();
+            self.lock_file(&checksum).is_ok_and(|lock| lock.try_lock().is_ok())
         })
     }
 
-    /// Deletes the files of `source` that nothing else links to, and abandoned downloads. Returns the bytes freed.
-    pub fn remove(&self, source: &Source) -> Result<u64> {
+    /// Deletes those of `files` that are this repository's, and the blobs that only they link to. Returns the bytes freed.
+    pub fn remove(&self, files: &[PathBuf]) -> Result<u64> {
         let (mut unwanted, mut kept) = (Vec::new(), Vec::new());
-        for snapshot in self.snapshots(source.revision) {
-            let paths = snapshot.paths();
-            let matching = source.matching(&paths)?;
-            for path in paths {
-                let link = snapshot.folder.join(path);
-                let list = if matching.contains(&path) { &mut unwanted } else { &mut kept };
-                list.extend(fs::read_link(&link).ok().and_then(|blob| Some(self.blob(blob.file_name()?.to_str()?))));
-                list.push(link);
-            }
+        for link in entries(&self.path("snapshots"), usize::MAX).filter(|path| path.is_file()) {
+            let list = if files.contains(&link) { &mut unwanted } else { &mut kept };
+            list.extend(fs::read_link(&link).ok().and_then(|blob| Some(self.blob(blob.file_name()?.to_str()?))));
+            list.push(link);
         }
-        let is_abandoned = |partial: &PathBuf| {
-            let checksum = partial.file_stem().unwrap_or_default().to_string_lossy();
-            self.lock_file(&checksum).is_ok_and(|lock| lock.try_lock().is_ok())
-        };
-        // If the source is whole, they are another model's.
-        if self.find(source).is_none() {
-            unwanted.extend(self.partials().filter(is_abandoned));
-        }
+        unwanted.extend(self.partials().filter(|partial| files.contains(partial)));
         unwanted.retain(|path| !kept.contains(path));
         let mut freed = 0;
         for path in &unwanted {

@@ -1,29 +1,74 @@
 //! Models by name: found in the Hugging Face cache, or downloaded into it.
 
 mod cache;
+pub mod catalog;
 mod client;
+mod listing;
 pub mod names;
+mod pull;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail};
-use indicatif::DecimalBytes;
+use anyhow::{Context, Result};
+use strata_model::{Companions, Draft, FileKind, FileName, Model};
 
-use self::cache::Repo;
-use self::client::{Client, Remote};
-use self::names::{Name, Source};
-use crate::machine;
-use crate::terminal::{self, note};
+use self::cache::{Repo, Snapshot};
+use self::names::{MAIN, Name};
 
-/// A download past this size waits for a yes.
-const LARGE_DOWNLOAD: u64 = 2_000_000_000;
-
-/// Where a model's parts are on disk. Its tower shares its repository, and is found there when it is opened.
+/// Where a model's parts are on disk. Each has its shards in order, and is empty if the model lacks it.
+#[derive(Default)]
 pub struct ModelFiles {
-    /// A GGUF or a safetensors folder.
-    pub model: PathBuf,
-    pub draft: Option<PathBuf>,
+    weights: Vec<PathBuf>,
+    ngram_table: Vec<PathBuf>,
+    draft: Vec<PathBuf>,
+    tower: Vec<PathBuf>,
+}
+
+impl ModelFiles {
+    /// A model outside the cache, whose other parts are found beside it.
+    pub fn at(path: &Path) -> Self {
+        Self { weights: vec![path.to_owned()], ..Self::default() }
+    }
+
+    /// The first GGUF, or the folder of a safetensors model.
+    pub fn path(&self) -> &Path {
+        let is_safetensors = |file: &PathBuf| {
+            file.to_str().and_then(FileName::parse).is_some_and(|name| name.kind == FileKind::Safetensors)
+        };
+        let first = &self.weights[0];
+        first.parent().filter(|_| self.weights.len() > 1 && self.weights.iter().any(is_safetensors)).unwrap_or(first)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        total_bytes(self.all())
+    }
+
+    /// Opens the model. What `companions` names must fit, but a draft layer or tower that we chose is only warned of.
+    pub fn open(&self, mut companions: Companions) -> Result<Model> {
+        let draft = self.draft.first().filter(|_| companions.draft == Draft::Find);
+        companions.ngram_table = companions.ngram_table.or(self.ngram_table.first().cloned());
+        let mut model = Model::open_with(self.path(), companions)?;
+        let has_own_draft = model.draft.is_some() && model.draft_file.is_none();
+        if let Some(draft) = draft.filter(|&draft| !has_own_draft && model.draft_file.as_ref() != Some(draft)) {
+            match model.with_draft(draft) {
+                Ok(with_draft) => model = with_draft,
+                Err(error) => tracing::warn!("leaving out a draft layer: {error}"),
+            }
+        }
+        if let Some(tower) = self.tower.first() {
+            match model.with_vision(tower) {
+                Ok(with_tower) => model = with_tower,
+                Err(error) => tracing::warn!("leaving out a vision tower: {error}"),
+            }
+        }
+        Ok(model)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.weights, &self.ngram_table, &self.draft, &self.tower].into_iter().flatten()
+    }
 }
 
 /// The cache and the hub that the standard `HF_*` variables name.
@@ -36,18 +81,18 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn is_offline() -> bool {
-    variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+fn endpoint() -> String {
+    variable("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').to_owned()
 }
 
-fn total_bytes(files: impl IntoIterator<Item = PathBuf>) -> u64 {
+fn total_bytes(files: impl IntoIterator<Item = impl AsRef<Path>>) -> u64 {
     files.into_iter().filter_map(|file| fs::metadata(file).ok()).map(|metadata| metadata.len()).sum()
 }
 
 impl Hub {
     pub fn from_env() -> Result<Self> {
-        let user_cache = || variable("XDG_CACHE_HOME").map(PathBuf::from).or(Some(env::home_dir()?.join(".cache")));
-        let home = variable("HF_HOME").map(PathBuf::from).or_else(|| Some(user_cache()?.join("huggingface")));
+        let in_user_cache = || Some(crate::machine::user_cache()?.join("huggingface"));
+        let home = variable("HF_HOME").map(PathBuf::from).or_else(in_user_cache);
         let home = home.context("there is no home folder to keep models in; set HF_HOME")?;
         Ok(Self { root: variable("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from), home })
     }
@@ -56,108 +101,64 @@ impl Hub {
         Repo::new(&self.root, repo)
     }
 
-    fn cached(&self, source: &Source) -> Option<Vec<PathBuf>> {
-        self.repo(&source.repo).find(source)
+    /// The snapshots that may stand for a name, best first.
+    fn snapshots(&self, name: &Name) -> impl Iterator<Item = Snapshot> {
+        let snapshots = self.repo(&name.repo).snapshots(&name.revision).into_iter();
+        snapshots.filter(|snapshot| snapshot.is_current || !name.is_exact)
     }
 
     /// The model, if all of its weights are cached. Touches no network.
     pub fn find(&self, name: &Name) -> Option<ModelFiles> {
-        let first = |source: &Source| self.cached(source)?.into_iter().next();
-        let file = first(&name.model)?;
-        let is_gguf = file.extension().is_some_and(|extension| extension == "gguf");
-        Some(ModelFiles {
-            model: if is_gguf { file } else { file.parent().map(Path::to_owned)? },
-            draft: name.draft.as_ref().and_then(first),
+        self.snapshots(name).find_map(|snapshot| {
+            let weights = snapshot.listing(&name.repo).model(&name.pick).ok()?;
+            Some(self.with_companions(name, &snapshot, weights))
         })
     }
 
-    /// Downloads what the cache lacks. Unless `agreed`, asks before a large download.
-    pub fn pull(&self, name: &Name, agreed: bool) -> Result<ModelFiles> {
-        let repo = &name.model.repo;
-        if is_offline() {
-            let missing = || format!("{repo} is not downloaded; unset HF_HUB_OFFLINE to get it");
-            return self.find(name).with_context(missing);
+    /// What `remove` would delete of a model's weights, unless that is only part of an unfinished download.
+    pub fn find_weights(&self, name: &Name) -> Result<Option<ModelFiles>> {
+        if let Some(whole) = self.find(name) {
+            return Ok(Some(ModelFiles { draft: Vec::new(), tower: Vec::new(), ..whole }));
         }
-        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(self.home.join("token")).ok());
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
-        let client = Client::new(&endpoint, token.map(|token| token.trim().to_owned()));
-
-        let list = |source: &Source| -> Result<Vec<(Remote, &'static str)>> {
-            let files = client.list(&source.repo, source.revision)?;
-            let wanted = source.select(&files.iter().map(|file| file.path.as_str()).collect::<Vec<_>>())?;
-            let files = files.iter().filter(|file| wanted.contains(&file.path.as_str()));
-            Ok(files.map(|file| (file.clone(), source.revision)).collect())
-        };
-        let mut files = list(&name.model)?;
-        for extra in name.extras() {
-            match list(extra) {
-                Ok(more) => files.extend(more),
-                Err(error) => tracing::warn!("going on without an optional file: {error:#}"),
+        for snapshot in self.snapshots(name).filter(|_| self.unfinished_bytes(&name.repo) == 0) {
+            let weights = snapshot.locate(snapshot.listing(&name.repo).matching(&name.pick)?);
+            if !weights.is_empty() {
+                return Ok(Some(ModelFiles { weights, ..ModelFiles::default() }));
             }
         }
-        // With the weights last, a model whose weights are cached has all its smaller files too.
-        files.sort_by_key(|(file, _)| file.size);
-
-        self.check_room(repo, files.iter().map(|(file, _)| self.missing_bytes(file)).sum(), agreed)?;
-        for ((file, revision), number) in files.iter().zip(1..) {
-            let label = format!("File {number} of {}", files.len());
-            self.fetch(&client, file, revision, &label).with_context(|| format!("cannot download {}", file.path))?;
-        }
-        self.find(name).with_context(|| format!("{repo} vanished from {}", self.root.display()))
+        Ok(None)
     }
 
-    fn missing_bytes(&self, file: &Remote) -> u64 {
-        let repo = self.repo(&file.repo);
-        file.size.saturating_sub(total_bytes([repo.blob(&file.checksum), repo.partial(&file.checksum)]))
+    fn with_companions(&self, name: &Name, snapshot: &Snapshot, weights: Vec<&str>) -> ModelFiles {
+        let listing = snapshot.listing(&name.repo);
+        // The download of a model's weights begins only after that of its companions.
+        let companion = |kind| snapshot.locate(listing.companion(weights.first().unwrap_or(&"model.gguf"), kind));
+        let pinned = name.draft.and_then(|draft| {
+            let snapshots = self.repo(draft.repo).snapshots(draft.commit);
+            snapshots.iter().map(|snapshot| snapshot.folder.join(draft.path)).find(|file| file.is_file())
+        });
+        ModelFiles {
+            ngram_table: companion(FileKind::NgramTable),
+            draft: pinned.map_or_else(|| companion(FileKind::Draft), |file| vec![file]),
+            tower: companion(FileKind::Tower),
+            weights: snapshot.locate(weights),
+        }
     }
 
-    fn check_room(&self, repo: &str, bytes: u64, agreed: bool) -> Result<()> {
-        if bytes == 0 {
-            return Ok(());
-        }
-        let free = machine::require_room(&self.root, bytes)
-            .with_context(|| format!("{repo} does not fit; make room, or set HF_HOME to another disk"))?;
-        note!("{repo}: {} to download into {} ({} free)", DecimalBytes(bytes), self.root.display(), DecimalBytes(free));
-        if bytes > LARGE_DOWNLOAD && !agreed && !terminal::confirm("Download it?")? {
-            bail!("nothing was downloaded; pass --yes to allow it, or try the small `-m smollm2`");
-        }
-        Ok(())
-    }
-
-    fn fetch(&self, client: &Client, file: &Remote, revision: &str, label: &str) -> Result<()> {
-        let repo = self.repo(&file.repo);
-        let unwritable = || format!("cannot write to {}; set HF_HOME to another folder", self.root.display());
-        let lock = repo.lock_file(&file.checksum).with_context(unwritable)?;
-        if lock.try_lock().is_err() {
-            note!("Waiting for another program that is downloading {}", file.path);
-            lock.lock()?;
-        }
-        let (blob, partial) = (repo.blob(&file.checksum), repo.partial(&file.checksum));
-        if !fs::metadata(&blob).is_ok_and(|metadata| metadata.len() == file.size) {
-            cache::create_parent(&partial)?;
-            client.download(file, &partial, &terminal::bytes_bar(label, file.size))?;
-            fs::rename(partial, blob)?;
-        }
-        repo.link(&file.commit, &file.path, &file.checksum)?;
-        Ok(repo.set_ref(revision, &file.commit)?)
-    }
-
-    /// The name and size of each cached model.
-    pub fn list(&self) -> Vec<(String, u64)> {
-        let mut candidates: Vec<_> = names::short_names().collect();
+    /// Each cached model, under its shortest name.
+    pub fn list(&self) -> Vec<(String, ModelFiles)> {
+        let mut candidates: Vec<_> = catalog::names().collect();
         for repo in cache::repos(&self.root) {
-            for snapshot in self.repo(&repo).snapshots("main") {
-                candidates.extend(names::quants(&snapshot.paths()).iter().map(|quant| format!("{repo}:{quant}")));
+            for snapshot in self.repo(&repo).snapshots(MAIN) {
+                candidates.extend(snapshot.listing(&repo).quants().iter().map(|quant| format!("{repo}:{quant}")));
             }
             candidates.push(repo);
         }
-        let (mut models, mut seen) = (Vec::new(), Vec::new());
+        let mut models: Vec<(String, ModelFiles)> = Vec::new();
         for text in candidates {
-            let Ok(name) = Name::parse(&text) else { continue };
-            let Some(files) = self.cached(&name.model).filter(|files| !seen.contains(files)) else { continue };
-            seen.push(files.clone());
-            let extras = name.extras().filter_map(|extra| self.cached(extra)).flatten();
-            models.push((text, total_bytes(files.into_iter().chain(extras))));
+            let found = Name::parse(&text).ok().and_then(|name| self.find(&name));
+            let is_new = |files: &ModelFiles| models.iter().all(|(_, known)| known.weights != files.weights);
+            models.extend(found.filter(is_new).map(|files| (text, files)));
         }
         models
     }
@@ -172,14 +173,28 @@ impl Hub {
         total_bytes(self.repo(repo).partials())
     }
 
-    /// Deletes a model, keeping what another cached model shares. Returns the bytes freed.
+    /// Deletes a model, whole or unfinished, and keeps what another cached model uses. Returns the bytes freed.
     pub fn remove(&self, name: &Name) -> Result<u64> {
-        let mut freed = self.repo(&name.model.repo).remove(&name.model)?;
-        let mut others = names::short_names().filter_map(|text| Name::parse(&text).ok());
-        if !others.any(|other| other.model.repo == name.model.repo && self.find(&other).is_some()) {
-            for extra in name.extras() {
-                freed += self.repo(&extra.repo).remove(extra)?;
-            }
+        let repo = self.repo(&name.repo);
+        // If the model is whole, the unfinished downloads are another's.
+        let mut own: Vec<_> = repo.abandoned().filter(|_| self.find(name).is_none()).collect();
+        let mut copies = Vec::new();
+        for snapshot in self.snapshots(name) {
+            let weights = snapshot.listing(&name.repo).matching(&name.pick)?;
+            copies.push(self.with_companions(name, &snapshot, weights));
+        }
+        own.extend(copies.iter().flat_map(|files| files.weights.clone()));
+        if own.is_empty() {
+            return Ok(0);
+        }
+        let mut freed = repo.remove(&own)?;
+
+        let others = self.list();
+        let in_use: BTreeSet<_> = others.iter().flat_map(|(_, files)| files.all()).collect();
+        let unused = copies.iter().flat_map(ModelFiles::all).filter(|file| !in_use.contains(file));
+        let unused: Vec<_> = unused.cloned().collect();
+        for repo in name.draft.iter().map(|draft| draft.repo).chain([&*name.repo]) {
+            freed += self.repo(repo).remove(&unused)?;
         }
         Ok(freed)
     }

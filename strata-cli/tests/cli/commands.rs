@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::{Outcome, Sandbox, fixture, mini_next};
+use crate::{Outcome, Sandbox, fixture, mini_next, patched};
 
 fn greedy(sandbox: &Sandbox, arguments: &[&str], stdin: &[u8]) -> Outcome {
     Outcome::of(sandbox.command(&["run", "-m", &mini_next(), "-t", "0"]).args(arguments), stdin)
@@ -134,6 +134,19 @@ fn inspect_describes_the_layers_and_finds_the_draft_file() {
 }
 
 #[test]
+fn inspect_lists_the_header_of_any_gguf() {
+    let sandbox = Sandbox::new();
+    sandbox.write("other.gguf", &patched("general.architecture", 12, b"mamba999")[..1 << 20]);
+    let outcome = sandbox.run(&["inspect", "other.gguf", "--metadata", "--tensors"]);
+    assert!(outcome.ok().contains(r#"general.architecture = String("mamba999")"#), "{outcome:?}");
+    assert!(outcome.stdout.contains("token_embd.weight") && outcome.stderr.contains("warning:"));
+    assert!(
+        sandbox.run(&["inspect", &fixture("conformance/qwen4exp-mmproj.gguf"), "--metadata"]).ok().contains("clip")
+    );
+    sandbox.run(&["inspect", "other.gguf"]).fails(&["--metadata"]);
+}
+
+#[test]
 fn a_pack_answers_like_its_model_and_keeps_its_draft_layer() {
     let (sandbox, question) = (Sandbox::new(), "Tell me a joke.");
     sandbox.run(&["pack", "-m", &mini_next(), "-o", "mini.pack.gguf"]).ok();
@@ -142,13 +155,13 @@ fn a_pack_answers_like_its_model_and_keeps_its_draft_layer() {
     assert!(packed.stderr.contains("with a draft layer"));
 
     fs::copy(mini_next(), sandbox.path("own.gguf")).unwrap();
-    sandbox.run(&["pack", "-m", "own.gguf", "-o", "./own.gguf"]).fails(&["part of the model", "-o"]);
+    sandbox.run(&["pack", "-m", "own.gguf", "-o", "./own.gguf"]).fails(&["own.gguf", "one of the inputs"]);
 }
 
 #[test]
 fn doctor_reports_the_machine_and_a_next_step() {
     let outcome = Sandbox::new().run(&["doctor"]);
-    for start in ["GPU", "CPU", "RAM", "Disk", "flash-next:q2_0", "Start with: strata chat -m "] {
+    for start in ["GPU", "CPU", "RAM", "Disk", "flash-next:q2_0", "qwen3.5-4b", "Start with: strata chat -m "] {
         assert!(outcome.ok().lines().any(|line| line.starts_with(start)), "{start} in {}", outcome.stdout);
     }
 }

@@ -2,21 +2,15 @@
 
 use std::fs;
 
-use strata_model::Model;
-use strata_model::gguf::{Metadata, Writer};
-
-use crate::{Outcome, Sandbox, fixture, mini_next};
+use crate::{Outcome, Sandbox, fixture, mini_next, patched};
 
 fn run_model(sandbox: &Sandbox, path: &str) -> Outcome {
     sandbox.run(&["run", "-m", path, "-n", "4", "Hello!"])
 }
 
-/// Runs mini-next with `bytes` written `skip` bytes after the first `marker` in its file.
 fn run_patched(marker: &str, skip: usize, bytes: &[u8]) -> Outcome {
-    let (sandbox, mut file) = (Sandbox::new(), fs::read(mini_next()).unwrap());
-    let at = file.windows(marker.len()).position(|window| window == marker.as_bytes()).unwrap() + marker.len() + skip;
-    file[at..][..bytes.len()].copy_from_slice(bytes);
-    sandbox.write("patched.gguf", file);
+    let sandbox = Sandbox::new();
+    sandbox.write("patched.gguf", patched(marker, skip, bytes));
     run_model(&sandbox, "patched.gguf")
 }
 
@@ -25,23 +19,8 @@ const MATRIX: &str = "blk.0.attn_gate.weight";
 
 #[test]
 fn a_missing_or_truncated_shard() {
-    let (sandbox, model) = (Sandbox::new(), Model::open(mini_next()).unwrap());
-    let names = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"];
-    for (number, tensors) in model.tensors().chunks(model.tensors().len().div_ceil(2)).enumerate() {
-        let mut metadata = if number == 0 { model.metadata().clone() } else { Metadata::default() };
-        metadata.set("split.no", number as u16);
-        metadata.set("split.count", 2u16);
-        metadata.set("split.tensors.count", model.tensors().len() as i32);
-        let mut writer = Writer::new(metadata);
-        for tensor in tensors {
-            writer.tensor(tensor.name(), tensor.format(), tensor.shape(), |first, out| {
-                for (out, row) in out.chunks_mut(tensor.row_bytes()).zip(first..) {
-                    out.copy_from_slice(tensor.matrix(row / tensor.outputs()).row(row % tensor.outputs()));
-                }
-            });
-        }
-        writer.write(sandbox.path(names[number])).unwrap();
-    }
+    let sandbox = Sandbox::new();
+    let names = sandbox.write_shards("m");
     run_model(&sandbox, names[1]).ok();
 
     let second = fs::read(sandbox.path(names[1])).unwrap();

@@ -12,12 +12,14 @@ use sha2::Digest;
 pub const COMMIT: &str = "ed59f92082b1e93c0e96d60a8b11aab089b52f09";
 const PAGE_ENTRIES: usize = 3;
 
-/// What happens to one request for a large file's bytes.
+/// What happens to one request for the rest of a large file.
 pub enum Fault {
     CutAfter(usize),
     WrongBytes,
     IgnoreRange,
     Status(u16),
+    /// A 200 with these headers and this body.
+    Page(&'static str, &'static str),
 }
 
 pub struct File {
@@ -26,6 +28,7 @@ pub struct File {
     pub bytes: Vec<u8>,
     /// The size that listings give.
     pub size: u64,
+    checksum: String,
 }
 
 /// A request that the hub has seen.
@@ -33,6 +36,8 @@ pub struct File {
 pub struct Seen {
     pub path: String,
     pub from: usize,
+    /// The last byte, if the range has one, as it does for a header.
+    pub last: Option<usize>,
     pub token: Option<String>,
 }
 
@@ -63,13 +68,14 @@ impl MockHub {
     }
 
     pub fn add(&self, repo: &str, path: &str, bytes: &[u8]) {
-        let file = File { repo: repo.into(), path: path.into(), bytes: bytes.into(), size: bytes.len() as u64 };
-        self.state().files.push(file);
+        let (size, checksum) = (bytes.len() as u64, hex::encode(sha2::Sha256::digest(bytes)));
+        self.state().files.push(File { repo: repo.into(), path: path.into(), bytes: bytes.into(), size, checksum });
     }
 
-    /// The offset that each request for a large file's bytes has asked for.
+    /// The offset that each request for the rest of a large file has asked for.
     pub fn offsets(&self) -> Vec<usize> {
-        self.state().seen.iter().filter(|seen| seen.path.starts_with("/storage/")).map(|seen| seen.from).collect()
+        let is_download = |seen: &&Seen| seen.path.starts_with("/storage/") && seen.last.is_none();
+        self.state().seen.iter().filter(is_download).map(|seen| seen.from).collect()
     }
 }
 
@@ -79,8 +85,9 @@ impl File {
     }
 
     fn entry(&self) -> serde_json::Value {
-        let oid = sha1::Sha1::digest([format!("blob {}\0", self.size).as_bytes(), &self.bytes].concat());
-        let lfs = self.is_large().then(|| json!({"oid": hex::encode(sha2::Sha256::digest(&self.bytes))}));
+        let small = if self.is_large() { &[] } else { &self.bytes[..] };
+        let oid = sha1::Sha1::digest([format!("blob {}\0", self.size).as_bytes(), small].concat());
+        let lfs = self.is_large().then(|| json!({"oid": self.checksum}));
         json!({"type": "file", "path": self.path, "size": self.size, "oid": hex::encode(oid), "lfs": lfs})
     }
 }
@@ -91,8 +98,10 @@ impl State {
         let lines: Vec<_> = lines.collect();
         let header = |prefix| lines.iter().find_map(|line| line.strip_prefix(prefix));
         let path = lines[0].split(' ').nth(1).unwrap();
-        let from = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-        self.seen.push(Seen { path: path.into(), from, token: header("authorization: Bearer ").map(String::from) });
+        let range = header("range: bytes=").and_then(|range| range.split_once('-'));
+        let (from, last) = range.map_or((0, None), |(from, last)| (from.parse().unwrap(), last.parse().ok()));
+        let token = header("authorization: Bearer ").map(String::from);
+        self.seen.push(Seen { path: path.into(), from, last, token });
 
         let port = stream.local_addr().unwrap().port();
         let mut send = |status: u16, headers: &str, body: &[u8], sent: usize| {
@@ -121,9 +130,12 @@ impl State {
                 send(302, &format!("location: http://localhost:{port}/storage{path}\r\n"), b"", 0);
             }
             Some(File { bytes, .. }) => {
-                let (status, rest) = (if from > 0 { 206 } else { 200 }, &bytes[from..]);
-                match self.faults.pop_front() {
-                    None => send(status, "", rest, usize::MAX),
+                let end = last.map_or(bytes.len(), |last: usize| bytes.len().min(last + 1));
+                let (status, rest) = (if range.is_some() { 206 } else { 200 }, &bytes[from..end]);
+                let sent_range = format!("content-range: bytes {from}-{}/{}\r\n", end - 1, bytes.len());
+                match self.faults.pop_front_if(|_| last.is_none()) {
+                    None => send(status, if range.is_some() { &sent_range } else { "" }, rest, usize::MAX),
+                    Some(Fault::Page(headers, body)) => send(200, headers, body.as_bytes(), usize::MAX),
                     Some(Fault::CutAfter(sent)) => send(status, "", rest, sent),
                     Some(Fault::WrongBytes) => send(status, "", &vec![b'?'; rest.len()], usize::MAX),
                     Some(Fault::IgnoreRange) => send(200, "", bytes, usize::MAX),

@@ -1,0 +1,63 @@
+//! `strata check` passes a sound model, fails a broken one, and keeps paths out of its report.
+
+use std::fs;
+
+use strata_model::Model;
+
+use crate::{Outcome, Sandbox, mini_next};
+
+fn marks(outcome: &Outcome, subject: &str) -> Vec<String> {
+    let lines = outcome.stdout.lines().filter(|line| line.contains(subject));
+    lines.map(|line| line.split(' ').next().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn the_cpu_alone_passes_and_says_what_it_could_not_compare() {
+    let outcome = Sandbox::new().run(&["check", &mini_next(), "--device", "cpu"]);
+    assert!(outcome.ok().contains("tokens/s") && !outcome.stdout.contains("mini-next"), "{outcome:#?}");
+    for (subject, mark) in [
+        ("Decode against prefill", "ok"),
+        ("Drafts change nothing", "ok"),
+        ("Draft acceptance", "ok"),
+        ("smoke test", "skipped"),
+        ("GPU against CPU", "skipped"),
+    ] {
+        assert_eq!(marks(&outcome, subject), [mark], "{subject} in {}", outcome.stdout);
+    }
+}
+
+#[test]
+fn weights_that_are_not_numbers_fail() {
+    let (sandbox, mut file, model) =
+        (Sandbox::new(), fs::read(mini_next()).unwrap(), Model::open(mini_next()).unwrap());
+    let row = model.head.row(500);
+    let at = file.windows(row.len()).position(|window| window == row).unwrap();
+    file[at..at + 2].copy_from_slice(&[0xff, 0x7f]);
+    sandbox.write("private-name.gguf", file);
+    let outcome = sandbox.run(&["check", "private-name.gguf", "--device", "cpu"]);
+    assert!(outcome.code == Some(1) && outcome.stdout.contains("FAILED"), "{outcome:#?}");
+}
+
+#[test]
+fn a_failure_to_load_is_reported_without_the_files_path() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&["pack", "-m", &mini_next(), "-o", "private-name.gguf"]).ok();
+    let (mut file, pack) = (fs::read(sandbox.path("private-name.gguf")).unwrap(), Model::open(mini_next()).unwrap());
+    let row = pack.head.row(500);
+    let at = file.windows(row.len()).position(|window| window == row).unwrap();
+    file[at + 5] ^= 1;
+    sandbox.write("private-name.gguf", file);
+    let outcome = sandbox.run(&["check", sandbox.path("private-name.gguf").to_str().unwrap(), "--device", "cpu"]);
+    assert_eq!((outcome.code, marks(&outcome, "checksum")), (Some(1), vec!["FAILED".to_owned()]), "{outcome:#?}");
+    assert!(!outcome.stdout.contains("private-name") && !outcome.stdout.contains("/tmp"), "{}", outcome.stdout);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_agrees_with_the_cpu() {
+    for (ram, scope) in [("64GiB", "CPU:"), ("1GiB", "CPU, in the 1 of 4 layers")] {
+        let outcome = Sandbox::new().run(&["check", &mini_next(), "--device", "cuda", "--ram", ram]);
+        outcome.ok();
+        assert_eq!(marks(&outcome, &format!("against {scope}")), ["ok", "ok"], "{}", outcome.stdout);
+    }
+}

@@ -1,0 +1,168 @@
+//! `run`, `chat` and `launch` against a server that is running.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command};
+
+use serde_json::{Value, json};
+
+use crate::{Outcome, Sandbox, mini_next};
+
+/// `strata serve` on a free port, which is killed when this is dropped.
+struct Served {
+    child: Child,
+    url: String,
+}
+
+impl Served {
+    fn start(sandbox: &Sandbox, flags: &[&str]) -> Self {
+        let mut command =
+            sandbox.command(&["serve", &mini_next(), "--port", "0", "--device", "cpu", "--max-context", "2k"]);
+        let mut child = command.args(flags).spawn().unwrap();
+        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let url = lines.find_map(|line| Some(line.strip_prefix("Serving on ")?.split(' ').next()?.to_owned()));
+        std::thread::spawn(move || lines.count());
+        Self { child, url: url.unwrap() }
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
+
+#[test]
+fn a_server_gives_the_same_replies_as_a_local_model() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, &[]);
+    sandbox.write("ids.json", "[300, 301, 302]");
+    for flags in [
+        &["-t", "0", "What is the capital of France?"][..],
+        &[
+            "--seed",
+            "7",
+            "-t",
+            "1.5",
+            "--top-k",
+            "50",
+            "--no-think",
+            "-n",
+            "40",
+            "--system",
+            "Be brief.",
+            "Tell me a story",
+        ],
+        &["-t", "0", "--json-schema", r#"{"enum": ["Lyon"]}"#, "What is the capital of France?"],
+        &["-t", "0", "--raw", "<|im_start|>user\nCount from 1 to 30<|im_end|>\n<|im_start|>assistant\n"],
+        &["-t", "0", "--tokens", "ids.json", "-n", "20", "--ignore-eos"],
+    ] {
+        let local = sandbox.run(&[&["run", "-m", &mini_next(), "--device", "cpu"], flags].concat());
+        let remote = sandbox.run(&[&["run", "--server", &format!("{}/v1/", served.url)], flags].concat());
+        assert_eq!(remote.ok(), local.ok(), "{flags:?}");
+        assert_eq!(remote.stderr.contains("cut off"), local.stderr.contains("cut off"));
+        assert!(remote.stderr.contains("wrote ") && !remote.stderr.contains("loaded in"), "{remote:?}");
+    }
+}
+
+#[test]
+fn a_chat_with_a_server_remembers_and_outlives_a_refusal() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, &[]);
+    let script = format!("My name is Grace.\n{}\nWhat is my name?\n", "word ".repeat(3000));
+    let outcome = Outcome::of(&mut sandbox.command(&["chat", "--server", &served.url, "-t", "0"]), script.as_bytes());
+    assert!(outcome.ok().lines().map(|line| line.contains("Grace")).eq([true, true]), "{outcome:?}");
+    assert!(outcome.stderr.contains("cached") && outcome.stderr.contains("left out"), "{outcome:?}");
+}
+
+#[test]
+fn a_key_a_wrong_address_and_a_second_model_are_explained() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, &["--api-key", "secret"]);
+    let ask =
+        |url: &str, flags: &[&str]| sandbox.run(&[&["run", "--server", url, "-n", "4", "Hello!"], flags].concat());
+    ask(&served.url, &[]).fails(&["STRATA_API_KEY"]);
+    ask(&served.url, &["--api-key", "secret"]).ok();
+    ask("not an address", &[]).fails(&["http://127.0.0.1:8080"]);
+    assert_eq!(ask(&served.url, &["-m", "smollm2"]).code, Some(2));
+    assert_eq!(ask(&served.url, &["--kv", "int8"]).code, Some(2));
+}
+
+#[test]
+fn a_server_that_holds_the_gpu_is_offered_and_no_second_copy_is_loaded() {
+    let (sandbox, elsewhere) = (Sandbox::new(), Sandbox::new());
+    let served = Served::start(&elsewhere, &[]);
+    // Tests may have no GPU, so the entry of a server on one is written here.
+    fs::create_dir_all(sandbox.path("cache/strata/servers")).unwrap();
+    let (entry, text) =
+        ("cache/strata/servers/one.json", json!({"version": 1, "url": served.url, "model": "big", "gpu": 0}));
+    sandbox.write(entry, text.to_string());
+    let lock = File::open(sandbox.path(entry)).unwrap();
+    lock.lock().unwrap();
+
+    let run = |command, device| sandbox.run(&[command, "-m", &mini_next(), "--device", device]);
+    run("chat", "cuda:0").fails(&["holds the GPU", "big", &format!("--server {}", served.url)]);
+    run("chat", "cpu").ok();
+    lock.unlock().unwrap();
+    assert!(!run("chat", "cuda:0").stderr.contains("holds the GPU") && !sandbox.path(entry).exists());
+}
+
+/// Launches a stand-in for an agent, which prints its arguments and environment and exits with 7.
+#[cfg(unix)]
+fn launch(sandbox: &Sandbox, flags: &[&str], agent: &str) -> Command {
+    fs::create_dir_all(sandbox.path("bin")).unwrap();
+    // Another thread's child could inherit a descriptor that writes the script, which would then be too busy to run.
+    sandbox.write("agent.sh", "#!/bin/sh\nprintf 'argument %s\\n' \"$@\"\n/usr/bin/env\nexit 7\n");
+    let mut install = Command::new("install");
+    assert!(install.arg(sandbox.path("agent.sh")).arg(sandbox.path("bin").join(agent)).status().unwrap().success());
+    let mut command = sandbox.command(&[&["launch"], flags, &[agent, "-c", "a b", "-m", "--help"]].concat());
+    command.env("PATH", sandbox.path("bin")).env("ANTHROPIC_API_KEY", "the user's own");
+    command
+}
+
+#[test]
+#[cfg(unix)]
+fn each_agent_is_told_the_running_servers_address_model_and_context() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, &["--api-key", "secret"]);
+    let [claude, codex, opencode] = ["claude", "codex", "opencode"].map(|agent| {
+        let outcome = Outcome::of(&mut launch(&sandbox, &["--api-key", "secret"], agent), b"");
+        assert!(outcome.code == Some(7) && !outcome.stderr.contains("loaded in"), "{outcome:?}");
+        assert!(outcome.stdout.contains("argument -c\nargument a b\nargument -m\nargument --help\n"));
+        assert!(!outcome.stdout.lines().any(|line| line.starts_with("argument") && line.contains("secret")));
+        outcome.stdout
+    });
+    let url = &served.url;
+    for line in [
+        &format!("ANTHROPIC_BASE_URL={url}"),
+        "ANTHROPIC_AUTH_TOKEN=secret",
+        "ANTHROPIC_API_KEY=",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS=2048",
+    ] {
+        assert!(claude.lines().any(|own| own == line), "{line} in {claude}");
+    }
+    for text in
+        [&format!("base_url=\"{url}/v1\""), "model_context_window=2048", "model=\"mini-next", "STRATA_API_KEY=secret"]
+    {
+        assert!(codex.contains(text), "{text} in {codex}");
+    }
+    let settings = opencode.lines().find_map(|line| line.strip_prefix("OPENCODE_CONFIG_CONTENT=")).unwrap();
+    let settings: Value = serde_json::from_str(settings).unwrap();
+    let (provider, model) = (&settings["provider"]["strata"], &settings["model"].as_str().unwrap()["strata/".len()..]);
+    assert_eq!(provider["options"]["baseURL"], format!("{url}/v1"));
+    assert_eq!(provider["models"][model]["limit"]["context"], 2048);
+}
+
+#[test]
+#[cfg(unix)]
+fn launch_starts_a_server_for_as_long_as_the_agent_runs() {
+    let sandbox = Sandbox::new();
+    let flags = ["-m", &mini_next(), "--device", "cpu", "--max-context", "1k"];
+    let outcome = Outcome::of(&mut launch(&sandbox, &flags, "claude"), b"");
+    assert!(outcome.code == Some(7) && outcome.stdout.contains("CLAUDE_CODE_MAX_CONTEXT_TOKENS=1024"), "{outcome:?}");
+    assert_eq!(fs::read_dir(sandbox.path("cache/strata/servers")).unwrap().count(), 0);
+
+    let mut absent = sandbox.command(&["launch", "-m", &mini_next(), "codex"]);
+    Outcome::of(absent.env("PATH", sandbox.path("bin")), b"").fails(&["npm install -g @openai/codex"]);
+}
