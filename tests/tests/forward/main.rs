@@ -18,5 +18,6 @@ mod random;
 mod real_weights;
 mod refusals;
 mod smollm2;
+mod stored;
 mod twin;
 mod vision;
