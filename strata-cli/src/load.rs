@@ -63,6 +63,9 @@ pub struct ModelArgs {
     /// The RAM to plan for; experts beyond it are read from a pack file [default: what the machine has]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     ram: Option<usize>,
+    /// The most RAM to pin for the GPU; the CPU computes the experts beyond it [default: what the system allows]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pin: Option<usize>,
     /// Start the GPU's expert cache from this file, and save it there on exit
     #[arg(long, value_name = "FILE")]
     expert_profile: Option<PathBuf>,
@@ -142,6 +145,7 @@ impl ModelArgs {
             max_context: self.max_context.map(|tokens| tokens as usize),
             vram: self.vram,
             ram: self.ram,
+            pinned_memory: self.pin,
             expert_profile: self.expert_profile.clone(),
             cache: self.kv,
             ..RunnerOptions::default()

@@ -21,6 +21,8 @@ pub struct Device {
     pub(crate) backend: Backend,
     /// What is left of a [`Self::limited_cpu`]'s memory.
     pub(crate) free_bytes: Option<Arc<AtomicUsize>>,
+    /// What it and its other queues have pinned.
+    pub(crate) pinned_bytes: Arc<AtomicUsize>,
 }
 
 #[derive(Clone)]
@@ -34,23 +36,29 @@ impl Device {
     pub fn cpu(threads: usize) -> Result<Self> {
         let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("strata-cpu-{index}"));
         let pool = pool.build().map_err(|error| Error::Threads(error.to_string()))?;
-        Ok(Self { backend: Backend::Cpu(Arc::new(pool)), free_bytes: None })
+        Ok(Self { backend: Backend::Cpu(Arc::new(pool)), free_bytes: None, pinned_bytes: Arc::default() })
     }
 
     /// The CPU, with so many bytes that it treats as a GPU does its own memory: [`Self::allocate`] gives out no more,
-    /// and [`Self::free_memory`] tells what is left. Code that manages a GPU's memory can be tested on it.
+    /// and [`Self::free_memory`] tells what is left. What it [pins](Self::pin) has another address for operations than
+    /// for the host, as under WSL2. Code that manages a GPU's memory can be tested on it.
     pub fn limited_cpu(threads: usize, memory: usize) -> Result<Self> {
         Ok(Self { free_bytes: Some(Arc::new(memory.into())), ..Self::cpu(threads)? })
     }
 
     /// One of [`gpus`](crate::gpus). Each call makes a queue of its own; the queues of a GPU share its memory.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Ok(Self { backend: Backend::Gpu(Arc::new(Gpu::open(ordinal)?)), free_bytes: None })
+        Ok(Self {
+            backend: Backend::Gpu(Arc::new(Gpu::open(ordinal)?)),
+            free_bytes: None,
+            pinned_bytes: Arc::default(),
+        })
     }
 
     /// Another queue on the same processor, for copies that overlap this one's work.
     pub fn second_queue(&self) -> Result<Self> {
-        self.gpu().map_or_else(|| Ok(self.clone()), |info| Self::cuda(info.ordinal))
+        let Some(info) = self.gpu() else { return Ok(self.clone()) };
+        Ok(Self { pinned_bytes: self.pinned_bytes.clone(), ..Self::cuda(info.ordinal)? })
     }
 
     /// The GPU's description, or `None` on the CPU.
@@ -79,6 +87,11 @@ impl Device {
         Ok(Some(result::mem_get_info()?.0))
     }
 
+    /// Bytes of RAM that this queue and its [second ones](Self::second_queue) hold pinned.
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned_bytes.load(Ordering::Relaxed)
+    }
+
     /// The size of an [`Activation`](crate::ops::Activation).
     pub fn activation_bytes(&self) -> usize {
         if self.gpu().is_some() { size_of::<f16>() } else { size_of::<f32>() }
@@ -105,7 +118,7 @@ impl Device {
     pub unsafe fn run(&self, ops: &[Op], scratch: &Buffer) -> Result<()> {
         match &self.backend {
             // SAFETY: passed on from the caller.
-            Backend::Cpu(pool) => unsafe { run_on_cpu(pool, ops) },
+            Backend::Cpu(pool) => unsafe { run_on_cpu(pool, &self.with_host_addresses(ops)) },
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.run(ops, scratch) }?,
         }
@@ -115,7 +128,7 @@ impl Device {
     /// Records `ops` without running them. No other thread may use this queue meanwhile.
     pub fn record(&self, ops: &[Op], scratch: &Buffer) -> Result<Recording> {
         Ok(Recording(match &self.backend {
-            Backend::Cpu(pool) => Recorded::List(pool.clone(), ops.to_vec()),
+            Backend::Cpu(pool) => Recorded::List(pool.clone(), self.with_host_addresses(ops)),
             // SAFETY: capturing touches no memory that the operations name.
             Backend::Gpu(gpu) => Recorded::Graph(gpu.capture(|| unsafe { gpu.run(ops, scratch) })?),
         }))
@@ -134,7 +147,9 @@ impl Device {
             start.elapsed().as_secs_f64()
         };
         match &self.backend {
-            Backend::Cpu(pool) => Ok(parallel::lead(pool, || ops.iter().map(time_on_cpu).collect())),
+            Backend::Cpu(pool) => {
+                Ok(parallel::lead(pool, || self.with_host_addresses(ops).iter().map(time_on_cpu).collect()))
+            }
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.profile(ops, scratch) },
         }

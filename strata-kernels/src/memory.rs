@@ -13,7 +13,10 @@ use bytemuck::Pod;
 use cudarc::driver::{DriverError, result, sys};
 use memmap2::MmapMut;
 
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Op, Result};
+
+/// Set in the address by which a [`Device::limited_cpu`] knows pinned memory. The host cannot follow such an address.
+const PINNED_BIT: usize = 1 << 54;
 
 /// A checked span of memory, which keeps its allocation alive. Clones and slices name the same bytes.
 ///
@@ -33,6 +36,8 @@ struct Allocation {
     host_address: *mut u8,
     bytes: usize,
     kind: Kind,
+    /// Whether it counts toward [`Device::pinned_bytes`].
+    is_pinned: bool,
     /// The queues that may have copies to or from it in flight.
     queues: Mutex<Vec<Device>>,
 }
@@ -65,7 +70,7 @@ static CPU_TURN: Mutex<()> = Mutex::new(());
 impl Device {
     /// Allocates in the device's own memory.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let Some(gpu) = self.queue() else { return self.map_ram(bytes, true) };
+        let Some(gpu) = self.queue() else { return Ok(self.map_ram(bytes, true)?.into()) };
         gpu.bind()?;
         // SAFETY: the memory is cleared before anything can read it.
         let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(shortage("GPU memory", bytes))?;
@@ -78,7 +83,7 @@ impl Device {
 
     /// Allocates host memory that the device can use too, at the same address. Copies from it overlap other work.
     pub fn allocate_host(&self, bytes: usize) -> Result<Buffer> {
-        let Some(gpu) = self.queue() else { return self.allocate_ram(bytes) };
+        let Some(gpu) = self.queue() else { return Ok(self.map_ram(bytes, false)?.pinned().into()) };
         gpu.bind()?;
         // SAFETY: the memory is cleared before anything can read it.
         let pointer = unsafe { result::malloc_host(bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP) }
@@ -86,12 +91,12 @@ impl Device {
             .cast::<u8>();
         // SAFETY: the range has just been allocated.
         unsafe { pointer.write_bytes(0, bytes) };
-        Ok(self.adopt(pointer, bytes, Kind::Pinned).into())
+        Ok(self.adopt(pointer, bytes, Kind::Pinned).pinned().into())
     }
 
     /// Allocates ordinary host memory, which takes room only once it is written.
     pub fn allocate_ram(&self, bytes: usize) -> Result<Buffer> {
-        self.map_ram(bytes, false)
+        Ok(self.map_ram(bytes, false)?.into())
     }
 
     /// Allocates a copy of `values`.
@@ -115,14 +120,21 @@ impl Device {
     /// [`Self::view`].
     pub fn pin(&self, memory: &Buffer) -> Result<Buffer> {
         let (pointer, bytes) = (memory.host_pointer::<u8>(), memory.bytes);
-        let Some(gpu) = self.queue() else { return Ok(memory.clone()) };
+        let registered = || self.adopt(pointer, bytes, Kind::Registered(memory.clone())).pinned();
+        let Some(gpu) = self.queue() else {
+            let mut allocation = registered();
+            if self.has_own_memory() {
+                allocation.address = pointer.map_addr(|address| address | PINNED_BIT);
+            }
+            return Ok(allocation.into());
+        };
         let access = if memory.is_read_only() { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
         gpu.bind()?;
         // SAFETY: the range is host memory, which the new allocation keeps alive until it has unregistered it.
         unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP | access) }
             .result()
             .map_err(shortage("pinned RAM", bytes))?;
-        let (mut allocation, mut address) = (self.adopt(pointer, bytes, Kind::Registered(memory.clone())), 0);
+        let (mut allocation, mut address) = (registered(), 0);
         // SAFETY: the range has just been registered.
         unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, pointer.cast(), 0) }.result()?;
         allocation.address = address as *mut u8;
@@ -209,20 +221,34 @@ impl Device {
         self.readable(buffer)
     }
 
-    fn map_ram(&self, bytes: usize, is_counted: bool) -> Result<Buffer> {
+    /// Operations as the CPU can run them. Only a [`Place`](crate::ops::Place) reads memory that was pinned afterwards.
+    pub(crate) fn with_host_addresses(&self, ops: &[Op]) -> Vec<Op> {
+        let translate = |op: &Op| match *op {
+            Op::Place(mut place) if self.has_own_memory() => {
+                let is_pinned = place.host_blobs.addr() & PINNED_BIT != 0;
+                assert!(is_pinned || place.fetch_time == 0, "experts can be fetched only by their pinned address");
+                place.host_blobs = place.host_blobs.map_addr(|address| address & !PINNED_BIT);
+                place.into()
+            }
+            op => op,
+        };
+        ops.iter().map(translate).collect()
+    }
+
+    fn map_ram(&self, bytes: usize, is_counted: bool) -> Result<Allocation> {
         let mut map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { memory: "RAM", bytes })?;
         crate::platform::prefer_huge_pages(&map);
         if let Some(free) = self.free_bytes.as_ref().filter(|_| is_counted) {
             free.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(bytes))
                 .map_err(|_| Error::OutOfMemory { memory: "the device's memory", bytes })?;
         }
-        Ok(self.adopt(map.as_mut_ptr(), bytes, Kind::Ram { _map: map, is_counted }).into())
+        Ok(self.adopt(map.as_mut_ptr(), bytes, Kind::Ram { _map: map, is_counted }))
     }
 
     fn adopt(&self, address: *mut u8, bytes: usize, kind: Kind) -> Allocation {
         // Operations, which name memory by bare addresses, run on the queue that allocated it.
         let queues = Mutex::new(vec![self.clone()]);
-        Allocation { device: self.clone(), address, host_address: address, bytes, kind, queues }
+        Allocation { device: self.clone(), address, host_address: address, bytes, kind, is_pinned: false, queues }
     }
 }
 
@@ -230,6 +256,14 @@ fn shortage(memory: &'static str, bytes: usize) -> impl Fn(DriverError) -> Error
     move |error| match error.0 {
         sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::OutOfMemory { memory, bytes },
         _ => error.into(),
+    }
+}
+
+impl Allocation {
+    fn pinned(mut self) -> Self {
+        self.device.pinned_bytes.fetch_add(self.bytes, Ordering::Relaxed);
+        self.is_pinned = true;
+        self
     }
 }
 
@@ -336,6 +370,9 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         if let (Kind::Ram { is_counted: true, .. }, Some(free)) = (&self.kind, &self.device.free_bytes) {
             free.fetch_add(self.bytes, Ordering::Relaxed);
+        }
+        if self.is_pinned {
+            self.device.pinned_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
         }
         // A GPU that has faulted refuses these calls, and its memory goes with the process.
         let queues = self.queues.get_mut().unwrap_or_else(PoisonError::into_inner);

@@ -6,7 +6,12 @@ use strata_kernels::{Device, Error};
 
 use crate::kit::Rig;
 
-crate::on_both_devices!(a_slice_outlives_its_buffer, copies_reach_every_kind_of_memory, misuse_is_caught);
+crate::on_both_devices!(
+    a_slice_outlives_its_buffer,
+    copies_reach_every_kind_of_memory,
+    misuse_is_caught,
+    pinned_memory_is_counted
+);
 
 fn a_slice_outlives_its_buffer(rig: &Rig) {
     let values: Vec<u32> = (0..1 << 18).collect();
@@ -40,6 +45,25 @@ fn misuse_is_caught(rig: &Rig) {
     assert!(panics(&|| drop(device.copy(&view, &buffer))) && panics(&|| drop(device.clear(&view))));
     assert_eq!(panics(&|| drop(Device::cpu(1).unwrap().copy(&buffer, &view))), rig.is_gpu());
     assert!(device.allocate(usize::MAX / 2).is_err());
+}
+
+fn pinned_memory_is_counted(rig: &Rig) {
+    let (device, other) = (&rig.device, rig.device.second_queue().unwrap());
+    let held = [device.allocate_host(100).unwrap(), other.pin(&device.allocate_ram(8192).unwrap()).unwrap()];
+    assert_eq!(device.pinned_bytes(), 8292);
+    drop(held);
+    assert_eq!(other.pinned_bytes(), 0);
+}
+
+#[test]
+fn pinned_memory_may_have_two_addresses() {
+    let device = Device::limited_cpu(1, 0).unwrap();
+    let memory = device.view([7_u8, 8, 9]);
+    let (pinned, mut values) = (device.pin(&memory).unwrap().slice(1..), [0_u8; 2]);
+    assert_ne!(pinned.pointer::<u8>(), pinned.host_pointer());
+    assert_eq!(pinned.host_pointer::<u8>(), memory.range(1, 2));
+    device.read(&pinned, &mut values).unwrap();
+    assert_eq!(values, [8, 9]);
 }
 
 #[test]

@@ -95,7 +95,10 @@ pub struct RunnerOptions {
     pub gpu_context: Option<usize>,
     /// Who computes an expert that the GPU does not hold.
     pub misses: Misses,
-    /// The most bytes of experts to pin in RAM. The CPU computes the misses of the layers beyond.
+    /// The most bytes of RAM to pin for the GPU. By default, what the system allows.
+    ///
+    /// The CPU computes the misses of the layers whose experts do not fit in it. A few buffers, and any keys and values
+    /// in RAM, are pinned whatever it says.
     pub pinned_memory: Option<usize>,
 }
 

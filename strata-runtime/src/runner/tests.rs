@@ -57,3 +57,19 @@ fn a_cached_model_needs_no_more_memory_than_it_took_while_loading() {
     runner.read(&mut sequence, &PROMPT, 5, &[]).unwrap();
     next_logits(runner, &mut sequence).unwrap();
 }
+
+#[test]
+fn no_more_is_pinned_than_was_allowed_and_pictures_still_work() {
+    let model = Model::open(fixture(QWEN4EXP)).unwrap();
+    let pixels = Pixels::decode(&std::fs::read(fixture("conformance/vision.png")).unwrap(), Pixels::USUAL).unwrap();
+    let pinned_around_a_picture = |pinned_memory| {
+        let (device, expert_slots) = (DeviceChoice::LimitedCpu(1 << 30), Some(4));
+        let options = RunnerOptions { device, expert_slots, pinned_memory, threads: 2, ..Default::default() };
+        let mut runner = Runner::new(&model, &options).unwrap();
+        let before = runner.shard.device.pinned_bytes();
+        (before, runner.encode(&pixels).unwrap(), runner.shard.device.pinned_bytes())
+    };
+    let (without_tower, rows, with_tower) = pinned_around_a_picture(None);
+    assert!(with_tower > without_tower);
+    assert_eq!(pinned_around_a_picture(Some(with_tower - 1)), (without_tower, rows, without_tower));
+}

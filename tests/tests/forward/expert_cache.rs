@@ -74,7 +74,13 @@ fn float_experts_are_fetched(device: DeviceChoice) {
 
 fn unpinned_layers_go_to_the_host_and_are_cached_between_windows(device: DeviceChoice) {
     let pinning = |bytes| RunnerOptions { pinned_memory: Some(bytes), ..cached(device, 6, Misses::Fetch) };
-    assert_eq!(check(&mini_next(), device, &[pinning(4 << 20), pinning(0)]), [[true; 3], [true, false, true]]);
+    let model = mini_next();
+    let is_partly_pinned = |options: &RunnerOptions| {
+        let info = load_model(&model, options).info().clone();
+        (1..info.expert_bytes * 3 / 4).contains(&info.cache.unwrap().unpinned_bytes)
+    };
+    let partly = (4..16).map(|step| pinning(step << 21)).find(is_partly_pinned).unwrap();
+    assert_eq!(check(&model, device, &[partly, pinning(0)]), [[true; 3], [true, false, true]]);
 }
 
 fn the_smallest_budget_is_shared_by_cache_chunks_and_sequences(device: DeviceChoice) {

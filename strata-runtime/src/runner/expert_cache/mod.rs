@@ -20,7 +20,7 @@ use strata_kernels::host_experts::{Awake, HostExperts};
 use strata_kernels::ops::{MAX_HOST_ROWS, Place, TierCounts, Tiers};
 use strata_kernels::{Buffer, Device};
 
-use self::backing::{BackedLayer, BackingStore};
+use self::backing::{BackedLayer, BackingStore, PinLimit};
 use self::link::Link;
 use self::prefetch::Prefetch;
 use self::rates::MissTimes;
@@ -102,7 +102,11 @@ impl ExpertCache {
             profile: None,
             counts: TierCounts::default(),
         };
-        cache.backing.load(layout, (device, threads), options.pinned_memory, progress)?;
+        let limit = PinLimit {
+            bytes: options.pinned_memory.unwrap_or(usize::MAX).saturating_sub(device.pinned_bytes()),
+            page_bytes: program.layout.offloaded_pages(program.context) * program.layout.keys_values_bytes,
+        };
+        cache.backing.load(layout, (device, threads), limit, progress)?;
         // SAFETY: there has been no window yet.
         let times = unsafe { rates::measure(device, &cache.slots, &cache.backing, &mut cache.host, &whole.cache) }?;
         cache.times = times.into_iter().map(|times| times.restricted(options.misses)).collect::<Result<_>>()?;

@@ -44,6 +44,7 @@ pub(super) struct Shard {
     gatherer: Gatherer,
     /// Loaded for the first picture.
     tower: Option<Tower>,
+    pin_limit: usize,
     /// Present while operations are timed.
     pub profiler: Option<Profiler>,
 }
@@ -81,6 +82,7 @@ impl Shard {
             workspace,
             gatherer,
             tower: None,
+            pin_limit: options.pinned_memory.unwrap_or(usize::MAX),
             profiler: None,
         };
         // Recording takes a few windows' time, which would otherwise show in the first answer and mislead drafting.
@@ -183,7 +185,9 @@ impl Shard {
     pub fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>> {
         let tower = match (&mut self.tower, &self.program.model.vision) {
             (Some(tower), _) => tower,
-            (tower, Some(vision)) => tower.insert(self.threads.install(|| Tower::load(vision, &self.device))?),
+            (tower, Some(vision)) => {
+                tower.insert(self.threads.install(|| Tower::load_within(vision, &self.device, self.pin_limit))?)
+            }
             (_, None) => return Err(RunnerError::NoVisionTower),
         };
         match self.experts.borrow(tower.memory_bytes(pixels))? {

@@ -28,10 +28,17 @@ pub struct Tower {
 impl Tower {
     /// Packs the tower's weights into host memory, on the current thread pool.
     pub fn load(vision: &Vision, device: &Device) -> Result<Self> {
+        Self::load_within(vision, device, usize::MAX)
+    }
+
+    /// The weights are pinned only if the device then has no more than `pin_limit` bytes that are.
+    pub(super) fn load_within(vision: &Vision, device: &Device, pin_limit: usize) -> Result<Self> {
         let mut blueprint = Blueprint::default();
         let layers = TowerLayer::plan_all(vision, &mut blueprint);
         // The experts may have taken all the RAM that can be pinned. Copies from other RAM are only slower.
-        let weights = device.allocate_host(blueprint.bytes()).or_else(|_| device.allocate_ram(blueprint.bytes()))?;
+        let may_pin = device.pinned_bytes() + blueprint.bytes() <= pin_limit;
+        let pinned = may_pin.then(|| device.allocate_host(blueprint.bytes()).ok()).flatten();
+        let weights = pinned.map_or_else(|| device.allocate_ram(blueprint.bytes()), Ok)?;
         blueprint.fill_ram(&weights, &|_| {})?;
         let layer_bytes = layers.iter().map(|layer| layer.bytes.len()).filter(|_| device.has_own_memory()).max();
         let (vision, copier, layer_bytes) = (vision.clone(), device.second_queue()?, layer_bytes.unwrap_or(0));
