@@ -25,6 +25,8 @@ pub struct GpuInfo {
     pub memory: usize,
     /// The memory's peak rate, in bytes a second.
     pub bandwidth: f64,
+    /// Whether a desktop uses it too, whose need for memory changes at any time.
+    pub has_desktop: bool,
 }
 
 impl GpuInfo {
@@ -83,5 +85,8 @@ fn describe(ordinal: i32) -> Result<GpuInfo> {
         memory: unsafe { result::device::total_mem(device) }?,
         // Data moves on both edges of the clock.
         bandwidth: 2.0 * memory_hertz * bus_bytes,
+        // A card that drives a display has a watchdog for long kernels. WSL2 reaches Windows' card through this file.
+        has_desktop: attribute(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0
+            || std::path::Path::new("/dev/dxg").exists(),
     })
 }

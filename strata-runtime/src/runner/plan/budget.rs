@@ -65,7 +65,7 @@ impl Budget {
         let division = match device.free_memory()? {
             None => Division { pool_bytes: planner.ample_pool(), ..planner.resident(usize::MAX, 0) },
             Some(free) => {
-                let memory = GpuMemory::new(free, options.vram);
+                let memory = GpuMemory::new(free, options.vram, device.gpu().is_some_and(|gpu| gpu.has_desktop));
                 let (available, fixed) =
                     (memory.available, memory.overhead + program.weights.bytes() + workspace.bytes());
                 let (spare, comfortable) =

@@ -4,6 +4,8 @@ use crate::runner::forward::program::Program;
 
 /// GPU memory that is left free for kernels' code and CUDA graphs.
 pub(super) const MARGIN: usize = 384 << 20;
+/// What is left free in its place on a card that a desktop uses too.
+const DESKTOP_MARGIN: usize = 1 << 30;
 /// What a CUDA context holds before anything is allocated, which a cap on the whole process must allow for.
 pub(super) const CUDA_CONTEXT: usize = 640 << 20;
 /// RAM that the weights must leave to the rest of the process.
@@ -21,13 +23,14 @@ pub(super) struct GpuMemory {
 
 impl GpuMemory {
     /// From what is free once the device has been opened, and any cap on the whole process.
-    pub fn new(free: usize, cap: Option<usize>) -> Self {
-        match cap {
-            Some(cap) if cap < free.saturating_add(CUDA_CONTEXT) => {
-                Self { available: cap, overhead: MARGIN + CUDA_CONTEXT }
-            }
-            _ => Self { available: free, overhead: MARGIN },
-        }
+    pub fn new(free: usize, cap: Option<usize>, has_desktop: bool) -> Self {
+        let uncapped = Self { available: free, overhead: if has_desktop { DESKTOP_MARGIN } else { MARGIN } };
+        // A cap is on what the process holds, so the desktop's share does not count toward it.
+        let capped = cap.map(|cap| Self { available: cap, overhead: MARGIN + CUDA_CONTEXT });
+        let is_tighter = |capped: &Self| {
+            capped.available.saturating_add(uncapped.overhead) < uncapped.available.saturating_add(capped.overhead)
+        };
+        capped.filter(is_tighter).unwrap_or(uncapped)
     }
 
     fn holds(self, bytes: usize) -> bool {
@@ -68,9 +71,9 @@ impl Footprint {
         Self { dense: program.weights.bytes(), experts: program.experts.bytes(), working }
     }
 
-    /// How it fits an idle GPU of so many bytes, which are zero if there is none, and so much RAM.
+    /// How it fits a GPU of so many bytes, which are zero if there is none, and so much RAM. It allows for a desktop.
     pub fn fit(&self, gpu_bytes: u64, ram_bytes: u64) -> Fit {
-        let gpu = GpuMemory::new(gpu_bytes as usize, Some(gpu_bytes as usize));
+        let gpu = GpuMemory::new((gpu_bytes as usize).saturating_sub(CUDA_CONTEXT), None, true);
         let has_dense = gpu.holds(self.dense.saturating_add(self.working));
         match self.ram_bytes(has_dense) as u64 {
             _ if self.is_resident(gpu) => Fit::Gpu,
@@ -88,5 +91,36 @@ impl Footprint {
     /// The RAM that it needs otherwise, since RAM then keeps every expert.
     pub(super) fn ram_bytes(&self, gpu_has_dense: bool) -> usize {
         self.experts.saturating_add(if gpu_has_dense { 0 } else { self.dense }).saturating_add(RAM_MARGIN)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_desktop_keeps_a_gibibyte_whatever_the_cap() {
+        let usable = |cap: Option<usize>, has_desktop| {
+            let memory = GpuMemory::new(10_000 * MIB, cap.map(|cap| cap * MIB), has_desktop);
+            (memory.available - memory.overhead) / MIB
+        };
+        assert_eq!([usable(None, false), usable(None, true)], [9616, 8976]);
+        assert_eq!([usable(Some(10_400), false), usable(Some(10_400), true)], [9376, 8976]);
+        assert_eq!([usable(Some(8000), false), usable(Some(8000), true)], [6976, 6976]);
+    }
+
+    #[test]
+    fn a_model_moves_to_ram_as_the_card_shrinks() {
+        let (model, gib) = (Footprint::estimate(4 << 30, 30 << 30), |count: u64| count << 30);
+        assert_eq!(
+            [48, 12, 6, 0].map(|gpu| model.fit(gib(gpu), gib(36))),
+            [Fit::Gpu, Fit::GpuAndRam, Fit::Ram, Fit::Ram]
+        );
+        assert_eq!(
+            [48, 12, 0].map(|gpu| model.fit(gib(gpu), gib(31))),
+            [Fit::Gpu, Fit::NeedsRam(gib(32)), Fit::NeedsRam(gib(36))]
+        );
     }
 }
