@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+use strata_model::layers::Ffn;
 use strata_model::{ChatTemplate, Companions, Draft, Model, Pixels};
 use strata_runtime::runner::{CacheFormat, DeviceChoice, Runner, RunnerInfo, RunnerOptions};
 use strata_runtime::{Engine, EngineOptions, LoadProgress};
@@ -66,9 +68,12 @@ pub struct ModelArgs {
     /// The most RAM to pin for the GPU; the CPU computes the experts beyond it [default: what the system allows]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pin: Option<usize>,
-    /// Start the GPU's expert cache from this file, and save it there on exit
+    /// Start the GPU's expert cache from this file, and save it there on exit [default: one in your cache folder]
     #[arg(long, value_name = "FILE")]
     expert_profile: Option<PathBuf>,
+    /// Start the GPU's expert cache empty, and save nothing
+    #[arg(long, conflicts_with = "expert_profile")]
+    no_expert_profile: bool,
     /// The most rows in a window, a token and its drafts; 1 turns drafts off
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..=8))]
     pub spec: u8,
@@ -162,7 +167,8 @@ impl ModelArgs {
         if let Some(template) = template {
             model = model.with_chat_template(template);
         }
-        Ok(Prepared { model, options })
+        let cache = crate::machine::user_cache().filter(|_| !self.no_expert_profile);
+        Ok(Prepared { model, options, profiles: cache.map(|cache| cache.join("strata").join("expert-profiles")) })
     }
 }
 
@@ -170,16 +176,28 @@ fn read_template(path: &Path) -> Result<ChatTemplate> {
     ChatTemplate::new(&crate::input::text(path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
+/// A model's quantisations route alike, so they share a profile. One with a draft layer has a layer more.
+fn profile_name(model: &Model) -> String {
+    let counts = model.all_layers().map(|layer| if let Ffn::Moe(moe) = &layer.ffn { moe.count } else { 0 });
+    let identity = format!("{} {:?}", model.name, counts.collect::<Vec<_>>());
+    hex::encode(&Sha256::digest(identity)[..8]) + ".profile"
+}
+
 /// A model that is ready to load.
 #[derive(Clone)]
 pub struct Prepared {
     pub model: Model,
     pub options: EngineOptions,
+    /// The folder of the expert profiles that an engine uses if the options name none. A bare runner never uses them,
+    /// since a measurement must not depend on earlier runs, nor fill the profile with its own text.
+    pub profiles: Option<PathBuf>,
 }
 
 impl Prepared {
     pub fn load(&self) -> Result<Engine> {
-        self.with_progress(|progress| Ok(Engine::load(&self.model, &self.options, progress)?), Engine::info)
+        let (mut options, usual) = (self.options.clone(), |folder: &PathBuf| folder.join(profile_name(&self.model)));
+        options.runner.expert_profile = options.runner.expert_profile.or(self.profiles.as_ref().map(usual));
+        self.with_progress(|progress| Ok(Engine::load(&self.model, &options, progress)?), Engine::info)
     }
 
     /// Loads the model without a scheduler, for a command that drives it itself.
@@ -202,5 +220,36 @@ impl Prepared {
         let (name, seconds) = (terminal::printable(&self.model.name), started.elapsed().as_secs_f64());
         note!("{}", dim(format_args!("model:   {name}, loaded in {seconds:.1} s\n{}", info(&loaded))));
         Ok(loaded)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strata_runtime::runner::Misses;
+    use strata_runtime::{Input, Request, SamplingOptions};
+
+    use super::*;
+
+    #[test]
+    fn an_engine_starts_with_the_experts_of_the_last_and_a_runner_leaves_them_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let profiles = folder.path().join("not/made/yet");
+        let prepared = |draft| {
+            let model = Model::open_with("../tests/fixtures/mini-next/mini-next-q8_0.gguf", draft).unwrap();
+            let (device, expert_slots, misses) = (DeviceChoice::LimitedCpu(1 << 30), Some(16), Misses::Fetch);
+            let runner = RunnerOptions { device, expert_slots, misses, threads: 2, ..Default::default() };
+            let options = EngineOptions { runner, spec: 1, ..Default::default() };
+            Prepared { model, options, profiles: Some(profiles.clone()) }
+        };
+        let fetches = |draft| {
+            let (engine, sampling) = (prepared(draft).load().unwrap(), SamplingOptions::greedy());
+            let request = Request { max_tokens: Some(3), sampling, ..Request::new(Input::Tokens(vec![5, 6, 7])) };
+            engine.submit(request).unwrap().for_each(|event| drop(event.unwrap()));
+            engine.stats().experts.unwrap().fetched
+        };
+        drop(prepared(Draft::Find).load_runner().unwrap());
+        assert!(!profiles.exists());
+        let counts = [Draft::Find, Draft::None, Draft::Find, Draft::None].map(fetches);
+        assert_eq!(counts.map(|count| count > 0), [true, true, false, false]);
     }
 }

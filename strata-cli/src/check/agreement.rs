@@ -119,7 +119,7 @@ mod tests {
         let model = Model::open("../tests/fixtures/mini-next").unwrap();
         let mut options = EngineOptions::default();
         (options.runner.device, options.runner.ram) = (DeviceChoice::Cpu, ram);
-        (Prepared { model, options }, (300..340).collect())
+        (Prepared { model, options, profiles: None }, (300..340).collect())
     }
 
     #[test]

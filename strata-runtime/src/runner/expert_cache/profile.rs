@@ -43,7 +43,9 @@ pub(super) fn load(path: &Path, counts: &[usize], slots: usize) -> Option<Vec<Ad
 }
 
 pub(super) fn save(path: &Path, owners: &Owners) -> std::io::Result<()> {
-    let partial = path.with_added_extension("partial");
+    path.parent().map(std::fs::create_dir_all).transpose()?;
+    // Two processes may run one model, and end together.
+    let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
     std::fs::write(&partial, encode(&owners.words, owners.layers))?;
     std::fs::rename(partial, path)
 }
