@@ -3,12 +3,14 @@
 import { focusComposer } from "./chat/composer.js";
 import { asked, NEW, open } from "./chat/current.js";
 import "./chat/thread.js";
-import { byId } from "./dom.js";
+import { byId, sleep } from "./dom.js";
 import { takeSample } from "./monitor/samples.js";
 import { drawMonitor } from "./monitor/view.js";
 import { reason, setProblem, toast } from "./notices.js";
+import { isAboutKey } from "./server/api.js";
 import { model, refreshModel, serverAnswered } from "./server/model.js";
 import { askForKey } from "./settings/dialog.js";
+import { settingsChanged } from "./settings/values.js";
 import { drawDeleted } from "./sidebar/deleted.js";
 import "./sidebar/list.js";
 import { headerOf } from "./store/conversations.js";
@@ -38,10 +40,16 @@ async function openLastConversation() {
 }
 
 async function poll() {
-  // A sample that fails leaves a gap, and `refreshModel` tells the user why.
-  await Promise.all([refreshModel(), takeSample().catch(() => {})]);
-  drawMonitor();
-  setTimeout(poll, POLL_MILLISECONDS);
+  for (let isFirst = true; ; isFirst = false) {
+    const error = await refreshModel();
+    if (isFirst) askForKey(error);
+    // A sample that fails leaves a gap, and the next `refreshModel` tells the user why.
+    if (!error) await takeSample().catch(() => {});
+    drawMonitor();
+    // Asking on with a refused key would fill the server's log.
+    if (isAboutKey(error)) await Promise.race([settingsChanged, asked, serverAnswered].map((signal) => signal.next()));
+    else await sleep(POLL_MILLISECONDS);
+  }
 }
 
 if (!isAvailable || !local.storage) {
@@ -59,5 +67,4 @@ eraseExpired();
 drawDeleted();
 await openLastConversation();
 focusComposer();
-askForKey(await refreshModel());
 poll();

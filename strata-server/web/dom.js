@@ -119,3 +119,6 @@ export function onFiles(input, take) {
 }
 
 export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
+
+/** @param {number} milliseconds */
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));

@@ -1,7 +1,7 @@
 // The answers that are running, in this tab or another. Any number can run at once, whatever is on the screen.
 
 import { reason } from "../notices.js";
-import { complete, ServerError } from "../server/api.js";
+import { complete, isRefusal } from "../server/api.js";
 import { askForKey } from "../settings/dialog.js";
 import { Signal } from "../signal.js";
 import { apply, changed, closing, commit, headerOf, treeOf } from "../store/conversations.js";
@@ -82,7 +82,7 @@ export async function answer(id, blank) {
     }
     end("done");
   } catch (error) {
-    end(error instanceof ServerError && error.isRefusal ? "refused" : "failed", reason(error));
+    end(isRefusal(error) ? "refused" : "failed", reason(error));
     askForKey(error);
   }
   return turn;

@@ -1,6 +1,6 @@
 // Draws the shown branch. Drawing is paced by what it costs, so however fast words come, they never queue up behind it.
 
-import { arrange, byId } from "../dom.js";
+import { arrange, byId, sleep } from "../dom.js";
 import { treeOf } from "../store/conversations.js";
 import { isRunning } from "./answers.js";
 import { asked, currentId, opened, show, thread, threadChanged } from "./current.js";
@@ -64,9 +64,6 @@ function draw() {
 
 let isStale = false;
 let isDrawing = false;
-
-/** @param {number} milliseconds */
-const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 async function drawSoon() {
   isStale = true;

@@ -15,18 +15,25 @@ import { setting } from "../settings/values.js";
  * @typedef {{choices?: Choice[], timings?: Timings, error?: {message: string, type?: string}}} Chunk
  */
 
-export class ServerError extends Error {
+class ServerError extends Error {
   /**
    * @param {string} message
    * @param {number} [status] HTTP's, if the server answered.
    */
   constructor(message, status) {
     super(message);
-    this.needsKey = status === 401;
-    /** Whether the request itself is at fault. */
-    this.isRefusal = status === 400 || status === 413;
+    this.status = status;
   }
 }
+
+/** @param {unknown} error */
+export const isAboutKey = (error) => error instanceof ServerError && error.status === 401;
+
+/**
+ * Whether the request itself is at fault.
+ * @param {unknown} error
+ */
+export const isRefusal = (error) => error instanceof ServerError && (error.status === 400 || error.status === 413);
 
 /**
  * @param {string} path

@@ -2,7 +2,7 @@
 
 import { reason, setProblem } from "../notices.js";
 import { Signal } from "../signal.js";
-import { call, ServerError } from "./api.js";
+import { call, isAboutKey } from "./api.js";
 
 export const model = {
   name: "",
@@ -32,10 +32,7 @@ export async function refreshModel() {
     serverAnswered.emit();
     setProblem("server", "");
   } catch (error) {
-    setProblem(
-      "server",
-      reason(error) + (error instanceof ServerError && error.needsKey ? " Enter it in Settings." : ""),
-    );
+    setProblem("server", reason(error) + (isAboutKey(error) ? " Enter it in Settings." : ""));
     return error;
   }
 }

@@ -1,7 +1,8 @@
 // The settings dialog. Its fields state what is valid, and only valid values are saved.
 
 import { byId, onEscape } from "../dom.js";
-import { ServerError } from "../server/api.js";
+import { reason } from "../notices.js";
+import { isAboutKey } from "../server/api.js";
 import { refreshModel } from "../server/model.js";
 import { setSetting, setting, settingsChanged } from "./values.js";
 
@@ -27,8 +28,8 @@ export function checkSettings() {
  * @param {unknown} error
  */
 export function askForKey(error) {
-  const needsKey = error instanceof ServerError && error.needsKey;
-  Object.assign(byId("key-problem"), { hidden: !needsKey, textContent: needsKey ? error.message : "" });
+  const needsKey = isAboutKey(error);
+  Object.assign(byId("key-problem"), { hidden: !needsKey, textContent: needsKey ? reason(error) : "" });
   if (needsKey) {
     dialog.showModal();
     byId("key", HTMLInputElement).select();

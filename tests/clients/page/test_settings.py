@@ -50,9 +50,14 @@ def test_the_models_efforts_are_offered(page, relay):
 
 
 def test_a_wrong_key_is_called_wrong(tab, start_server):
+    refusals = []
+    tab.on("response", lambda response: response.status == 401 and refusals.append(response.url))
     tab.goto(start_server("--api-key", "sesame").url)
     problem = tab.locator("#settings").get_by_role("alert")
     expect(problem).to_have_text("This server needs its API key.")
+    # Each refusal is a line in the server's log, so the page waits for the user.
+    tab.wait_for_timeout(2500)
+    assert len(refusals) == 1
     tab.keyboard.type("barley\n")
     expect(problem).to_have_text("The API key is wrong.")
     tab.keyboard.type("sesame\n")
