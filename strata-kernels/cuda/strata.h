@@ -72,6 +72,8 @@ typedef enum Format {
     FORMAT_MXFP4 = 39,
     FORMAT_NVFP4 = 40,
     FORMAT_Q2_0 = 42,
+    /// NVFP4 with a factor for each output. It is no type of ggml's, and exists only in packs.
+    FORMAT_NVFP4_SCALED = 63,
 } Format;
 
 /// Which of the two arithmetics a window uses. A row's result depends on its kind, and never on its companions.

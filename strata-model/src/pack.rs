@@ -174,9 +174,11 @@ impl Model {
         })?;
         self.check_unchanged()?;
         let is_packed = |tensor: &Tensor| {
-            layers.iter().any(|(_, _, stacks)| {
-                [&stacks.gate, &stacks.up, &stacks.down].iter().any(|own| own.name() == tensor.name())
-            })
+            // The blobs hold the experts' scales too.
+            let weights = tensor.name().replace(".scale", ".weight");
+            layers
+                .iter()
+                .any(|(_, _, stacks)| [&stacks.gate, &stacks.up, &stacks.down].iter().any(|own| own.name() == weights))
         };
         let table = self.ple().map(|ple| &ple.table.stored);
         let copied: Vec<_> =
@@ -239,7 +241,7 @@ fn fill_blob(name: &str, stacks: &Swiglu, shape: ExpertShape, expert: usize, blo
     for (stack, place) in [(&stacks.gate, shape.gate), (&stacks.up, shape.up), (&stacks.down, shape.down)] {
         let (matrix, bytes) = (stack.matrix(expert), pack::packed_bytes(place.format, stack.inputs(), stack.outputs()));
         let target = &mut blob[place.offset as usize..][..bytes];
-        pack::pack(place.format, matrix.inputs(), 0..matrix.outputs(), |row| matrix.row(row), target);
+        matrix.pack(matrix.outputs(), |row| matrix.row(row), target);
     }
     seal_row::<BLOB_CHECKSUM_BYTES>(name, expert, blob);
 }

@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
-use strata_kernels::Format;
+use strata_kernels::{Format, pack};
 
 use crate::error::{Result, ensure, invalid, support};
 use crate::layers::Vector;
@@ -80,7 +80,7 @@ impl Tensor {
         &self.name
     }
 
-    /// How the weights are stored.
+    /// How the weights are stored. It is a [scaled](Format::scaled) format if the file gives them a `.scale`.
     pub fn format(&self) -> Format {
         self.format
     }
@@ -144,13 +144,29 @@ impl Tensor {
         Ok(())
     }
 
+    /// Packs `count` rows of the first matrix, given their bytes by `row`, with its scale.
+    pub fn pack<'a>(&self, count: usize, row: impl Fn(usize) -> &'a [u8], packed: &mut [u8]) {
+        pack::pack(self.format, self.inputs(), 0..count, row, packed);
+        if self.scales.is_some() {
+            pack::set_factors(self.format, self.inputs(), count, packed, |_| self.scale());
+        }
+    }
+
+    /// Decodes the bytes of one of the first matrix's rows, and applies its scale.
+    pub fn decode_row(&self, bytes: &[u8], values: &mut [f32]) {
+        self.format.decode(bytes, values);
+        if self.scales.is_some() {
+            let scale = self.scale();
+            values.iter_mut().for_each(|value| *value *= scale);
+        }
+    }
+
     /// Decodes the first matrix, and applies its scale.
     pub fn to_floats(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.inputs() * self.outputs()];
         for (index, values) in values.chunks_mut(self.inputs()).enumerate() {
-            self.format.decode(self.row(index), values);
+            self.decode_row(self.row(index), values);
         }
-        values.iter_mut().for_each(|value| *value *= self.scale());
         values
     }
 
@@ -214,9 +230,9 @@ impl Tensor {
         Self { shape: vec![inputs, outputs], row_stride: bytes / outputs, matrix_stride: bytes, ..self }
     }
 
-    /// The same weights with a factor for each matrix.
+    /// The same weights with a factor for each matrix. Their format must be able to carry one.
     pub(crate) fn with_scales(self, scales: Vector) -> Self {
-        Self { scales: Some(scales), ..self }
+        Self { format: self.format.scaled().expect("the format was checked"), scales: Some(scales), ..self }
     }
 
     /// Presents stored rows `2j` and `2j + 1` of each head as rows `j` and `j + width / 2`.

@@ -14,6 +14,7 @@ pub fn run(sh: &Shell, check: bool) -> Result<()> {
         .clang_arg("-Wno-gnu-folding-constant")
         .allowlist_file(r".*strata\.h")
         .default_enum_style(bindgen::EnumVariation::Rust { non_exhaustive: false })
+        .rustified_non_exhaustive_enum("Format|CacheFormat")
         .derive_default(true)
         .layout_tests(false)
         .formatter(bindgen::Formatter::None)

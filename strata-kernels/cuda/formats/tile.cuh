@@ -68,10 +68,10 @@ struct Tile {
     };
 
     /// Whether four tiles share scales at the strip's end.
-    static constexpr bool has_block_scales = BLOCK_SCALE_BYTES != 0;
+    static constexpr bool has_block_scales = BLOCK_SCALE_BYTES != 0 && F != FORMAT_NVFP4_SCALED;
 
     static DEVICE const uint8_t* block_scales(const uint8_t* strip, uint32_t tile, uint32_t tiles) {
-        return strip + (tiles * bytes + tile / 4 * (16 * BLOCK_SCALE_BYTES));
+        return strip + (tiles * bytes + (has_block_scales ? tile / 4 * (16 * BLOCK_SCALE_BYTES) : 0));
     }
 
     /// Only issues loads, from any kind of memory. The strip has `tiles` tiles.
@@ -332,8 +332,10 @@ struct Tile {
             // 2^(e - 128) may be subnormal, but is the product of two normal numbers.
             const uint32_t e = bits >> 8 * group & 255;
             return __uint_as_float((e / 2 + 63) << 23) * __uint_as_float(((e + 1) / 2 + 63) << 23);
-        } else if constexpr (F == FORMAT_NVFP4) {
-            return low_half((bits >> 8 * group & 255) << 7) * 128.f;
+        } else if constexpr (F == FORMAT_NVFP4 || F == FORMAT_NVFP4_SCALED) {
+            // Four significant bits times a factor's eighteen are exact, and few enough for `FloatSums::times`.
+            const float own = low_half((bits >> 8 * group & 255) << 7) * 128.f;
+            return F == FORMAT_NVFP4 ? own : own * __uint_as_float(block);
         } else if constexpr (BLOCK_SCALE_BYTES == 0) {
             return low_half(bits >> 16 * group);
         } else if constexpr (F == FORMAT_Q2_K) {

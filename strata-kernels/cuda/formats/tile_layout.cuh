@@ -24,7 +24,8 @@ struct TileLayout {
     /// Of a float or a code; for vectors, the 32-bit planes that hold indices.
     int bits;
     int groups;
-    /// What one output has in each tile, and for each four tiles at the strip's end.
+    /// What one output has in each tile, and for each four tiles at the strip's end. NVFP4_SCALED has those last
+    /// bytes once, for the whole strip.
     int code_words;
     int scale_bytes;
     int block_scale_bytes;
@@ -51,6 +52,7 @@ struct TileLayout {
     X(IQ4_XS,  LEVELS,   4, 2,  8, 2, 2, Levels::IQ4)     \
     X(MXFP4,   LEVELS,   4, 2,  8, 2, 0, Levels::FP4)     \
     X(NVFP4,   LEVELS,   4, 4,  8, 4, 0, Levels::FP4)     \
+    X(NVFP4_SCALED, LEVELS, 4, 4, 8, 4, 4, Levels::FP4)   \
     X(IQ1_S,   VECTORS,  2, 2,  2, 4, 2, Levels::IQ1)     \
     X(IQ1_M,   VECTORS,  2, 4,  3, 1, 4, Levels::IQ1)     \
     X(IQ2_XXS, VECTORS,  2, 2,  4, 0, 2, Levels::IQ2)     \

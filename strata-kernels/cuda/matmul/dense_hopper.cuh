@@ -156,7 +156,8 @@ class Pipeline {
 #pragma unroll
             for (uint32_t at = 0; at < SLOT_BYTES; at += 16 * STRIP_THREADS)
                 if (first + at < tile_bytes) copy_async(to + at, from + at);
-            if (first < shared_bytes) copy_async(to + tile_bytes, shared_scales + tile / 4 * shared_bytes);
+            const uint32_t block = strip.format == FORMAT_NVFP4_SCALED ? 0 : tile / 4;
+            if (first < shared_bytes) copy_async(to + tile_bytes, shared_scales + block * shared_bytes);
             commit_copies();
             if (++unannounced > LAG) announce<LAG>();
         }

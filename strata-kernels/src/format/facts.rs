@@ -10,7 +10,7 @@ use crate::Format;
 macro_rules! with_id {
     ($format:expr, $id:ident => $body:expr) => {
         with_id!($format, $id => $body; Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS
-            IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ1_S IQ1_M MXFP4 NVFP4)
+            IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ1_S IQ1_M MXFP4 NVFP4 NVFP4_SCALED)
     };
     ($format:expr, $id:ident => $body:expr; $($name:ident)*) => {
         match $format {
@@ -51,7 +51,7 @@ pub(crate) struct Facts {
 }
 
 impl Format {
-    /// Every format.
+    /// Every format that a GGUF file may have.
     pub const ALL: [Format; 25] = {
         use Format::*;
         [
@@ -89,6 +89,7 @@ impl Format {
             IQ1_M => ("IQ1_M", 256, 56, 16, Vectors(&codebook::IQ1)),
             MXFP4 => ("MXFP4", 32, 17, 32, Levels(&codebook::FP4_LEVELS)),
             NVFP4 => ("NVFP4", 64, 36, 16, Levels(&codebook::FP4_LEVELS)),
+            NVFP4_SCALED => ("NVFP4_SCALED", 64, 36, 16, Levels(&codebook::FP4_LEVELS)),
         };
         let has_offset = matches!(codes, Linear { zero: 0, .. });
         Facts { name, block_weights, block_bytes, codes, group, has_offset }
@@ -104,6 +105,22 @@ impl Format {
             place += 1;
         }
         None
+    }
+
+    /// As [`Self::from_id`], but also knows the formats that exist only in packs.
+    pub const fn from_pack_id(id: u32) -> Option<Format> {
+        if id == Format::NVFP4_SCALED as u32 { Some(Format::NVFP4_SCALED) } else { Format::from_id(id) }
+    }
+
+    /// The format that packs the same GGUF blocks with a [factor](crate::pack::set_factors) for each output, if there
+    /// is one.
+    pub const fn scaled(self) -> Option<Format> {
+        if matches!(self.unscaled(), Format::NVFP4) { Some(Format::NVFP4_SCALED) } else { None }
+    }
+
+    /// The format of the GGUF blocks that this one is packed from.
+    pub const fn unscaled(self) -> Format {
+        if matches!(self, Format::NVFP4_SCALED) { Format::NVFP4 } else { self }
     }
 
     /// The usual name, such as `Q4_K`.

@@ -56,6 +56,7 @@ fn even_signs(bits: u32) -> u8 {
 
 impl Fields {
     pub(crate) fn new(format: Format) -> Fields {
+        let format = format.unscaled();
         Fields { format, d: [0; 2], m: [0; 2], a: [0; 16], b: [0; 16], codes: [0; 256], high: [0; 64], signs: [0; 32] }
     }
 

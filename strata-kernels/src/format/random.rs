@@ -34,8 +34,9 @@ impl Format {
     /// If `blocks` is not a whole number of blocks.
     pub fn fill_random(self, rms: f32, seed: u64, blocks: &mut [u8]) {
         assert!(blocks.len().is_multiple_of(self.block_bytes()), "{} bytes of {self}", blocks.len());
-        let place = Format::ALL.iter().position(|&format| format == self).expect("every format is listed");
-        self.fill_blocks(rms / UNIT_RMS[place], &mut Rng::with_seed(seed), blocks);
+        let format = self.unscaled();
+        let place = Format::ALL.iter().position(|&listed| listed == format).expect("every format is listed");
+        format.fill_blocks(rms / UNIT_RMS[place], &mut Rng::with_seed(seed), blocks);
     }
 
     fn fill_blocks(self, scale: f32, rng: &mut Rng, blocks: &mut [u8]) {

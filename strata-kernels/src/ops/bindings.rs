@@ -33,6 +33,7 @@ pub const NOT_FINITE: u32 = 4294967295;
 #[doc = " The most likely tokens that [`Logprobs`] can list."]
 pub const MAX_ALTERNATIVES: u32 = 20;
 #[repr(u32)]
+#[non_exhaustive]
 #[doc = " How weights are stored. The values are ggml's type ids."]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub enum Format {
@@ -61,6 +62,8 @@ pub enum Format {
     MXFP4 = 39,
     NVFP4 = 40,
     Q2_0 = 42,
+    #[doc = " NVFP4 with a factor for each output. It is no type of ggml's, and exists only in packs."]
+    NVFP4_SCALED = 63,
 }
 #[repr(u32)]
 #[doc = " Which of the two arithmetics a window uses. A row's result depends on its kind, and never on its companions."]
@@ -681,6 +684,7 @@ impl Default for Indexer {
     }
 }
 #[repr(u32)]
+#[non_exhaustive]
 #[doc = " How keys and values are stored. An indexer's keys are always f16."]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub enum CacheFormat {

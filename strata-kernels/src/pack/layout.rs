@@ -13,8 +13,10 @@ pub(crate) struct Layout {
     pub(crate) code_words: usize,
     /// In each tile, bytes of scales, multipliers and the indices' high bits.
     pub(crate) scale_bytes: usize,
-    /// For each four tiles, bytes at the strip's end.
+    /// For each `block_tiles` tiles, bytes at the strip's end.
     pub(crate) block_scale_bytes: usize,
+    /// Four, or all if those bytes are the output's factor.
+    pub(crate) block_tiles: usize,
 }
 
 impl Layout {
@@ -25,6 +27,7 @@ impl Layout {
             F16 | BF16 => (32, 0, 0),
             Q2_0 => (4, 2, 0),
             Q4_0 | IQ4_NL | NVFP4 => (8, 4, 0),
+            NVFP4_SCALED => (8, 4, 4),
             Q4_1 => (8, 8, 0),
             Q5_0 => (10, 4, 0),
             Q5_1 => (10, 8, 0),
@@ -44,7 +47,8 @@ impl Layout {
             IQ1_S => (2, 4, 2),
             IQ1_M => (3, 1, 4),
         };
-        Layout { code_words, scale_bytes, block_scale_bytes }
+        let block_tiles = if matches!(format, NVFP4_SCALED) { usize::MAX } else { 4 };
+        Layout { code_words, scale_bytes, block_scale_bytes, block_tiles }
     }
 
     pub(crate) const fn tile_bytes(self) -> usize {
@@ -54,8 +58,8 @@ impl Layout {
 
 /// The bytes of one strip of a matrix with this many inputs. Always a multiple of 16.
 pub const fn strip_bytes(format: Format, inputs: usize) -> usize {
-    let layout = Layout::of(format);
-    inputs.div_ceil(WIDTH) * layout.tile_bytes() + inputs.div_ceil(4 * WIDTH) * ROWS * layout.block_scale_bytes
+    let (layout, tiles) = (Layout::of(format), inputs.div_ceil(WIDTH));
+    tiles * layout.tile_bytes() + tiles.div_ceil(layout.block_tiles) * ROWS * layout.block_scale_bytes
 }
 
 /// The bytes of a packed matrix.

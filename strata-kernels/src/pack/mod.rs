@@ -13,4 +13,4 @@ mod write;
 pub(crate) use layout::{Layout, ROWS, WIDTH};
 pub use layout::{packed_bytes, strip_bytes};
 pub use unpack::unpack_row;
-pub use write::pack;
+pub use write::{pack, set_factors};

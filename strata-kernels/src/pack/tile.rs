@@ -28,7 +28,7 @@ pub(crate) struct Coding {
 
 impl Coding {
     pub(crate) const fn of(id: u32) -> Coding {
-        let format = Format::from_id(id).unwrap();
+        let format = Format::from_pack_id(id).unwrap();
         let facts = format.facts();
         let (mut groups, mut table) = (WIDTH / facts.group, [0; 16]);
         let (zero, largest) = match (format, facts.codes) {
@@ -98,7 +98,7 @@ impl<'a, const F: u32> Tile<'a, F> {
     #[inline(always)]
     pub(crate) fn new(strip: &'a [u8], tile: usize, tiles: usize) -> Self {
         let size = ROWS * Self::CODING.layout.block_scale_bytes;
-        let block_scale = &strip[tiles * Self::BYTES + tile / 4 * size..][..size];
+        let block_scale = &strip[tiles * Self::BYTES + tile / Self::CODING.layout.block_tiles * size..][..size];
         Tile { bytes: &strip[tile * Self::BYTES..][..Self::BYTES], block_scale, quarter: tile % 4 }
     }
 
@@ -218,7 +218,10 @@ impl<'a, const F: u32> Tile<'a, F> {
                 let (e, bias) = (unsigned(bits, 8 * g, 8), V::splat(63));
                 e.shr(1).add(bias).shl(23).float_mul(e.add(V::splat(1)).shr(1).add(bias).shl(23))
             }
-            NVFP4 => unsigned(bits, 8 * g, 8).shl(7).half_to_float().float_mul(V::float(128.0)),
+            NVFP4 | NVFP4_SCALED => {
+                let own = unsigned(bits, 8 * g, 8).shl(7).half_to_float().float_mul(V::float(128.0));
+                if format == NVFP4 { own } else { own.float_mul(block) }
+            }
             Q2_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL => bits.shr(16 * g).half_to_float(),
             _ => {
                 let (a, unit) = match format {

@@ -31,6 +31,26 @@ pub fn pack<'a>(
     }
 }
 
+/// Gives each output of a pack of a [scaled](Format::scaled) format the `factor` that its weights are multiplied by, in
+/// place of one. The pack has this many `outputs`.
+///
+/// A factor is rounded to 18 significant bits, so that its product with a group's scale is exact on both devices.
+///
+/// # Panics
+/// If the format has no factors, or `packed` is not [`packed_bytes`] long.
+pub fn set_factors(format: Format, inputs: usize, outputs: usize, packed: &mut [u8], factor: impl Fn(usize) -> f32) {
+    const DROPPED_BITS: u32 = f32::MANTISSA_DIGITS - 18;
+    let size = strip_bytes(format, inputs);
+    assert!(format != format.unscaled() && packed.len() == outputs.div_ceil(ROWS) * size, "no pack with factors");
+    for (strip, first) in packed.chunks_mut(size).zip((0..).step_by(ROWS)) {
+        for (bytes, output) in strip[size - ROWS * size_of::<f32>()..].as_chunks_mut().0.iter_mut().zip(first..outputs)
+        {
+            let rounded = factor(output).to_bits().saturating_add(1 << (DROPPED_BITS - 1)) >> DROPPED_BITS;
+            *bytes = (rounded << DROPPED_BITS).to_le_bytes();
+        }
+    }
+}
+
 /// Missing rows, and the inputs that pad a tile, get the weights of GGUF blocks of zero bytes: zeros.
 fn pack_strip(format: Format, inputs: usize, rows: [Option<&[u8]>; ROWS], strip: &mut [u8]) {
     let row_bytes = format.row_bytes(inputs);
@@ -99,7 +119,7 @@ fn pack_q2_0(rows: [&[u8]; ROWS], strip: &mut [u8]) {
 
 /// Compiled for each format, since its shifts and sizes are most of the work unless they are constants.
 fn pack_blocks<const F: u32>(tiles: usize, rows: [&[u8]; ROWS], strip: &mut [u8]) {
-    let format = const { Format::from_id(F).unwrap() };
+    let format = const { Format::from_pack_id(F).unwrap() };
     let layout = Layout::of(format);
     let mut fields = Fields::new(format);
     let (block_bytes, block_tiles) = (fields.bytes(), fields.weights() / WIDTH);
@@ -115,8 +135,8 @@ fn pack_blocks<const F: u32>(tiles: usize, rows: [&[u8]; ROWS], strip: &mut [u8]
                 }
                 put_planes(scales, r, scale_bits(format, &fields, quarter));
             }
-            let size = ROWS * layout.block_scale_bytes;
-            put_planes(&mut block_scales[place * size..][..size], r, block_scale_bits(format, &fields));
+            let (size, block) = (ROWS * layout.block_scale_bytes, place * block_tiles / layout.block_tiles);
+            put_planes(&mut block_scales[block * size..][..size], r, block_scale_bits(format, &fields));
         }
     }
 }
@@ -229,7 +249,7 @@ fn scale_bits(format: Format, fields: &Fields, quarter: usize) -> u64 {
         Q2_K => join(a, 4) | join(b, 4) << 16,
         Q3_K => join(a, 6),
         Q4_K | Q5_K => join(a, 8) | join(b, 8) << 16,
-        Q6_K | IQ4_XS | MXFP4 | NVFP4 => join(a, 8),
+        Q6_K | IQ4_XS | MXFP4 | NVFP4 | NVFP4_SCALED => join(a, 8),
         IQ2_XS | IQ2_S => join(a, 4) | join(&fields.high[8 * quarter..][..8], 2) << 16,
         IQ3_S => join(&fields.high[16 * quarter..][..16], 1) | join(a, 4) << 16,
         IQ1_S => {
@@ -242,8 +262,12 @@ fn scale_bits(format: Format, fields: &Fields, quarter: usize) -> u64 {
 }
 
 /// One output's block scale: `d`, negated if the codes are; then `-m`, or in IQ1_M the top bit of each multiplier.
+/// A scaled format has a factor of one there.
 #[inline(always)]
 fn block_scale_bits(format: Format, fields: &Fields) -> u64 {
+    if format == Format::NVFP4_SCALED {
+        return 1f32.to_bits().into();
+    }
     let d = if format == Format::Q3_K { fields.d[0] ^ NEGATIVE } else { fields.d[0] };
     let second =
         if format == Format::IQ1_M { join(&fields.a.map(|a| a >> 2), 1) } else { (fields.m[0] ^ NEGATIVE).into() };

@@ -1,22 +1,20 @@
 //! Embeddings, decoded from a packed table.
 
-use strata_kernels::Format;
 use strata_kernels::ops::{Embed, Row, RowKind};
 
 use crate::kit::Rig;
 use crate::sequences::window;
-use crate::weights::Weights;
+use crate::weights::{Weights, formats};
 
 crate::on_both_devices!(every_format_decodes_exactly_with_pictures_and_given_tokens);
 
 fn every_format_decodes_exactly_with_pictures_and_given_tokens(rig: &Rig) {
     const VOCABULARY: usize = 37;
-    for format in Format::ALL {
+    for format in formats() {
         // Where the format allows it, the last tile is partly padding.
         let width = 520_usize.next_multiple_of(format.block_weights());
         let weights = Weights::random(rig, format, width, VOCABULARY);
-        let mut decoded = vec![0.0; width * VOCABULARY];
-        format.decode(&weights.blocks, &mut decoded);
+        let decoded: Vec<_> = (0..VOCABULARY).flat_map(|token| weights.decode(token)).collect();
         let embedding = |token: u32| &decoded[token as usize * width..][..width];
 
         let picture = rig.random(width, 1.0);

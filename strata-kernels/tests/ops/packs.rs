@@ -56,6 +56,28 @@ fn packs_are_lossless_for_any_bytes() {
 }
 
 #[test]
+fn a_scaled_pack_multiplies_each_output_by_its_factor() {
+    let (format, inputs, outputs) = (Format::NVFP4.scaled().unwrap(), 320, 21);
+    assert_eq!((Format::from_id(format as u32), Format::from_pack_id(format as u32)), (None, Some(format)));
+    assert_eq!(Format::Q4_0.scaled(), None);
+    let blocks = Format::NVFP4.random(inputs * outputs, 30.0, 1);
+    let mut packed = PackedMatrix::new(format, inputs, &blocks).bytes().to_vec();
+    assert_eq!(packed.len(), pack::packed_bytes(Format::NVFP4, inputs, outputs) + 2 * 64);
+    let check = |packed: &[u8], factor: fn(usize) -> f32, tolerance| {
+        let mut actual = vec![0.0; inputs];
+        for (output, plain) in decoded(Format::NVFP4, &blocks).chunks(inputs).enumerate() {
+            pack::unpack_row(format, packed, output, &mut actual);
+            let expected: Vec<_> = plain.iter().map(|&weight| f64::from(weight) * f64::from(factor(output))).collect();
+            assert_close(&actual, &expected, tolerance, &format!("output {output}"));
+        }
+    };
+    check(&packed, |_| 1.0, 0.0);
+    let factor = |output| 0.001 * (output as f32 - 3.3);
+    pack::set_factors(format, inputs, outputs, &mut packed, factor);
+    check(&packed, factor, 4e-6);
+}
+
+#[test]
 fn packs_are_aligned_and_at_most_three_percent_larger() {
     for format in Format::ALL {
         for inputs in [320, 640, 2560, 6144, 10_240].into_iter().filter(|width| width % format.block_weights() == 0) {

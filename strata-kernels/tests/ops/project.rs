@@ -5,7 +5,7 @@ use strata_kernels::Format;
 use strata_kernels::ops::{Part, Project, Residual, RowKind, Sink};
 
 use crate::kit::{Rig, assert_close, assert_same};
-use crate::weights::{Weights, difference, gated};
+use crate::weights::{Weights, difference, formats, gated};
 
 const KINDS: [RowKind; 2] = [RowKind::Generated, RowKind::Prompt];
 
@@ -38,7 +38,7 @@ fn floats(rig: &Rig, kind: RowKind, weights: &Weights, input: &[f32]) -> Vec<f32
 }
 
 fn every_format_matches_the_reference(rig: &Rig) {
-    for format in Format::ALL {
+    for format in formats() {
         for (inputs, outputs, rows) in [(2560, 72, 11), (6144, 20, 3), (640, 37, 8), (320, 48, 1), (96, 3, 2)] {
             if inputs % format.block_weights() != 0 {
                 continue;

@@ -8,6 +8,16 @@ use strata_kernels::{Format, pack};
 
 use crate::kit::Rig;
 
+/// Every format that an operation may meet.
+pub fn formats() -> impl Iterator<Item = Format> {
+    Format::ALL.into_iter().chain([Format::NVFP4_SCALED])
+}
+
+/// An output's factor in a scaled format, which takes all of its 18 bits.
+fn factor(output: usize) -> f32 {
+    (((output * 40_503 + 77) % (1 << 17)) | 1 << 17 | 1) as f32 / (1 << (17 + output % 2)) as f32
+}
+
 /// A matrix in GGUF blocks.
 pub struct Weights {
     pub format: Format,
@@ -28,11 +38,18 @@ impl Weights {
         &self.blocks[output * bytes..][..bytes]
     }
 
+    /// One output's weights.
+    pub fn decode(&self, output: usize) -> Vec<f32> {
+        let mut weights = vec![0.0; self.inputs];
+        self.format.decode(self.row(output), &mut weights);
+        let factor = if self.format == self.format.unscaled() { 1.0 } else { factor(output) };
+        weights.into_iter().map(|weight| factor * weight).collect()
+    }
+
     /// Decodes, then multiplies rows of `input` in f64.
     pub fn multiply<T: Copy + Into<f64> + Sync>(&self, input: &[T]) -> Vec<f64> {
         let column = |output| {
-            let mut weights = vec![0.0; self.inputs];
-            self.format.decode(self.row(output), &mut weights);
+            let weights = self.decode(output);
             let dot = |row: &[T]| row.iter().zip(&weights).map(|(&x, &w)| x.into() * f64::from(w)).sum();
             input.chunks(self.inputs).map(dot).collect()
         };
@@ -42,15 +59,17 @@ impl Weights {
 
     /// The same weights, rounded to F16.
     pub fn halves(&self) -> Self {
-        let mut values = vec![0.0; self.inputs * self.outputs];
-        self.format.decode(&self.blocks, &mut values);
-        let blocks = values.iter().flat_map(|&value| half::f16::from_f32(value).to_le_bytes()).collect();
+        let values = (0..self.outputs).flat_map(|output| self.decode(output));
+        let blocks = values.flat_map(|value| half::f16::from_f32(value).to_le_bytes()).collect();
         Self { format: Format::F16, blocks, ..*self }
     }
 
     pub fn packed(&self) -> Vec<u8> {
         let mut packed = vec![0; pack::packed_bytes(self.format, self.inputs, self.outputs)];
         pack::pack(self.format, self.inputs, 0..self.outputs, |output| self.row(output), &mut packed);
+        if self.format != self.format.unscaled() {
+            pack::set_factors(self.format, self.inputs, self.outputs, &mut packed, factor);
+        }
         packed
     }
 

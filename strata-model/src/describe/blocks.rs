@@ -222,7 +222,7 @@ impl Describer<'_> {
         if self.tensors.has(&blobs) {
             pack::check_version(self.metadata)?;
             let known: Vec<_> =
-                self.metadata.require::<Vec<u32>>(&formats)?.into_iter().filter_map(Format::from_id).collect();
+                self.metadata.require::<Vec<u32>>(&formats)?.into_iter().filter_map(Format::from_pack_id).collect();
             let formats =
                 known.try_into().map_err(|_| Error::BadPack(format!("{formats} is not three known types")))?;
             return Ok((formats, Routed::Packed(Blobs(self.tensors.take(&blobs)?.clone()))));

@@ -10,21 +10,16 @@ pub(crate) mod keys;
 pub(crate) mod ngram_table;
 pub(crate) mod vision;
 
-pub(crate) use inventory::Inventory;
-use strata_kernels::Format;
-
 use crate::architecture::{Architecture, Traits};
 use crate::error::{Result, ensure, support, unsupported};
 use crate::gguf::{FromValue, Metadata};
 use crate::layers::Vector;
 use crate::rope::{Rope, Yarn};
 use crate::tensor::Tensor;
+pub(crate) use inventory::Inventory;
 
 /// No size of a model comes near this, and products of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
-
-/// The storage types whose products the kernels can scale.
-const SCALED_FORMATS: [Format; 0] = [];
 
 /// Reads the parts of a model.
 pub(crate) struct Describer<'a> {
@@ -191,7 +186,7 @@ impl<'a> Describer<'a> {
         }
         let format = weights.format();
         support!(
-            SCALED_FORMATS.contains(&format),
+            format.scaled().is_some(),
             "tensor {name} scales weights of type {format}, which is not supported; use another quantisation"
         );
         let scales = self.vector(&name, &[shape.get(2).copied().unwrap_or(1)])?;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use strata_kernels::Format;
-use strata_model::Architecture;
+use strata_model::{Architecture, Model};
 use strata_runtime::runner::DeviceChoice;
 use strata_tests::{Checkpoint, Tolerance, Weights};
 use strata_twin::{Experts, Shape, Table};
@@ -11,7 +11,8 @@ use crate::kit::*;
 
 on_each_device!(
     a_llama_from_gguf_matches_its_safetensors_on_the_cpu,
-    a_mix_of_storage_types_matches_its_decoded_weights
+    a_mix_of_storage_types_matches_its_decoded_weights,
+    scales_multiply_nvfp4_matrices_and_experts_in_files_and_packs
 );
 
 const VOCABULARY: usize = 533;
@@ -131,4 +132,48 @@ fn check_against_decoded(shape: Shape, tolerance: Tolerance, device: DeviceChoic
     let mut runner = load_path(&mixed, device);
     tolerance.check("mixed types by chunks", &chunk_logits(&mut runner, &tokens, 50), &expected, VOCABULARY);
     tolerance.check("mixed types by windows", &window_logits(&mut runner, &tokens, 8), &expected, VOCABULARY);
+}
+
+fn scales_multiply_nvfp4_matrices_and_experts_in_files_and_packs(device: DeviceChoice) {
+    // Every expert is chosen, so that no row is moved by a near-tie.
+    let experts = Experts { count: 5, active: 5, hidden: 256 };
+    let (folder, mut scaled) = (
+        tempfile::tempdir().unwrap(),
+        random_model(Shape { hidden: 192, rank: 128, experts, ..MIXED }, &[Format::NVFP4]),
+    );
+    let (mut decoded, mut random) = (scaled.clone(), fastrand::Rng::with_seed(2));
+    for (name, weights) in &mut decoded.tensors {
+        let mut values = weights.values();
+        if weights.format == Format::NVFP4 && !name.contains("token_embd") {
+            // As in real files, the stored weights are far larger than they stand for. Each expert has its own scale.
+            let count = weights.shape.get(2).copied().unwrap_or(1);
+            let rms = (values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt();
+            let large = Weights { bytes: Format::NVFP4.random(values.len(), 100.0, random.u64(..)), ..weights.clone() };
+            let scales: Vec<_> = (0..count).map(|_| rms / 100.0 * (0.6 + 0.8 * random.f32())).collect();
+            values = large.values();
+            let matrices = values.chunks_mut(weights.shape.iter().take(2).product()).zip(&scales);
+            matrices.for_each(|(matrix, scale)| matrix.iter_mut().for_each(|value| *value *= scale));
+            scaled.tensors.insert(name.replace(".weight", ".scale"), Weights::floats(&[count], scales));
+            scaled.tensors.insert(name.clone(), large);
+        }
+        *weights = Weights::floats(&weights.shape, values);
+    }
+    for name in ["blk.0.ffn_gate_exps.scale", "blk.0.ffn_down_exps.scale", "output.scale"] {
+        assert!(scaled.tensors.contains_key(name), "{name}");
+    }
+    let [file, floats, pack] = ["scaled.gguf", "floats.gguf", "pack.gguf"].map(|name| folder.path().join(name));
+    scaled.write(&file);
+    decoded.write(&floats);
+    Model::open(&file).unwrap().write_pack(&pack, &|_, _| {}).unwrap();
+
+    let tokens = random_tokens(60, VOCABULARY);
+    let expected = chunk_logits(&mut load_path(&floats, DeviceChoice::Cpu), &tokens, 60);
+    let logits = |path| {
+        let mut runner = load_path(path, device);
+        [chunk_logits(&mut runner, &tokens, 50), window_logits(&mut runner, &tokens, 8)]
+    };
+    for ((what, actual), packed) in ["chunks", "windows"].into_iter().zip(logits(&file)).zip(logits(&pack)) {
+        Tolerance::INT8.check(what, &actual, &expected, VOCABULARY);
+        assert_same_bits(what, &packed, &actual, VOCABULARY);
+    }
 }

@@ -67,7 +67,7 @@ impl Recoding {
         let (rows, row_bytes) = (rows.chunks(matrix.row_bytes()), self.format.row_bytes(matrix.inputs()));
         let (mut values, mut recoded) = (vec![0.0; matrix.inputs()], vec![0; rows.len() * row_bytes]);
         for (row, recoded) in rows.zip(recoded.chunks_mut(row_bytes)) {
-            matrix.format().decode(row, &mut values);
+            matrix.decode_row(row, &mut values);
             (self.encode)(&values, recoded);
         }
         recoded
@@ -181,7 +181,10 @@ fn fill(batch: &[Piece], bytes: &mut [u8], rows: &mut Vec<u8>) -> Result<()> {
                 let (format, rows) = recoded.as_ref().map_or((matrix.format(), rows), |(format, rows)| (*format, rows));
                 let row_bytes = format.row_bytes(matrix.inputs());
                 let row = |row: usize| &rows[(row % interleave * count + row / interleave) * row_bytes..][..row_bytes];
-                pack::pack(format, matrix.inputs(), 0..outputs.len(), row, bytes);
+                match recoding {
+                    Some(_) => pack::pack(format, matrix.inputs(), 0..outputs.len(), row, bytes),
+                    None => matrix.pack(outputs.len(), row, bytes),
+                }
             }
         }
     }
