@@ -18,7 +18,7 @@ fn main() {
     println!("cargo::rustc-check-cfg=cfg(has_cuda)");
     println!("cargo::rerun-if-changed=cuda");
     let asked = setting("STRATA_CUDA_ARCHS");
-    if asked.as_deref() == Some("none") {
+    if asked.as_deref() == Some("none") || cfg!(not(feature = "devices")) {
         return;
     }
     let Some(nvcc) = find_nvcc() else {

@@ -116,6 +116,7 @@ impl Device {
     /// Every pointer in the operations, and in the tables that they name, must be valid on this device for the sizes
     /// stated. That memory and `scratch` must stay allocated, and unused by anything else, until the work has ended.
     pub unsafe fn run(&self, ops: &[Op], scratch: &Buffer) -> Result<()> {
+        ops.iter().try_for_each(Op::check)?;
         match &self.backend {
             // SAFETY: passed on from the caller.
             Backend::Cpu(pool) => unsafe { run_on_cpu(pool, &self.with_host_addresses(ops)) },
@@ -127,6 +128,7 @@ impl Device {
 
     /// Records `ops` without running them. No other thread may use this queue meanwhile.
     pub fn record(&self, ops: &[Op], scratch: &Buffer) -> Result<Recording> {
+        ops.iter().try_for_each(Op::check)?;
         Ok(Recording(match &self.backend {
             Backend::Cpu(pool) => Recorded::List(pool.clone(), self.with_host_addresses(ops)),
             // SAFETY: capturing touches no memory that the operations name.
@@ -140,6 +142,7 @@ impl Device {
     /// # Safety
     /// As for [`Self::run`].
     pub unsafe fn profile(&self, ops: &[Op], scratch: &Buffer) -> Result<Vec<f64>> {
+        ops.iter().try_for_each(Op::check)?;
         let time_on_cpu = |op: &Op| {
             let start = Instant::now();
             // SAFETY: passed on from the caller.

@@ -2,6 +2,8 @@
 
 use cudarc::driver::DriverError;
 
+use crate::ops::InvalidOp;
+
 /// The result of a device call.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -33,8 +35,12 @@ pub enum Error {
     OutOfMemory { memory: &'static str, bytes: usize },
     #[error("could not start the CPU threads: {0}")]
     Threads(String),
-    #[error("the CPU threads that compute experts {0}")]
-    HostExperts(&'static str),
+    #[error("the CPU threads that compute experts have panicked")]
+    HostExpertsPanicked,
+    #[error("the CPU threads that compute experts did not answer in time")]
+    HostExpertsTimedOut,
+    #[error(transparent)]
+    InvalidOp(#[from] InvalidOp),
     #[error("CUDA could not launch `{op}` (runtime error {code})")]
     Launch { op: &'static str, code: i32 },
     #[error("the NVIDIA driver reported {0}")]

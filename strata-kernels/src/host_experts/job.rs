@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -19,19 +19,18 @@ use crate::simd::InstructionSet;
 use crate::simd::lanes::{Kernel, Lanes, Vector};
 use crate::simd::loops::vectorised;
 use crate::simd::math::saturate;
-use crate::threads::Scatter;
+use crate::threads::{Repeatable, Scatter};
 
 /// Tasks for each thread in each half, which evens out threads of unequal speed.
 const TASKS_A_THREAD: usize = 3;
 
-pub(super) struct Job {
+pub(super) struct Job<'a> {
     layer: HostLayer,
     items: Vec<Item>,
-    /// Strips in a task of each half.
+    /// Strips in a task of each half: first those of `gate` and `up`, then those of `down`.
     steps: [usize; 2],
-    next: AtomicUsize,
-    unfinished: AtomicUsize,
     set: InstructionSet,
+    outputs: Scatter<'a, f16>,
 }
 
 /// An expert and up to a panel of its rows.
@@ -46,15 +45,39 @@ struct Item {
     hidden_blocks: OnceLock<Vec<Block>>,
 }
 
-impl Job {
-    /// `choices` has `layer.active` entries for each row of `inputs`.
-    pub fn new(set: InstructionSet, layer: HostLayer, choices: &[u16], inputs: &[f16], threads: usize) -> Self {
+/// Part of one item's work.
+struct Task<'a> {
+    item: &'a Item,
+    /// The item's place in the job.
+    index: usize,
+    is_down: bool,
+    strips: Range<usize>,
+}
+
+/// What a task has made, for each of the strips at `places` and then each of the item's rows.
+pub(super) enum Made {
+    Hidden { places: Vec<usize>, values: Vec<Vector> },
+    Outputs { places: Vec<usize>, values: Vec<[f16; ROWS]> },
+}
+
+impl<'a> Job<'a> {
+    /// `choices` has `layer.active` entries for each row, and `read_row` gives a row's inputs. The `outputs` have a row
+    /// for each choice.
+    pub fn new(
+        set: InstructionSet,
+        layer: HostLayer,
+        choices: &[u16],
+        read_row: impl Fn(usize, &mut [f16]),
+        outputs: Scatter<'a, f16>,
+        threads: usize,
+    ) -> Self {
         let (width, hidden) = (layer.shape.width, layer.shape.hidden);
-        let mut floats = vec![0.0; width.next_multiple_of(WIDTH)];
-        let rows = choices.chunks(layer.active).zip(inputs.chunks(width)).map(|(choices, input)| {
+        let (mut halves, mut floats) = (vec![f16::ZERO; width], vec![0.0; width.next_multiple_of(WIDTH)]);
+        let rows = choices.chunks(layer.active).enumerate().map(|(row, choices)| {
             let is_wanted = choices.iter().any(|&expert| expert != NOT_FOR_HOST);
             is_wanted.then(|| {
-                input.convert_to_f32_slice(&mut floats[..width]);
+                read_row(row, &mut halves);
+                halves.convert_to_f32_slice(&mut floats[..width]);
                 quantise(&floats)
             })
         });
@@ -77,46 +100,27 @@ impl Job {
             (items.len() * strips / (TASKS_A_THREAD * threads)).clamp(1, strips)
         };
         let steps = [hidden, width].map(step);
-        let job = Self { layer, items, steps, next: 0.into(), unfinished: 0.into(), set };
-        job.unfinished.store(job.tasks(0) + job.tasks(1), Ordering::Relaxed);
-        job
+        Self { layer, items, steps, set, outputs }
     }
 
-    fn strips(&self, half: usize) -> usize {
-        [self.layer.shape.hidden, self.layer.shape.width][half].div_ceil(ROWS)
+    pub fn tasks(&self) -> usize {
+        self.items.len() * (self.item_tasks(false) + self.item_tasks(true))
     }
 
-    fn tasks(&self, half: usize) -> usize {
-        self.items.len() * self.strips(half).div_ceil(self.steps[half])
+    fn strips(&self, is_down: bool) -> usize {
+        if is_down { self.layer.shape.width } else { self.layer.shape.hidden }.div_ceil(ROWS)
     }
 
-    /// Takes tasks until none is left, and says whether this thread finished the last.
-    ///
-    /// `pause` is called while waiting for another thread, and says whether to go on.
-    pub fn work(&self, outputs: Scatter<f16>, mut pause: impl FnMut() -> bool) -> bool {
-        loop {
-            let task = self.next.fetch_add(1, Ordering::Relaxed);
-            let (half, task) = task.checked_sub(self.tasks(0)).map_or((0, task), |task| (1, task));
-            let each = self.strips(half).div_ceil(self.steps[half]);
-            let Some(item) = self.items.get(task / each) else { return false };
-            let first = task % each * self.steps[half];
-            let strips = first..self.strips(half).min(first + self.steps[half]);
-            if half == 0 {
-                self.make_hidden(item, strips);
-            } else {
-                let hidden = loop {
-                    match item.hidden_blocks.get() {
-                        Some(hidden) => break hidden,
-                        None if pause() => {}
-                        None => return false,
-                    }
-                };
-                self.make_outputs(item, hidden, strips, outputs);
-            }
-            if self.unfinished.fetch_sub(1, Ordering::AcqRel) == 1 {
-                return true;
-            }
-        }
+    fn item_tasks(&self, is_down: bool) -> usize {
+        self.strips(is_down).div_ceil(self.steps[usize::from(is_down)])
+    }
+
+    fn task(&self, number: usize) -> Task<'_> {
+        let later = number.checked_sub(self.items.len() * self.item_tasks(false));
+        let (is_down, number) = (later.is_some(), later.unwrap_or(number));
+        let (each, step) = (self.item_tasks(is_down), self.steps[usize::from(is_down)]);
+        let (index, first) = (number / each, number % each * step);
+        Task { item: &self.items[index], index, is_down, strips: first..self.strips(is_down).min(first + step) }
     }
 
     /// The places of the `strips` in the order in which they were taken, and each one's sums for the item's rows.
@@ -138,38 +142,64 @@ impl Job {
         (places, sums)
     }
 
-    fn make_hidden(&self, item: &Item, strips: Range<usize>) {
-        let [gate, up, _] = self.layer.shape.weights(self.layer.blob(item.expert));
-        let [(places, gate), (_, up)] =
-            [gate, up].map(|weights| self.multiply(item, weights, &item.input, strips.clone()));
-        let mut values = vec![0.0; gate.len() * ROWS];
-        gate_values(cast_slice(&gate), cast_slice(&up), &mut values);
+    fn store_hidden(&self, item: &Item, places: &[usize], values: &[Vector]) {
         let pitch = item.hidden.len() / item.pairs.len();
-        for (strip, values) in places.iter().zip(values.as_chunks::<ROWS>().0.chunks(item.pairs.len())) {
+        for (strip, values) in places.iter().zip(values.chunks(item.pairs.len())) {
             for (row, values) in item.hidden.chunks(pitch).zip(values) {
-                for (target, value) in row[strip * ROWS..][..ROWS].iter().zip(values) {
+                for (target, value) in row[strip * ROWS..][..ROWS].iter().zip(values.0) {
                     target.store(value.to_bits(), Ordering::Relaxed);
                 }
             }
         }
-        if item.strips_left.fetch_sub(strips.len(), Ordering::AcqRel) == strips.len() {
+        if item.strips_left.fetch_sub(places.len(), Ordering::AcqRel) == places.len() {
             let values: Vec<_> = item.hidden.iter().map(|bits| f32::from_bits(bits.load(Ordering::Relaxed))).collect();
             let blocks = quantise(&values);
             item.hidden_blocks.get_or_init(|| panel(&blocks.chunks(pitch / WIDTH).collect::<Vec<_>>()));
         }
     }
 
-    fn make_outputs(&self, item: &Item, hidden: &[Block], strips: Range<usize>, outputs: Scatter<f16>) {
-        let (width, [.., down]) = (self.layer.shape.width, self.layer.shape.weights(self.layer.blob(item.expert)));
-        let (places, sums) = self.multiply(item, down, hidden, strips);
-        let mut halves = vec![[f16::ZERO; ROWS]; sums.len()];
-        self.set.run(Rounding { sums: &sums, halves: &mut halves });
-        for (strip, halves) in places.iter().zip(halves.chunks(item.pairs.len())) {
+    fn store_outputs(&self, item: &Item, places: &[usize], values: &[[f16; ROWS]]) {
+        let width = self.layer.shape.width;
+        for (strip, values) in places.iter().zip(values.chunks(item.pairs.len())) {
             let count = ROWS.min(width - strip * ROWS);
-            for (pair, halves) in item.pairs.iter().zip(halves) {
-                // SAFETY: each pair belongs to one item, and each of its strips to one task.
-                unsafe { outputs.range(pair * width + strip * ROWS, count) }.copy_from_slice(&halves[..count]);
+            for (pair, values) in item.pairs.iter().zip(values) {
+                // SAFETY: each pair belongs to one item, and each of its strips to one task, which is stored once.
+                unsafe { self.outputs.range(pair * width + strip * ROWS, count) }.copy_from_slice(&values[..count]);
             }
+        }
+    }
+}
+
+impl Repeatable for Job<'_> {
+    type Output = Made;
+
+    fn needs(&self, task: usize) -> Range<usize> {
+        let (Task { index, is_down, .. }, each) = (self.task(task), self.item_tasks(false));
+        if is_down { index * each..(index + 1) * each } else { 0..0 }
+    }
+
+    fn compute(&self, task: usize) -> Made {
+        let Task { item, is_down, strips, .. } = self.task(task);
+        let [gate, up, down] = self.layer.shape.weights(self.layer.blob(item.expert));
+        if is_down {
+            let hidden = item.hidden_blocks.get().expect("the tasks that this one needs are stored");
+            let (places, sums) = self.multiply(item, down, hidden, strips);
+            let mut values = vec![[f16::ZERO; ROWS]; sums.len()];
+            self.set.run(Rounding { sums: &sums, halves: &mut values });
+            return Made::Outputs { places, values };
+        }
+        let [(places, gate), (_, up)] =
+            [gate, up].map(|weights| self.multiply(item, weights, &item.input, strips.clone()));
+        let mut values = vec![Vector::default(); gate.len()];
+        gate_values(cast_slice(&gate), cast_slice(&up), cast_slice_mut(&mut values));
+        Made::Hidden { places, values }
+    }
+
+    fn store(&self, task: usize, made: Made) {
+        let item = self.task(task).item;
+        match made {
+            Made::Hidden { places, values } => self.store_hidden(item, &places, &values),
+            Made::Outputs { places, values } => self.store_outputs(item, &places, &values),
         }
     }
 }
@@ -179,13 +209,17 @@ impl ExpertShape {
     /// 48 rows. Rows in and out have `width` values, with the bits that the GPU's kernels would give.
     ///
     /// # Panics
-    /// If a matrix has a float format, the blob is too short, or `rows` is not a whole number of rows.
+    /// If the shape fails [`Self::check`], a matrix has a float format, the blob is too short, or `rows` is not a whole
+    /// number of rows.
     pub fn run(&self, set: InstructionSet, blob: &[u8], rows: &[f16]) -> Vec<f16> {
+        self.check().unwrap_or_else(|reason| panic!("{reason}"));
         assert!(self.matrices().iter().all(|(matrix, ..)| !matrix.format.is_float()), "the expert must be quantised");
         assert!(rows.len().is_multiple_of(self.width), "not rows of {} values", self.width);
         let layer = HostLayer { shape: *self, count: 1, active: 1, blobs: blob.as_ptr(), blob_bytes: blob.len() };
         let mut outputs = vec![f16::ZERO; rows.len()];
-        Job::new(set, layer, &vec![0; rows.len() / self.width], rows, 1).work(Scatter::new(&mut outputs), || false);
+        let read_row = |row: usize, to: &mut [f16]| to.copy_from_slice(&rows[row * self.width..][..self.width]);
+        let job = Job::new(set, layer, &vec![0; rows.len() / self.width], read_row, Scatter::new(&mut outputs), 1);
+        (0..job.tasks()).for_each(|task| job.store(task, job.compute(task)));
         outputs
     }
 }

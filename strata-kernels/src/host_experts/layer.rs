@@ -1,6 +1,7 @@
 //! Where the host finds the experts that it may be asked for.
 
 use crate::matmul::ExpertShape;
+use crate::ops::{InvalidOp, check_routing};
 
 /// A layer's routed experts in host memory.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +24,11 @@ unsafe impl Send for HostLayer {}
 unsafe impl Sync for HostLayer {}
 
 impl HostLayer {
+    pub(super) fn check(&self) -> Result<(), InvalidOp> {
+        let checked = check_routing(self.count, self.active).and_then(|()| self.shape.check());
+        checked.map_err(|reason| InvalidOp { op: "experts", reason })
+    }
+
     pub(super) fn blob(&self, expert: usize) -> &[u8] {
         assert!(expert < self.count);
         // SAFETY: the layer is a borrowed blob, or belongs to the threads, whose starter vouches for the blobs.

@@ -2,7 +2,9 @@
 
 mod job;
 mod layer;
+#[cfg(feature = "devices")]
 mod pool;
 
 pub use layer::HostLayer;
+#[cfg(feature = "devices")]
 pub use pool::{Awake, HostExperts};

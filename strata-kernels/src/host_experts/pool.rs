@@ -1,11 +1,14 @@
 //! Threads that compute experts for the GPU while it runs a window.
 //!
 //! A request lasts tens of microseconds, less than it takes to wake a thread. So the threads spin while they are
-//! [awake](HostExperts::wake), and sleep otherwise.
+//! [awake](HostExperts::wake), and sleep otherwise. Any of them may see a request first and do any of its work,
+//! so one that the system pauses does not hold up the GPU.
 
+use std::mem::offset_of;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,9 +16,9 @@ use half::f16;
 
 use super::job::Job;
 use super::layer::HostLayer;
-use crate::ops::{MAX_HOST_ROWS, Mailbox, NOT_FOR_HOST, Tiers};
+use crate::ops::{MAX_ACTIVE_EXPERTS, MAX_HOST_ROWS, Mailbox, NOT_FOR_HOST, Tiers};
 use crate::simd::InstructionSet;
-use crate::threads::Scatter;
+use crate::threads::{Board, Scatter, Takeover, spin};
 use crate::{Buffer, Device, Error, Result};
 
 /// The threads stay up this long after a window, since the next one usually follows at once.
@@ -33,13 +36,13 @@ struct Shared {
     mailbox: Buffer,
     inputs: Buffer,
     outputs: Buffer,
-    /// The latest job and the request that it answers.
-    job: RwLock<Option<Arc<(Job, u32)>>>,
-    jobs_begun: AtomicU32,
     wakers: AtomicUsize,
     has_panicked: AtomicBool,
     is_stopped: AtomicBool,
 }
+
+/// A request's job and its progress, or `None` if the request names no layer or no expert.
+type Posted = Option<(Job<'static>, Takeover)>;
 
 /// Keeps the threads answering until it is dropped.
 pub struct Awake(Arc<Shared>);
@@ -56,6 +59,7 @@ impl HostExperts {
     /// # Safety
     /// The layers' blobs must stay valid and unchanged until the result is dropped.
     pub unsafe fn start(device: &Device, layers: Vec<HostLayer>, threads: usize) -> Result<Self> {
+        layers.iter().try_for_each(HostLayer::check)?;
         let most = |size: fn(&HostLayer) -> usize| layers.iter().map(size).max().unwrap_or(0);
         let row_bytes = MAX_HOST_ROWS as usize * most(|layer| layer.shape.width) * size_of::<f16>();
         let shared = Arc::new(Shared {
@@ -64,8 +68,6 @@ impl HostExperts {
             inputs: device.allocate_host(row_bytes)?,
             outputs: device.allocate_host(row_bytes * most(|layer| layer.active))?,
             layers,
-            job: RwLock::default(),
-            jobs_begun: 0.into(),
             wakers: 0.into(),
             has_panicked: false.into(),
             is_stopped: false.into(),
@@ -76,10 +78,11 @@ impl HostExperts {
     }
 
     fn spawn(&mut self) -> Result<()> {
+        let board = Arc::new(Board::new());
         for index in 0..self.shared.thread_count {
-            let shared = self.shared.clone();
+            let (shared, board) = (self.shared.clone(), board.clone());
             let serve = move || {
-                if catch_unwind(AssertUnwindSafe(|| shared.serve(index == 0))).is_err() {
+                if catch_unwind(AssertUnwindSafe(|| shared.serve(&board))).is_err() {
                     shared.has_panicked.store(true, Ordering::Release);
                 }
             };
@@ -106,7 +109,7 @@ impl HostExperts {
     pub unsafe fn restart(&mut self) -> Result<()> {
         self.stop();
         let shared = &self.shared;
-        for word in [shared.request(), shared.answer(), shared.timed_out(), &shared.jobs_begun] {
+        for word in [shared.request(), shared.answer(), shared.timed_out()] {
             word.store(0, Ordering::Release);
         }
         shared.has_panicked.store(false, Ordering::Release);
@@ -135,11 +138,11 @@ impl HostExperts {
     /// Whether every request so far was answered. If not, results are wrong from then until a [`Self::restart`].
     pub fn check(&self) -> Result<()> {
         if self.shared.has_panicked.load(Ordering::Acquire) {
-            return Err(Error::HostExperts("have panicked"));
+            return Err(Error::HostExpertsPanicked);
         }
         match self.shared.timed_out().load(Ordering::Acquire) {
             0 => Ok(()),
-            _ => Err(Error::HostExperts("did not answer within a second")),
+            _ => Err(Error::HostExpertsTimedOut),
         }
     }
 
@@ -149,19 +152,19 @@ impl HostExperts {
     /// No work that may ask for experts can be running.
     pub unsafe fn time(&mut self, layer: usize, experts: &[u16]) -> Result<Duration> {
         let (_awake, shared) = (self.wake(), &*self.shared);
-        // SAFETY: between requests nothing else touches these fields.
-        unsafe {
-            let mailbox = shared.mailbox.pointer::<Mailbox>();
-            ((*mailbox).layer, (*mailbox).rows) = (layer as u32, 1);
-            (*mailbox).choices = std::array::from_fn(|rank| experts.get(rank).copied().unwrap_or(NOT_FOR_HOST));
+        shared.word(offset_of!(Mailbox, layer)).store(layer as u32, Ordering::Relaxed);
+        shared.word(offset_of!(Mailbox, rows)).store(1, Ordering::Relaxed);
+        for (rank, choice) in shared.choices()[..MAX_ACTIVE_EXPERTS as usize].iter().enumerate() {
+            choice.store(experts.get(rank).copied().unwrap_or(NOT_FOR_HOST), Ordering::Relaxed);
         }
         // The GPU counts its requests upwards, so going down from its last cannot be taken for its next.
-        let (start, request, mut spin) =
-            (Instant::now(), shared.request().load(Ordering::Relaxed).wrapping_sub(1), Spin(0));
+        let (start, request) = (Instant::now(), shared.request().load(Ordering::Relaxed).wrapping_sub(1));
         shared.request().store(request, Ordering::Release);
-        while shared.answer().load(Ordering::Acquire) != request {
-            self.check()?;
-            spin.pause();
+        let is_answered = || shared.answer().load(Ordering::Acquire) == request;
+        spin::until(|| is_answered() || !shared.is_running());
+        self.check()?;
+        if !is_answered() {
+            return Err(Error::HostExpertsTimedOut);
         }
         Ok(start.elapsed())
     }
@@ -180,77 +183,71 @@ impl Shared {
     }
 
     fn request(&self) -> &AtomicU32 {
-        self.word(std::mem::offset_of!(Mailbox, request))
+        self.word(offset_of!(Mailbox, request))
     }
 
     fn answer(&self) -> &AtomicU32 {
-        self.word(std::mem::offset_of!(Mailbox, answer))
+        self.word(offset_of!(Mailbox, answer))
     }
 
     fn timed_out(&self) -> &AtomicU32 {
-        self.word(std::mem::offset_of!(Mailbox, timed_out))
+        self.word(offset_of!(Mailbox, timed_out))
+    }
+
+    fn choices(&self) -> &[AtomicU16] {
+        let count = (MAX_HOST_ROWS * MAX_ACTIVE_EXPERTS) as usize;
+        // SAFETY: as for `word`.
+        unsafe { slice::from_raw_parts(self.mailbox.range(offset_of!(Mailbox, choices), 2 * count), count) }
+    }
+
+    /// One row of inputs, four values to a word.
+    fn input_row(&self, row: usize, width: usize) -> &[AtomicU64] {
+        let bytes = width * size_of::<f16>();
+        // SAFETY: as for `word`, since `start` has checked that widths are multiples of 8.
+        unsafe { slice::from_raw_parts(self.inputs.range(row * bytes, bytes), bytes / size_of::<u64>()) }
     }
 
     fn is_running(&self) -> bool {
         !self.is_stopped.load(Ordering::Acquire) && !self.has_panicked.load(Ordering::Acquire)
     }
 
-    /// One thread's life. The leader also turns requests into jobs.
-    fn serve(&self, is_leader: bool) {
-        let (mut last_request, mut jobs_seen, mut idle_since, mut spin) = (0, 0, None, Spin(0));
-        // SAFETY: the outputs are host memory that the GPU reads only between an answer and its next request.
-        let outputs = unsafe { Scatter::from_raw(self.outputs.pointer(), self.outputs.bytes() / size_of::<f16>()) };
+    /// One thread's life.
+    fn serve(&self, board: &Board<Posted>) {
+        let mut seen = 0;
         while self.is_running() {
-            if is_leader && self.request().load(Ordering::Acquire) != last_request {
-                last_request = self.request().load(Ordering::Acquire);
-                let job = Arc::new((self.read_job(), last_request));
-                let previous = self.job.write().unwrap_or_else(PoisonError::into_inner).replace(job);
-                self.jobs_begun.fetch_add(1, Ordering::Release);
-                drop(previous);
-            }
-            let begun = self.jobs_begun.load(Ordering::Acquire);
-            if std::mem::replace(&mut jobs_seen, begun) != begun {
-                let job = self.job.read().unwrap_or_else(PoisonError::into_inner).clone();
-                let go_on = || (spin.pause(), self.is_running()).1;
-                if let Some((job, request)) = job.as_deref()
-                    && job.work(outputs, go_on)
-                {
+            let has_news = || self.request().load(Ordering::Relaxed) != seen || !self.is_running();
+            let was_awake = self.wakers.load(Ordering::Acquire) > 0;
+            if !spin::for_at_most(LINGER, has_news) {
+                if !was_awake && self.wakers.load(Ordering::Acquire) == 0 {
+                    thread::park();
+                }
+            } else if let Some((request, posted)) = board.job(self.request(), || self.read_job()).as_deref() {
+                seen = *request;
+                let (job, progress) = posted.as_ref().expect("a request names a layer and an expert");
+                if progress.help(job, || self.is_running()) {
                     self.answer().store(*request, Ordering::Release);
                 }
             }
-            if self.wakers.load(Ordering::Acquire) > 0 {
-                idle_since = None;
-            } else if idle_since.get_or_insert_with(Instant::now).elapsed() > LINGER {
-                thread::park();
+        }
+    }
+
+    /// A thread that is late may read parts of the next request here, so it trusts nothing and reads only atomics.
+    fn read_job(&self) -> Posted {
+        let field = |offset| self.word(offset).load(Ordering::Relaxed) as usize;
+        let layer = *self.layers.get(field(offset_of!(Mailbox, layer)))?;
+        let rows = field(offset_of!(Mailbox, rows)).min(MAX_HOST_ROWS as usize);
+        let choices: Vec<_> =
+            self.choices()[..rows * layer.active].iter().map(|choice| choice.load(Ordering::Relaxed)).collect();
+        let read_row = |row, values: &mut [f16]| {
+            for (values, word) in values.as_chunks_mut::<4>().0.iter_mut().zip(self.input_row(row, layer.shape.width)) {
+                *values = bytemuck::cast(word.load(Ordering::Relaxed));
             }
-            spin.pause();
-        }
-    }
-
-    fn read_job(&self) -> Job {
-        // SAFETY: the GPU wrote these before the request, and writes nothing more until it is answered.
-        unsafe {
-            let mailbox = self.mailbox.pointer::<Mailbox>();
-            let (layer, rows) = (self.layers[(*mailbox).layer as usize], (*mailbox).rows as usize);
-            let values = rows * layer.shape.width;
-            let inputs = std::slice::from_raw_parts(self.inputs.range(0, values * size_of::<f16>()), values);
-            Job::new(
-                InstructionSet::best(),
-                layer,
-                &(&(*mailbox).choices)[..rows * layer.active],
-                inputs,
-                self.thread_count,
-            )
-        }
-    }
-}
-
-/// Busy waiting that lets another thread have the core now and then, in case there are more threads than cores.
-struct Spin(u32);
-
-impl Spin {
-    fn pause(&mut self) {
-        self.0 = self.0.wrapping_add(1);
-        if self.0.is_multiple_of(128) { thread::yield_now() } else { std::hint::spin_loop() }
+        };
+        // SAFETY: the outputs outlive the threads. A job writes them only before its answer, and the GPU reads them
+        // only between that and its next request.
+        let outputs = unsafe { Scatter::from_raw(self.outputs.pointer(), self.outputs.bytes() / size_of::<f16>()) };
+        let job = Job::new(InstructionSet::best(), layer, &choices, read_row, outputs, self.thread_count);
+        let progress = Takeover::new(job.tasks());
+        (job.tasks() > 0).then_some((job, progress))
     }
 }

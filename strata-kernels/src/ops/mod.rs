@@ -3,9 +3,13 @@
 mod attention;
 #[allow(missing_docs, non_camel_case_types, dead_code, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+mod check;
 mod grid;
 mod op;
 mod state;
 
+pub use attention::UnknownCacheFormat;
 pub use bindings::*;
-pub use op::Op;
+pub use check::InvalidSize;
+pub(crate) use check::{check_expert, check_routing};
+pub use op::{InvalidOp, Op};

@@ -1,12 +1,24 @@
 //! [`Op`], which leads from any operation to its CPU code and its CUDA launcher.
 
 use super::bindings::*;
+use super::check::{Check, InvalidSize};
+
+/// An operation that the kernels cannot run.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("cannot run `{op}`: {reason}")]
+pub struct InvalidOp {
+    /// The operation's [name](Op::name).
+    pub op: &'static str,
+    /// The size at fault.
+    pub reason: InvalidSize,
+}
 
 /// Lists each operation once: its arguments, its name, its CPU module and its CUDA launcher.
 macro_rules! operations {
     ($($op:ident: $name:literal, $folder:ident::$module:ident, $launcher:ident;)*) => {
         /// One step of a forward pass.
         #[derive(Clone, Copy, Debug)]
+        #[non_exhaustive]
         pub enum Op {
             $(#[doc = concat!("See [`", stringify!($op), "`].")] $op($op),)*
         }
@@ -25,8 +37,15 @@ macro_rules! operations {
                 }
             }
 
+            /// Whether the kernels can take the operation's sizes. A device refuses one that fails this.
+            pub fn check(&self) -> Result<(), InvalidOp> {
+                match self {
+                    $(Self::$op(op) => op.check().map_err(|reason| InvalidOp { op: $name, reason }),)*
+                }
+            }
+
             /// # Safety
-            /// The operation's pointers must be valid in host memory, for the sizes that it states.
+            /// The operation must pass [`Self::check`], and its pointers must be valid in host memory, for the sizes that it states.
             pub(crate) unsafe fn run_on_cpu(&self) {
                 match self {
                     // SAFETY: passed on from the caller.
@@ -35,7 +54,8 @@ macro_rules! operations {
             }
 
             /// # Safety
-            /// Unless this is a dry run, the pointers of both must be valid on the current GPU until the work ends.
+            /// The operation must pass [`Self::check`]. Unless this is a dry run, the pointers of both must be valid on
+            /// the current GPU until the work ends.
             #[cfg(has_cuda)]
             pub(crate) unsafe fn launch(&self, launch: &mut Launch) {
                 match self {
@@ -78,15 +98,17 @@ unsafe impl Sync for Op {}
 
 impl Op {
     /// How many kernels the operation launches on a GPU of the given compute capability, such as 90. This needs
-    /// no GPU, but a build without CUDA code launches nothing.
+    /// no GPU. A build without CUDA code launches nothing, and nor does an operation that fails [`Self::check`].
     pub fn launches(&self, architecture: u32) -> u32 {
         self.dry_run(Launch { architecture, multiprocessors: 128, ..Launch::default() }).launches
     }
 
     pub(crate) fn dry_run(&self, launch: Launch) -> Launch {
         let mut launch = Launch { dry_run: 1, ..launch };
-        // SAFETY: a dry run reads only the two structures.
-        unsafe { self.launch(&mut launch) };
+        if self.check().is_ok() {
+            // SAFETY: the operation is checked, and a dry run reads only the two structures.
+            unsafe { self.launch(&mut launch) };
+        }
         launch
     }
 }

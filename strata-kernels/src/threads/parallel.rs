@@ -4,34 +4,15 @@
 //! So while a list of operations runs, one thread leads and the others poll for a range of the leader's loop, which is
 //! handed to all at once. A loop within a task stays on its thread, and one that starts outside a team goes to rayon.
 
-use std::any::Any;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::{hint, thread};
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-type Body<'a> = &'a (dyn Fn(usize) + Sync);
-
-/// Keeps a value that one thread changes away from the cache lines that others poll.
-#[derive(Default)]
-#[repr(align(128))]
-struct Apart<T>(T);
-
-#[derive(Default)]
-struct Team {
-    /// The tasks left to each thread: the first in the low half, and how many in the high half.
-    ranges: Vec<Apart<AtomicU64>>,
-    /// Points to the loop's [`Body`], which lives until every task is counted as done.
-    body: Apart<AtomicPtr<()>>,
-    done: Apart<AtomicUsize>,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-    arrived: AtomicUsize,
-    is_dismissed: Apart<AtomicBool>,
-}
+use super::team::{Body, Team};
 
 /// What a thread is to a team.
 enum Role {
@@ -47,15 +28,14 @@ thread_local! {
 
 /// Runs `work` on one thread of the pool, with the others as its team.
 pub(crate) fn lead<R: Send>(pool: &ThreadPool, work: impl Fn() -> R + Sync) -> R {
-    let ranges = (0..pool.current_num_threads()).map(|_| Apart::default()).collect();
-    let team = Arc::new(Team { ranges, ..Team::default() });
+    let (team, arrived) = (Arc::new(Team::new(pool.current_num_threads())), AtomicUsize::new(0));
     let results = pool.broadcast(|_| {
         // The first to wake leads, and takes the tasks of those that are late.
-        let member = team.arrived.fetch_add(1, Ordering::Relaxed);
+        let member = arrived.fetch_add(1, Ordering::Relaxed);
         let outer = ROLE.replace(if member == 0 { Role::Leader(team.clone()) } else { Role::Worker });
         let result = (member == 0).then(|| catch_unwind(AssertUnwindSafe(&work)));
         match result {
-            Some(_) => team.is_dismissed.0.store(true, Ordering::Release),
+            Some(_) => team.dismiss(),
             None => team.follow(member),
         }
         ROLE.set(outer);
@@ -104,74 +84,16 @@ fn run_loop(count: usize, body: Body) {
         ROLE.set(role);
         return if is_worker { (0..count).for_each(body) } else { (0..count).into_par_iter().for_each(body) };
     };
-    team.share(count, body);
-    let panic = team.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+    // SAFETY: this thread leads, and within a task its role is that of a worker.
+    let result = unsafe { team.share(count, body) };
     ROLE.set(role);
-    if let Some(panic) = panic {
-        resume_unwind(panic);
-    }
-}
-
-/// Spins until `is_ready`, and now and then lets another thread have the core.
-fn poll(is_ready: impl Fn() -> bool) {
-    const SPINS: usize = 256;
-    loop {
-        for _ in 0..SPINS {
-            if is_ready() {
-                return;
-            }
-            hint::spin_loop();
-        }
-        thread::yield_now();
-    }
-}
-
-impl Team {
-    const ONE_TASK: u64 = 1 << 32;
-
-    fn share(&self, count: usize, body: Body) {
-        let (tasks, members) = (u64::from(u32::try_from(count).expect("a loop's length")), self.ranges.len() as u64);
-        self.body.0.store((&raw const body).cast_mut().cast(), Ordering::Relaxed);
-        self.done.0.store(0, Ordering::Relaxed);
-        for (range, member) in self.ranges.iter().zip(0..) {
-            let (first, end) = (tasks * member / members, tasks * (member + 1) / members);
-            range.0.store(first + (end - first) * Self::ONE_TASK, Ordering::Release);
-        }
-        self.work(0);
-        poll(|| self.done.0.load(Ordering::Acquire) == count);
-    }
-
-    fn follow(&self, member: usize) {
-        let is_dismissed = || self.is_dismissed.0.load(Ordering::Acquire);
-        while !is_dismissed() {
-            self.work(member);
-            poll(|| self.ranges[member].0.load(Ordering::Relaxed) >= Self::ONE_TASK || is_dismissed());
-        }
-    }
-
-    /// Runs a member's own tasks from the front, then those that slower members have left, from the back.
-    fn work(&self, member: usize) {
-        for other in (member..self.ranges.len()).chain(0..member) {
-            let (mut done, from_front) = (0, other == member);
-            let shorten = |range: u64| Some(range.checked_sub(Self::ONE_TASK)? + u64::from(from_front));
-            while let Ok(range) = self.ranges[other].0.fetch_update(Ordering::Acquire, Ordering::Relaxed, shorten) {
-                let task = range % Self::ONE_TASK + if from_front { 0 } else { range / Self::ONE_TASK - 1 };
-                // SAFETY: this task is not yet counted, so the `share` that stored the body before it has not returned.
-                let body = unsafe { *self.body.0.load(Ordering::Relaxed).cast::<Body>() };
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(task as usize))) {
-                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
-                }
-                done += 1;
-            }
-            if done > 0 {
-                self.done.0.fetch_add(done, Ordering::Release);
-            }
-        }
-    }
+    result.unwrap_or_else(|panic| resume_unwind(panic));
 }
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use super::*;
 
     fn pool(threads: usize) -> ThreadPool {

@@ -11,6 +11,8 @@ pub(crate) struct Scatter<'a, T = f32> {
 
 // SAFETY: the values are reached only through `range`, whose callers keep apart.
 unsafe impl<T: Send> Sync for Scatter<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Send> Send for Scatter<'_, T> {}
 
 impl<'a, T> Scatter<'a, T> {
     pub(crate) fn new(values: &'a mut [T]) -> Self {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod chain;
+mod checks;
 mod embed;
 mod experts;
 mod gdn;

@@ -1,7 +1,7 @@
 //! Where a routed expert's three matrices lie in its blob.
 
 use super::weights::Weights;
-use crate::ops::{ExpertMatrix, Experts};
+use crate::ops::{ExpertMatrix, Experts, InvalidSize, check_expert};
 use crate::pack::ROWS;
 
 /// The sizes and formats that all routed experts of a layer share.
@@ -26,6 +26,11 @@ impl From<&Experts> for ExpertShape {
 }
 
 impl ExpertShape {
+    /// Whether the kernels can take these sizes and formats.
+    pub fn check(&self) -> Result<(), InvalidSize> {
+        check_expert(self.width, self.hidden, [self.gate, self.up, self.down])
+    }
+
     /// The bytes from a blob's start to the end of its last matrix.
     pub fn blob_bytes(&self) -> usize {
         let end = |(matrix, _, outputs): (ExpertMatrix, usize, usize)| {

@@ -19,10 +19,9 @@ enum Target<'a> {
 pub(crate) unsafe fn run(op: &Project) {
     let parts = &op.parts[..op.part_count as usize];
     let (rows, width) = (op.rows as usize, op.parts[0].weights.inputs as usize);
-    assert!(parts.iter().filter(|part| part.sink == Sink::Residual).count() <= 1, "one part may add to the residual");
     // SAFETY: the caller vouches for the operation's pointers, and the CPU's activations are f32.
     let (input, (matrices, targets)): (_, (Vec<_>, Vec<_>)) = unsafe {
-        let parts = parts.iter().filter(|part| part.weights.outputs > 0).map(|part| {
+        let parts = parts.iter().map(|part| {
             let weights = Weights::new(&part.weights);
             let target = match part.sink {
                 Sink::Residual => Target::Streams(Streams::new(&op.residual, rows, weights.outputs)),

@@ -22,7 +22,7 @@ pub(crate) unsafe fn run(op: &Refine) {
     };
     for (input, logits) in input.chunks(inputs).zip(logits.chunks_mut(outputs)) {
         let peak = |strip: usize| logits[strip * ROWS..].iter().take(ROWS).copied().fold(f32::MIN, f32::max);
-        let chosen = parallel::map(groups.min(strips), |group| {
+        let chosen = parallel::map(groups, |group| {
             let peaks = (group..strips).step_by(groups).map(|strip| (strip, peak(strip)));
             peaks.fold((group, f32::MIN), |best, next| if next.1 > best.1 { next } else { best }).0
         });

@@ -185,11 +185,11 @@ fn unsupported_sizes_are_named() {
     assert_eq!(Attention::check_sizes(256, 32, 4), Ok(()));
     assert_eq!(Attention::check_sizes(128, 64, 0), Ok(()));
     assert_eq!(Indexer::check_reach(512, 1 << 20), Ok(()));
-    assert!(Indexer::check_reach(0, 4096).unwrap_err().contains("0 blocks"));
-    assert!(Indexer::check_reach(512, 2_000_000).unwrap_err().contains("2000000"));
+    assert!(Indexer::check_reach(0, 4096).unwrap_err().to_string().contains("chooses is 0"));
+    assert!(Indexer::check_reach(512, 2_000_000).unwrap_err().to_string().contains("2000000"));
     for (width, pairs, indexer_heads, named) in
         [(96, 48, 0, "96"), (64, 20, 0, "20"), (256, 128, 4, "128"), (256, 32, 9, "9")]
     {
-        assert!(Attention::check_sizes(width, pairs, indexer_heads).unwrap_err().contains(named));
+        assert!(Attention::check_sizes(width, pairs, indexer_heads).unwrap_err().to_string().contains(named));
     }
 }

@@ -1,12 +1,14 @@
 //! The expert cache's policy, and experts that give the same bits wherever they are computed.
 
+use half::f16;
 use strata_kernels::host_experts::{HostExperts, HostLayer};
-use strata_kernels::matmul::ExpertShape;
-use strata_kernels::ops::{Experts, Place, RowKind, TierPlan, Tiers};
+use strata_kernels::matmul::{ExpertShape, InstructionSet};
+use strata_kernels::ops::{Experts, NOT_FOR_HOST, Place, RowKind, TierPlan, Tiers};
 use strata_kernels::{Buffer, Format};
 
 use super::case::{Case, Sizes};
 use crate::kit::{Rig, assert_same};
+use crate::weights::Weights;
 
 crate::on_both_devices!(
     the_least_recently_used_slot_is_replaced,
@@ -46,9 +48,10 @@ fn empty_cache(rig: &Rig, home: *const u8, blob_bytes: usize, count: usize, slot
 
 impl<'a> Cache<'a> {
     fn new(rig: &'a Rig, slots: usize, fetch_time: u32, host_time: u32) -> Self {
-        let shape = ExpertShape::from(&Experts { width: 8, ..Experts::default() });
-        let layer = HostLayer { shape, count: 0, active: 16, blobs: std::ptr::null(), blob_bytes: 0 };
-        // SAFETY: the layer has no blobs.
+        let matrix = Weights::random(rig, Format::F16, 8, 8).append_to(&mut Vec::new());
+        let shape = ExpertShape { width: 8, hidden: 8, gate: matrix, up: matrix, down: matrix };
+        let layer = HostLayer { shape, count: COUNT, active: 16, blobs: std::ptr::null(), blob_bytes: 0 };
+        // SAFETY: the layer's blobs are empty, and the threads are never woken.
         let host = unsafe { HostExperts::start(&rig.device, vec![layer], 1) }.unwrap();
         let home = rig.upload(&(0..COUNT as u32).flat_map(|expert| [expert; BLOB_WORDS]).collect::<Vec<_>>());
         let op = empty_cache(rig, home.cast(), 4 * BLOB_WORDS, COUNT, slots, &host);
@@ -226,4 +229,36 @@ fn a_panicking_worker_is_reported_and_replaced() {
     // SAFETY: as above.
     unsafe { tiered.host.restart().and_then(|()| tiered.host.time(0, &[1, 2])) }.unwrap();
     tiered.host.check().unwrap();
+}
+
+/// Six threads on few cores are paused often, and so take over each other's tasks.
+#[test]
+fn the_hosts_threads_give_each_request_its_own_outputs() {
+    let rig = Rig::cpu();
+    let case =
+        Case::random(&rig, [Format::Q4_K, Format::Q8_0, Format::Q5_0, Format::Q8_0], Sizes { width: 512, ..SIZES });
+    let blobs: Vec<_> = case.experts.iter().flatten().flat_map(|weights| weights.packed()).collect();
+    let (shape, blob_bytes) = (ExpertShape::from(&case.operation(&rig, RowKind::Generated, 0..1)), blobs.len() / 12);
+    let layer = HostLayer { shape, count: 12, active: 4, blobs: blobs.as_ptr(), blob_bytes };
+    // SAFETY: the threads end before the blobs do.
+    let mut host = unsafe { HostExperts::start(&rig.device, vec![layer], 6) }.unwrap();
+    let tiers = host.tiers();
+    for request in 0..300_u16 {
+        let input: Vec<_> = rig.random(512, 1.0).into_iter().map(f16::from_f32).collect();
+        let experts = [request % 12, NOT_FOR_HOST, (request + 1) % 12, (request + 5) % 12];
+        // SAFETY: nothing else asks for experts. Between requests the inputs and outputs are the asker's, and a late
+        // thread reads the inputs only as atomic words.
+        let outputs = unsafe {
+            for (place, four) in input.as_chunks::<4>().0.iter().enumerate() {
+                let word = std::sync::atomic::AtomicU64::from_ptr(tiers.host_inputs.cast::<u64>().add(place));
+                word.store(bytemuck::cast(*four), std::sync::atomic::Ordering::Relaxed);
+            }
+            host.time(0, &experts).unwrap();
+            std::slice::from_raw_parts(tiers.host_outputs.cast::<f16>(), 4 * 512)
+        };
+        for (output, expert) in outputs.chunks(512).zip(experts).filter(|&(_, expert)| expert != NOT_FOR_HOST) {
+            let blob = &blobs[usize::from(expert) * blob_bytes..];
+            assert_eq!(output, shape.run(InstructionSet::best(), blob, &input), "request {request}, expert {expert}");
+        }
+    }
 }

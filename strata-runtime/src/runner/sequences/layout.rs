@@ -51,13 +51,14 @@ impl Layout {
                 Mixer::Attention(attention) => {
                     let indexer_heads = attention.indexer.as_ref().map_or(0, |indexer| indexer.heads);
                     Attention::check_sizes(attention.head_width as u32, model.rope.pairs as u32, indexer_heads as u32)
-                        .map_err(RunnerError::Unsupported)?;
+                        .map_err(|size| RunnerError::Unsupported(size.to_string()))?;
                     let bytes = Attention::page_bytes(attention.kv_heads as u32, attention.head_width as u32, cache);
                     offsets.keys_values = take(&mut layout.keys_values_bytes, bytes);
                     layout.layer_page_bytes = layout.layer_page_bytes.max(bytes.next_multiple_of(ALIGNMENT));
                     layout.has_dense_attention |= attention.indexer.is_none();
                     if let Some(indexer) = &attention.indexer {
-                        Indexer::check_reach(indexer.budget_blocks, context).map_err(RunnerError::Unsupported)?;
+                        Indexer::check_reach(indexer.budget_blocks, context)
+                            .map_err(|size| RunnerError::Unsupported(size.to_string()))?;
                         offsets.mixer_state = take(&mut layout.state_bytes, Indexer::STATE_BYTES);
                         offsets.pooled_keys = take(&mut layout.pooled_bytes, Indexer::PAGE_BYTES);
                     }
