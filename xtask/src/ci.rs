@@ -2,14 +2,17 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
+use crate::suites::{self, DOWNLOADS, GPU, REFERENCE};
 use crate::{cargo, codegen, setup, windows};
 
 /// Formatters change their minds between releases, so these are pinned.
 const FORMATTERS: [&str; 2] = ["clang-format==19.1.7", "ruff==0.17.8"];
 const PYTHON_TOOLS: &str = "target/venv";
+/// It lies outside the workspace.
+const LOOM: &str = "--manifest-path=tests/loom/Cargo.toml";
 
 pub fn run(sh: &Shell) -> Result<()> {
     check_formats(sh)?;
@@ -25,19 +28,26 @@ pub fn run(sh: &Shell) -> Result<()> {
     for library in ["strata-kernels", "strata-model", "strata-runtime", "strata-server"] {
         cmd!(sh, "cargo check --package {library}").env("STRATA_CUDA_ARCHS", "none").run()?;
     }
+    let needed = cmd!(sh, "cargo tree --package strata-model --edges normal").read()?;
+    ensure!(!needed.contains("cudarc"), "strata-model must build without CUDA");
     windows::check(sh)?;
+    cmd!(sh, "cargo clippy --locked {LOOM} --target-dir target/loom --all-targets -- --deny warnings").run()?;
+    cmd!(sh, "cargo test {LOOM} --target-dir target/loom").run()?;
 
     // From here on, one compilation of the kernels for every architecture serves all steps.
     sh.set_var("STRATA_CUDA_ARCHS", "all");
-    let strata = cargo::find_strata(&cargo::build(sh, &["test", "--workspace", "--no-run"])?)?;
+    let programs = cargo::build(sh, &["test", "--workspace", "--no-run"])?;
+    suites::check(sh, &programs)?;
     cmd!(sh, "cargo test --workspace --no-fail-fast").run()?;
-    let reference = sh.var_os("STRATA_REFERENCE_DIR").map(|_| "reference");
-    cmd!(sh, "cargo test --workspace --tests --no-fail-fast -- --ignored --skip cuda smollm2 {reference...}").run()?;
-    test_clients(sh, &strata, &[])
+    let reference = sh.var_os("STRATA_REFERENCE_DIR").map(|_| REFERENCE);
+    cmd!(sh, "cargo test --workspace --tests --no-fail-fast -- --ignored --skip {GPU} {DOWNLOADS} {reference...}")
+        .run()?;
+    test_clients(sh, &cargo::find_strata(&programs)?, &[])
 }
 
 fn check_formats(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "cargo fmt {LOOM} --check").run()?;
     pip_install(sh, &FORMATTERS)?;
     let listed = cmd!(sh, "git ls-files *.cu *.cuh *.h").read()?;
     let sources = listed.lines();

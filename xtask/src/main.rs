@@ -7,6 +7,7 @@ mod codegen;
 mod dist;
 mod gpu_tests;
 mod setup;
+mod suites;
 mod windows;
 
 use std::path::PathBuf;
@@ -27,11 +28,7 @@ enum Chore {
         check: bool,
     },
     /// Run the tests that need a GPU
-    GpuTests {
-        /// Pack them with the binary into dist/, for a machine without cargo
-        #[arg(long)]
-        pack: bool,
-    },
+    GpuTests(gpu_tests::Args),
     /// Write a synthetic model with Flash-Next's shapes and routing; see `cargo xtask twin --help`
     #[command(disable_help_flag = true)]
     Twin {
@@ -46,6 +43,8 @@ enum Chore {
         #[arg(last = true)]
         arguments: Vec<String>,
     },
+    /// Send the server thousands of mixed requests, and check its answers and memory (takes minutes)
+    Soak,
     /// Check that the workspace compiles for Windows
     Windows,
     /// Run every check that needs no GPU
@@ -63,11 +62,11 @@ fn main() -> Result<()> {
     match chore {
         Chore::Setup => setup::run(&root),
         Chore::Codegen { check } => codegen::run(&root, check),
-        Chore::GpuTests { pack: false } => gpu_tests::run(&root),
-        Chore::GpuTests { pack: true } => gpu_tests::pack(&root),
+        Chore::GpuTests(args) => gpu_tests::run(&root, args),
         Chore::Twin { arguments } => bench::twin(&here, &arguments),
         Chore::Bench(args) => bench::run(&here, &root, args),
         Chore::Clients { arguments } => ci::test_clients(&root, &cargo::strata(&root, "dev")?, &arguments),
+        Chore::Soak => suites::soak(&root),
         Chore::Windows => windows::check(&root),
         Chore::Ci => ci::run(&root),
         Chore::Dist => dist::run(&root),

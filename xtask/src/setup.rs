@@ -1,6 +1,7 @@
 //! Installs nvcc 13.0 under the user's home, where the build script of strata-kernels looks.
 
 use std::env;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use xshell::{Shell, cmd};
@@ -15,6 +16,7 @@ const WHEELS: [&str; 5] = [
     "nvidia-cuda-runtime==13.0.96",
     "nvidia-cuda-cccl==13.0.85",
 ];
+const SANITIZER_WHEEL: &str = "nvidia-cuda-sanitizer-api==13.0.85";
 const CONDA_PACKAGES: [&str; 4] =
     ["cuda-nvcc-tools=13.0", "cuda-nvcc-impl=13.0", "cuda-cudart-dev=13.0", "cuda-cudart-static=13.0"];
 
@@ -45,4 +47,17 @@ pub fn run(sh: &Shell) -> Result<()> {
     let release = version.lines().find(|line| line.contains("release")).unwrap_or("nvcc");
     println!("{release} is in {}. The next build compiles the CUDA kernels.", toolkit.display());
     Ok(())
+}
+
+/// Fetches NVIDIA's compute-sanitizer, and gives the folder whose `bin` holds it.
+pub fn sanitizer(sh: &Shell) -> Result<PathBuf> {
+    let target = PathBuf::from("target/sanitizer");
+    let folder = target.join("nvidia/cu13");
+    if !sh.path_exists(&folder) {
+        cmd!(sh, "python3 -m pip install --no-deps --only-binary :all: --target {target} {SANITIZER_WHEEL}").run()?;
+        // The program looks for these beside itself.
+        cmd!(sh, "cp -r {folder}/lib/. {folder}/bin").run()?;
+        sh.remove_path(folder.join("lib"))?;
+    }
+    Ok(folder)
 }

@@ -84,7 +84,7 @@ fn layers_stay_within_their_launches() {
         let layers = ops[1..].split_inclusive(|(name, _)| *name == "experts");
         for (layer, ops) in runner.model().layers.iter().zip(layers) {
             let launches: u32 = ops.iter().map(|(_, op)| op.launches(architecture)).sum();
-            let most = if matches!(layer.mixer, Mixer::Gdn(_)) { 12 } else { 15 } + 3 * u32::from(layer.ple.is_some());
+            let most = if matches!(layer.mixer, Mixer::Gdn(_)) { 11 } else { 14 } + 3 * u32::from(layer.ple.is_some());
             assert!(
                 (ops.len() as u32..=most).contains(&launches),
                 "sm_{architecture}, {rows} rows: {launches} launches"

@@ -1,14 +1,18 @@
-//! Exactness at the real model's sizes, on a synthetic model that `cargo xtask twin` writes.
+//! Exactness at the real model's sizes, on a twin of four layers.
 
+use clap::Parser;
 use strata_model::Model;
 use strata_runtime::runner::{DeviceChoice, RunnerOptions};
+use strata_twin::Twin;
 
 use crate::kit::*;
 
 #[test]
-#[ignore = "needs a GPU, and the twin's folder in STRATA_TWIN_DIR"]
-fn every_cut_of_20000_tokens() {
-    let model = Model::open(std::env::var_os("STRATA_TWIN_DIR").expect("STRATA_TWIN_DIR is not set")).unwrap();
+#[ignore = "needs a GPU, and 8 GB in the temporary folder"]
+fn cuda_gives_the_same_bits_for_every_cut_of_20000_tokens() {
+    let folder = tempfile::tempdir().unwrap();
+    Twin::parse_from(["twin", folder.path().to_str().unwrap(), "--layers=4", "--table-rows=100000"]).write().unwrap();
+    let model = Model::open(folder.path()).unwrap();
     let options = RunnerOptions { device: DeviceChoice::Cuda(None), max_chunk: Some(16_384), ..Default::default() };
     let mut runner = load_model(&model, &options);
     assert_eq!(runner.info().chunk_tokens, 16_384);

@@ -1,8 +1,12 @@
 //! A random mixture of experts with its inputs, and its formula in f64.
 
+#![allow(dead_code, reason = "tests and benchmarks each use a part")]
+
 use std::ops::Range;
 
+use half::vec::HalfFloatVecExt;
 use strata_kernels::Format;
+use strata_kernels::matmul::{ExpertShape, InstructionSet};
 use strata_kernels::ops::{Experts, Residual, RowKind};
 
 use crate::kit::{Rig, assert_close};
@@ -81,6 +85,30 @@ impl Case {
             }
         }
         gated(&output, &self.gates, width)
+    }
+
+    /// Makes each row weigh its experts equally. Gives the streams that follow if each expert is run alone, by the code
+    /// of the host's expert threads, and they are then added by rank. The shared expert is left out.
+    pub fn route_evenly_on_host(&mut self) -> Vec<f32> {
+        let Sizes { width, hidden, count, active, .. } = self.sizes;
+        let mut streams = self.streams.clone();
+        for (row, logits) in self.logits.chunks_mut(count).enumerate() {
+            let (input, mut sums) = (Vec::from_f32_slice(&self.input[row * width..][..width]), vec![0.0; width]);
+            logits.fill(0.0);
+            for expert in (0..count).filter(|expert| (expert + row) % count < active) {
+                logits[expert] = 1.0;
+                let mut blob = Vec::new();
+                let [gate, up, down] = self.experts[expert].each_ref().map(|weights| weights.append_to(&mut blob));
+                let output = ExpertShape { width, hidden, gate, up, down }.run(InstructionSet::best(), &blob, &input);
+                for (sum, value) in sums.iter_mut().zip(output) {
+                    *sum = value.to_f32().mul_add(1.0 / active as f32, *sum);
+                }
+            }
+            for (stream, gate) in streams[row * 4 * width..].chunks_mut(width).zip(&self.gates[4 * row..][..4]) {
+                stream.iter_mut().zip(&sums).for_each(|(value, sum)| *value = gate.mul_add(*sum, *value));
+            }
+        }
+        streams
     }
 
     /// A window of some of the rows.

@@ -8,9 +8,10 @@ use strata_kernels::Format;
 use strata_kernels::ops::RowKind;
 
 use crate::kit::{Rig, assert_same};
+use crate::weights::formats;
 
 fn every_format_matches_the_reference_at_real_widths(rig: &Rig) {
-    for format in Format::ALL {
+    for format in formats() {
         // Blocks of 256 do not divide the real hidden width, so real files pair them with another type.
         let down = if 640 % format.block_weights() == 0 { format } else { Format::Q2_0 };
         let shared = if format.is_float() { format } else { Format::Q5_0 };
@@ -25,7 +26,7 @@ fn every_format_matches_the_reference_at_real_widths(rig: &Rig) {
 
 fn odd_sizes_and_mixed_formats_match_the_reference(rig: &Rig) {
     use Format::*;
-    for (formats, width, hidden, count, active, rows) in [
+    for (mix, width, hidden, count, active, rows) in [
         ([BF16, BF16, BF16, BF16], 96, 32, 7, 3, 19),
         ([F16, Q8_0, F32, Q4_0], 160, 96, 9, 5, 8),
         ([Q4_K, IQ3_S, Q6_K, F16], 256, 256, 4, 4, 2),
@@ -36,7 +37,7 @@ fn odd_sizes_and_mixed_formats_match_the_reference(rig: &Rig) {
         ([IQ1_M, IQ1_S, Q2_0, Q8_0], 10_240, 128, 2, 2, 3),
         ([Q2_0, Q2_0, Q2_0, IQ4_NL], 64, 64, 512, 10, 1),
     ] {
-        Case::random(rig, formats, Sizes { width, hidden, count, active, rows }).check(rig);
+        Case::random(rig, mix, Sizes { width, hidden, count, active, rows }).check(rig);
     }
 }
 
@@ -54,15 +55,35 @@ fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
     }
 }
 
-fn routed_experts_give_the_bits_of_the_cpu(rig: &Rig) {
-    for format in Format::ALL.into_iter().filter(|format| !format.is_float()) {
+/// A layer of each quantised format, whose shared expert adds nothing, since that is outside the contract.
+fn routed_cases(rig: &Rig) -> impl Iterator<Item = (Format, Case)> {
+    formats().filter(|format| !format.is_float()).map(|format| {
         let sizes = Sizes { width: 512, hidden: 256, count: 5, active: 3, rows: 21 };
         let mut case = Case::random(rig, [format, format, format, Format::Q8_0], sizes);
-        // The shared expert is outside the contract.
         case.shared_up.blocks.fill(0);
-        let expected = case.run(&Rig::cpu(), RowKind::Generated, 0..21);
-        assert_same(&case.run(rig, RowKind::Prompt, 0..21), &expected, &format!("{format} prompt"));
-        assert_same(&case.run(rig, RowKind::Generated, 0..5), &expected[..5 * 2048], &format!("{format} generated"));
+        (format, case)
+    })
+}
+
+fn assert_both_kinds_give(rig: &Rig, case: &Case, expected: &[f32], format: Format) {
+    assert_same(&case.run(rig, RowKind::Prompt, 0..21), expected, &format!("{format} prompt"));
+    assert_same(&case.run(rig, RowKind::Generated, 0..5), &expected[..5 * 2048], &format!("{format} generated"));
+}
+
+fn routed_experts_give_the_bits_of_the_host(rig: &Rig) {
+    for (format, mut case) in routed_cases(rig) {
+        let expected = case.route_evenly_on_host();
+        assert_both_kinds_give(rig, &case, &expected, format);
+    }
+}
+
+/// This adds the routing's softmax to what the test above covers.
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_gives_routed_experts_the_bits_of_the_cpu() {
+    let rig = Rig::cuda();
+    for (format, case) in routed_cases(&rig) {
+        assert_both_kinds_give(&rig, &case, &case.run(&Rig::cpu(), RowKind::Generated, 0..21), format);
     }
 }
 
@@ -86,5 +107,5 @@ crate::on_both_devices!(
     every_format_matches_the_reference_at_real_widths,
     odd_sizes_and_mixed_formats_match_the_reference,
     a_row_does_not_depend_on_its_companions,
-    routed_experts_give_the_bits_of_the_cpu,
+    routed_experts_give_the_bits_of_the_host,
 );
