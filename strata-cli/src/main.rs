@@ -23,6 +23,7 @@ mod reply;
 mod responder;
 mod run;
 mod running;
+mod saved_logits;
 mod score;
 mod serve;
 mod sizes;

@@ -10,9 +10,9 @@ use strata_runtime::score::{Pass, score};
 
 use crate::input;
 use crate::load::ModelArgs;
+use crate::saved_logits::{NPY_MAGIC, SavedLogits};
 use crate::terminal::{self, out};
 
-const NPY_MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
 const NPY_FIELDS: &str = "{'descr': '<f4', 'fortran_order': False, 'shape': ";
 
 #[derive(clap::Args)]
@@ -27,6 +27,9 @@ pub struct Args {
     /// Save the f32 logits that follow every token
     #[arg(long, value_name = "OUT.npy")]
     logits: Option<PathBuf>,
+    /// Report KL divergence and top-1 agreement against logits saved from the same tokens
+    #[arg(long, value_name = "SAVED.npy")]
+    against: Option<PathBuf>,
     /// Read the input as a prompt, N tokens at a time
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..))]
     chunk: u32,
@@ -46,8 +49,11 @@ pub fn run(mut args: Args) -> Result<()> {
         Some(text) => prepared.model.tokenizer()?.encode_prompt(&text),
         None => ids.unwrap_or_default(),
     };
+    let open = |path| SavedLogits::open(path, tokens.len(), prepared.model.vocabulary);
+    let mut reference = args.against.as_deref().map(open).transpose()?;
     let pass = args.window.map_or(Pass::Chunks(args.chunk as usize), |rows| Pass::Windows(rows.into()));
     let inputs = prepared.model.all_files().chain(args.text.as_deref()).chain(args.tokens.as_deref());
+    let inputs = inputs.chain(args.against.as_deref());
     let create = |path| NpyWriter::create(path, inputs, tokens.len(), prepared.model.vocabulary);
     let mut saved = args.logits.as_deref().map(create).transpose()?;
     let mut runner = prepared.load_runner()?;
@@ -55,13 +61,21 @@ pub fn run(mut args: Args) -> Result<()> {
     let bar = terminal::tokens_bar("Scoring", tokens.len());
     let score = score(&mut runner, &tokens, pass, |logits| {
         bar.inc(1);
+        reference.iter_mut().for_each(|reference| reference.compare(logits));
         if let Some(saved) = &mut saved {
             saved.push(logits);
         }
     })?;
     drop(bar);
+    let agreement = reference.map(SavedLogits::finish).transpose()?;
     saved.map_or(Ok(()), NpyWriter::finish)?;
-    Ok(out!("perplexity {:.4} over {} tokens", score.perplexity, score.tokens)?)
+    out!("perplexity {:.4} over {} tokens", score.perplexity, score.tokens)?;
+    if let Some(agreement) = agreement {
+        // Rounding can leave identical distributions just under zero.
+        out!("KL divergence {:.6}", agreement.kl_divergence().max(0.0))?;
+        out!("top-1 agreement {:.2}%", 100.0 * agreement.top_1())?;
+    }
+    Ok(())
 }
 
 /// Writes a version 1.0 `.npy` file of little-endian f32 rows, which appears only once it is whole.

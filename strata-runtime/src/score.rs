@@ -65,7 +65,59 @@ pub fn score(runner: &mut Runner, tokens: &[u32], pass: Pass, mut each: impl FnM
 
 /// The negative log probability of `target`.
 fn surprise(logits: &[f32], target: u32) -> f64 {
+    log_total(logits) - f64::from(logits[target as usize])
+}
+
+/// What turns logits into log probabilities when it is subtracted.
+fn log_total(logits: &[f32]) -> f64 {
     let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let total: f64 = logits.iter().map(|&logit| f64::from((logit - top).exp())).sum();
-    total.ln() + f64::from(top - logits[target as usize])
+    logits.iter().map(|&logit| f64::from((logit - top).exp())).sum::<f64>().ln() + f64::from(top)
+}
+
+/// How closely rows of logits follow those of a reference.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Agreement {
+    rows: usize,
+    divergence: f64,
+    same_best: usize,
+}
+
+impl Agreement {
+    /// Adds one row of each, of the same length.
+    pub fn add(&mut self, reference: &[f32], actual: &[f32]) {
+        let (reference_total, actual_total) = (log_total(reference), log_total(actual));
+        let term = |(&p, &q): (&f32, &f32)| {
+            let (p, q) = (f64::from(p) - reference_total, f64::from(q) - actual_total);
+            if p == f64::NEG_INFINITY { 0.0 } else { p.exp() * (p - q) }
+        };
+        let best = |logits: &[f32]| (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]));
+        self.rows += 1;
+        self.divergence += reference.iter().zip(actual).map(term).sum::<f64>();
+        self.same_best += usize::from(best(reference) == best(actual));
+    }
+
+    /// The mean Kullback-Leibler divergence from the reference's distributions, in nats.
+    pub fn kl_divergence(&self) -> f64 {
+        self.divergence / self.rows as f64
+    }
+
+    /// The share of rows in which both find the same token likeliest.
+    pub fn top_1(&self) -> f64 {
+        self.same_best as f64 / self.rows as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Agreement;
+
+    #[test]
+    fn agreement_is_measured_from_the_reference() {
+        let mut agreement = Agreement::default();
+        agreement.add(&[0.0, 3_f32.ln(), f32::NEG_INFINITY], &[7.0 + 2_f32.ln(), 7.0, 7.0]);
+        agreement.add(&[1.0, 2.0, 0.0], &[11.0, 12.0, 10.0]);
+        let first = 0.25 * 0.5_f64.ln() + 0.75 * 3_f64.ln();
+        assert!((agreement.kl_divergence() - first / 2.0).abs() < 1e-6, "{agreement:?}");
+        assert_eq!(agreement.top_1(), 0.5);
+    }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use strata_model::{Model, Tensor};
 use strata_runtime::runner::{DeviceChoice, Ram, Runner};
-use strata_runtime::score::{Pass, score};
+use strata_runtime::score::{Agreement, Pass, score};
 
 use super::Verdict;
 use crate::load::Prepared;
@@ -72,8 +72,9 @@ fn layers_within(model: &Model, ram: u64) -> usize {
 
 pub(super) fn compare(actual: &Rows, reference: &Rows) -> Verdict {
     let (pairs, count) = (|| actual.iter().zip(reference), reference.len());
-    let divergence = pairs().map(|(actual, reference)| kl_divergence(reference, actual)).sum::<f64>() / count as f64;
-    let same = pairs().filter(|(actual, reference)| likeliest(actual) == likeliest(reference)).count();
+    let mut agreement = Agreement::default();
+    pairs().for_each(|(actual, reference)| agreement.add(reference, actual));
+    let (divergence, same) = (agreement.kl_divergence(), (agreement.top_1() * count as f64).round());
     let mut errors: Vec<_> = pairs().map(|(actual, reference)| relative_error(actual, reference)).collect();
     errors.sort_by(f64::total_cmp);
     let error = errors[count / 2];
@@ -84,23 +85,6 @@ pub(super) fn compare(actual: &Rows, reference: &Rows) -> Verdict {
              {MOST_ERROR}), the same top token at {same} of {count}"
         ),
     )
-}
-
-fn likeliest(logits: &[f32]) -> Option<usize> {
-    (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]))
-}
-
-fn kl_divergence(reference: &[f32], actual: &[f32]) -> f64 {
-    let log_total = |logits: &[f32]| {
-        let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        logits.iter().map(|&logit| f64::from((logit - top).exp())).sum::<f64>().ln() + f64::from(top)
-    };
-    let (reference_total, actual_total) = (log_total(reference), log_total(actual));
-    let term = |(&p, &q): (&f32, &f32)| {
-        let (p, q) = (f64::from(p) - reference_total, f64::from(q) - actual_total);
-        p.exp() * (p - q)
-    };
-    reference.iter().zip(actual).map(term).sum()
 }
 
 /// The L2 norm of the difference, over that of the reference. It sees faults that a very sure model's KL would hide.

@@ -104,6 +104,34 @@ fn check_score(device: &str) {
 }
 
 #[test]
+fn score_compares_with_saved_logits() {
+    let (sandbox, name) = (Sandbox::new(), |ending| fixture(&format!("conformance/qwen4exp{ending}")));
+    let (model, tokens) = (name(".gguf"), name(".tokens.json"));
+    let against =
+        |saved: &str| sandbox.run(&["score", "--device", "cpu", "-m", &model, "--tokens", &tokens, "--against", saved]);
+    let figures = |saved: &str| {
+        let outcome = against(saved);
+        let figure = |label| outcome.ok().lines().find_map(|line| line.strip_prefix(label)).unwrap();
+        ["KL divergence ", "top-1 agreement "].map(|label| figure(label).trim_end_matches('%').parse::<f64>().unwrap())
+    };
+    let sound = fs::read(name(".logits.npy")).unwrap();
+    let with = |change: fn(f32) -> f32| {
+        let values: Vec<_> = bytemuck::pod_collect_to_vec::<_, f32>(&sound[128..]).into_iter().map(change).collect();
+        [&sound[..128], bytemuck::cast_slice(&values)].concat()
+    };
+    sandbox.write("negated.npy", with(|logit| -logit));
+    let ([near, mostly], [far, never]) = (figures(&name(".logits.npy")), figures("negated.npy"));
+    assert!(near < 1e-3 && mostly > 90.0 && far > 0.5 && never == 0.0, "{near}, {mostly}, {far}, {never}");
+
+    sandbox.write("short.npy", &sound[..sound.len() - 4]);
+    sandbox.write("nan.npy", with(|_| f32::NAN));
+    against("short.npy").fails(&["short.npy is cut short"]);
+    against("nan.npy").fails(&["values that are not logits"]);
+    against(&tokens).fails(&["is not a NumPy file"]);
+    against(&fixture("conformance/vision.rows.npy")).fails(&["does not have", "rows of 416 logits"]);
+}
+
+#[test]
 fn score_saves_the_reference_logits() {
     check_score("cpu");
 }
