@@ -129,6 +129,12 @@ impl<'a, const F: u32> Tile<'a, F> {
         }
     }
 
+    /// For a format of two bits: a word whose bits from `2 j` of each byte are `codes[j][t]`.
+    #[inline(always)]
+    pub(crate) fn two_bit_codes<V: Lanes>(self, t: usize) -> V {
+        self.word::<V>(t).xor(V::splat(Self::CODING.zero * 0x5555_5555))
+    }
+
     #[inline(always)]
     fn linear_code<V: Lanes>(self, j: usize, t: usize) -> V {
         let Codes::Linear { bits, .. } = Self::CODING.codes else { unreachable!() };

@@ -34,6 +34,8 @@ pub(crate) trait Lanes: Copy {
     const FLOAT_ROWS: usize;
     /// Whether [`Lanes::dot`] takes 128 from codes whose `largest` is over 127.
     const CENTRES_BYTES: bool = false;
+    /// Whether two-bit codes are better decoded again for each few rows than once, into memory.
+    const DECODES_AGAIN: bool = false;
 
     fn splat(value: u32) -> Self;
     fn from_words(bytes: &[u8; 64]) -> Self;
@@ -71,6 +73,11 @@ pub(crate) trait Lanes: Copy {
 
     /// Sums the unsigned bytes of `codes`, none above `largest`, times the signed bytes of `inputs`.
     fn dot(codes: &[Self; 4], inputs: [u32; 4], largest: u32, sum: Self) -> Self;
+    /// One of the four steps of [`Lanes::dot`], which the compiler keeps in its place.
+    #[inline(always)]
+    fn dot_step(self, inputs: u32, largest: u32, sum: Self) -> Self {
+        Self::dot(&[self; 4], [inputs, 0, 0, 0], largest, sum)
+    }
     /// Turns what calls of [`Lanes::dot`] have added up into an integer.
     #[inline(always)]
     fn finish_dot(self, _largest: u32) -> Self {

@@ -166,9 +166,40 @@ impl Lanes for Avx512 {
 #[derive(Clone, Copy)]
 struct Avx2<const VNNI: bool>([__m256i; 2]);
 
+impl<const VNNI: bool> Avx2<VNNI> {
+    intrinsics! {
+        // Without VNNI, products are added in pairs into 16 bits, and kept there for as long as they cannot overflow.
+        fn add_products(self, inputs: u32, largest: u32, sum: Self) -> Self = {
+            let (codes, inputs) = (self, Self::splat(inputs).0[0]);
+            if VNNI {
+                halves!(h => _mm256_dpbusd_avx_epi32(sum.0[h], codes.0[h], inputs))
+            } else if largest <= NARROW {
+                halves!(h => _mm256_add_epi16(sum.0[h], _mm256_maddubs_epi16(codes.0[h], inputs)))
+            } else if largest <= 127 {
+                sum.add(halves!(h => _mm256_maddubs_epi16(codes.0[h], inputs)).finish_dot(0))
+            } else {
+                let signed = codes.xor(Self::splat(0x8080_8080)).0;
+                let pairs = halves!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(signed[h]), _mm256_sign_epi8(inputs, signed[h])));
+                sum.add(pairs.finish_dot(0))
+            }
+        };
+    }
+}
+
+/// The same value, in a register at this point. Left alone, the compiler regroups integer sums into trees whose terms
+/// outnumber the registers.
+#[target_feature(enable = "avx")]
+#[inline]
+fn held(mut value: __m256i) -> __m256i {
+    // SAFETY: the instruction is a comment.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
 impl<const VNNI: bool> Lanes for Avx2<VNNI> {
     const FLOAT_ROWS: usize = 6;
     const CENTRES_BYTES: bool = !VNNI;
+    const DECODES_AGAIN: bool = !VNNI;
 
     intrinsics! {
         fn splat(value: u32) -> Self = Self([_mm256_set1_epi32(value as i32); 2]);
@@ -222,24 +253,14 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
         fn float_mul_add(self, factor: Self, addend: Self) -> Self =
             halves!(h => _mm256_fmadd_ps(cast(self.0[h]), cast(factor.0[h]), cast(addend.0[h])));
 
-        // Without VNNI, products are added in pairs into 16 bits, and kept there for as long as they cannot overflow.
         fn dot(codes: &[Self; 4], inputs: [u32; 4], largest: u32, sum: Self) -> Self = {
             let mut sum = sum;
-            four!(t => {
-                let (codes, inputs) = (codes[t], Self::splat(inputs[t]).0[0]);
-                sum = if VNNI {
-                    halves!(h => _mm256_dpbusd_avx_epi32(sum.0[h], codes.0[h], inputs))
-                } else if largest <= NARROW {
-                    halves!(h => _mm256_add_epi16(sum.0[h], _mm256_maddubs_epi16(codes.0[h], inputs)))
-                } else if largest <= 127 {
-                    sum.add(halves!(h => _mm256_maddubs_epi16(codes.0[h], inputs)).finish_dot(0))
-                } else {
-                    let signed = codes.xor(Self::splat(0x8080_8080)).0;
-                    let pairs = halves!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(signed[h]), _mm256_sign_epi8(inputs, signed[h])));
-                    sum.add(pairs.finish_dot(0))
-                }
-            });
+            four!(t => sum = codes[t].add_products(inputs[t], largest, sum));
             sum
+        };
+        fn dot_step(self, inputs: u32, largest: u32, sum: Self) -> Self = {
+            let sum = self.add_products(inputs, largest, sum);
+            halves!(h => held(sum.0[h]))
         };
         fn finish_dot(self, largest: u32) -> Self =
             if VNNI || largest > NARROW { self } else { halves!(h => _mm256_madd_epi16(self.0[h], _mm256_set1_epi16(1))) };

@@ -45,7 +45,11 @@ impl<const F: u32> Kernel for IntegerProduct<'_, F> {
                 let tile = Tile::<F>::new(strip, place, strip_tiles);
                 V::prefetch_beyond(tile.bytes, lead);
                 V::prefetch_beyond(tile.block_scale, strip.len());
-                add_tile::<V, F>(tile, blocks, sums);
+                if const { V::DECODES_AGAIN && F == Format::Q2_0 as u32 } {
+                    add_q2_0_tile::<V, F>(tile, blocks, sums);
+                } else {
+                    add_tile::<V, F>(tile, blocks, sums);
+                }
             }
         }
     }
@@ -96,4 +100,46 @@ fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, mut blocks: &[Block], sums: &
         }
         sums.0 = total.float_mul_add(V::float(block.scale()), V::from_floats(&sums.0)).to_floats();
     }
+}
+
+/// Gives the bits of [`add_tile`], for the format of most experts. A decoded tile takes twice the registers that AVX2
+/// has, and loading it for each row costs more than cutting the codes from their words again for each four.
+#[inline(always)]
+fn add_q2_0_tile<V: Lanes, const F: u32>(tile: Tile<F>, mut blocks: &[Block], mut sums: &mut [Vector]) {
+    let scale = tile.scale_and_offset(0).0;
+    while !sums.is_empty() {
+        let rows = match sums.len() {
+            1 => add_q2_0_rows::<V, F, 1>(tile, scale, blocks, sums),
+            2 => add_q2_0_rows::<V, F, 2>(tile, scale, blocks, sums),
+            3 => add_q2_0_rows::<V, F, 3>(tile, scale, blocks, sums),
+            _ => add_q2_0_rows::<V, F, 4>(tile, scale, blocks, sums),
+        };
+        (blocks, sums) = (&blocks[rows..], &mut sums[rows..]);
+    }
+}
+
+/// The same for the first `N` rows, whose sums stay in registers. Gives `N`.
+#[inline(always)]
+fn add_q2_0_rows<V: Lanes, const F: u32, const N: usize>(
+    tile: Tile<F>,
+    scale: V,
+    blocks: &[Block],
+    sums: &mut [Vector],
+) -> usize {
+    let (coding, blocks, mut partials) = (Tile::<F>::CODING, unindexed(&blocks[..N]), [V::splat(0); N]);
+    four!(t => {
+        let word = tile.two_bit_codes::<V>(t);
+        four!(j => {
+            let codes = word.field(2 * j, 0, 2, 0);
+            for (partial, block) in partials.iter_mut().zip(blocks) {
+                *partial = codes.dot_step(block.word(j, t), coding.largest, *partial);
+            }
+        })
+    });
+    for ((sums, block), partial) in sums.iter_mut().zip(blocks).zip(partials) {
+        let raised = partial.finish_dot(coding.largest).int_to_float();
+        let sum = V::float(block.sum(1, 0)).float_mul_add(V::float(-(coding.zero as f32)), raised);
+        sums.0 = scale.float_mul(sum).float_mul_add(V::float(block.scale()), V::from_floats(&sums.0)).to_floats();
+    }
+    N
 }
