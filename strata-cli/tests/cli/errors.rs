@@ -108,8 +108,8 @@ fn a_gpu_that_is_not_there() {
     let outcome = Sandbox::new().run(&["run", "-m", &mini_next(), "--device", "cuda:99", "Hello!"]);
     // The cause depends on the machine and the build: no driver, no such GPU, or no CUDA code.
     let cause = strata_kernels::Device::cuda(99).err().unwrap().to_string();
-    outcome.fails(&[&cause]);
-    assert!(cause.contains("--device cpu") || cause.contains("cargo xtask setup"));
+    outcome.fails(&[&cause, if cause.contains("without nvcc") { "cargo xtask setup" } else { "--device cpu" }]);
+    assert!(!cause.contains("--"), "a library names no flag: {cause}");
 }
 
 #[test]
