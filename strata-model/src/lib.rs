@@ -9,6 +9,7 @@ mod describe;
 mod error;
 mod files;
 pub mod gguf;
+pub mod grammar;
 pub mod layers;
 mod mapped;
 mod model;

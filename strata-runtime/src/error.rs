@@ -16,7 +16,7 @@ pub enum Error {
         /// The most tokens that prompt and reply may have together.
         context: usize,
     },
-    /// A JSON schema, of the answer or of a tool, cannot be enforced.
+    /// A tool's schema, or the answer's schema, choices or regular expression, cannot be enforced.
     #[error("the schema cannot be enforced: {0}")]
     Schema(String),
     /// A setting is out of range, or does not fit the rest of the request.

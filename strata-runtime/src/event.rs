@@ -13,6 +13,8 @@ use crate::runner::TierCounts;
 pub enum Event {
     /// Sent when the request leaves the queue, and after each chunk of its prompt.
     Reading(Progress),
+    /// The log probabilities of the prompt's next tokens, if asked for. Its first token has none.
+    PromptLogprobs(Vec<TokenLogprobs>),
     /// A token's log probability, if asked for. It comes before the token's text.
     Logprobs(TokenLogprobs),
     /// A piece of reasoning, of the answer or of a tool call.

@@ -19,6 +19,10 @@
 //! # }
 //! ```
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/library.md")]
+struct LibraryGuide;
+
 pub mod bench;
 mod constraint;
 mod drafting;

@@ -13,6 +13,13 @@ pub enum Input {
     Text(String),
     /// Token ids. The reply is all text.
     Tokens(Vec<u32>),
+    /// The text on both sides of a gap, which the reply fills. The model must have fill-in-the-middle tokens.
+    Infill {
+        /// What comes before the gap.
+        prefix: String,
+        /// What comes after it.
+        suffix: String,
+    },
 }
 
 impl From<Chat> for Input {
@@ -85,6 +92,8 @@ pub struct Request {
     pub sampling: SamplingOptions,
     /// Reports each token's log probability, with this many alternatives (20 at most).
     pub logprobs: Option<usize>,
+    /// Reports the same for the prompt's tokens. The prompt is then read whole, whatever the prefix cache holds.
+    pub prompt_logprobs: Option<usize>,
     /// Strings that end the answer and are left out of it. They do not apply to reasoning.
     pub stop: Vec<String>,
     /// Tokens that end the reply, besides the model's own, and are left out of its text.
@@ -118,6 +127,7 @@ impl Request {
             min_tokens: 0,
             sampling: SamplingOptions::default(),
             logprobs: None,
+            prompt_logprobs: None,
             stop: Vec::new(),
             stop_tokens: Vec::new(),
             ignore_eos: false,

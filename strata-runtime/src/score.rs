@@ -4,7 +4,7 @@ use strata_kernels::ops::ROW_TILE;
 
 use crate::error::invalid;
 use crate::runner::{Run, Runner, RunnerError, Sampling, check_tokens};
-use crate::{Error, Result};
+use crate::{Error, Result, TokenLogprobs};
 
 /// Which of the two arithmetics reads the text, and how many tokens at a time. The count changes no bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,20 @@ pub fn score(runner: &mut Runner, tokens: &[u32], pass: Pass, mut each: impl FnM
     }
     let predicted = tokens.len() - 1;
     Ok(Score { tokens: predicted, perplexity: (loss / predicted as f64).exp() })
+}
+
+/// The log probability of `token` after a row of `logits`, and this many of the likeliest tokens.
+pub(crate) fn token_logprobs(logits: &[f32], token: u32, alternatives: usize) -> TokenLogprobs {
+    let logprob = -surprise(logits, token) as f32;
+    let mut top: Vec<(u32, f32)> = Vec::new();
+    for (id, &logit) in (0..).zip(logits) {
+        if top.len() < alternatives || top.last().is_some_and(|&(_, least)| logit > least) {
+            top.insert(top.partition_point(|&(_, other)| other >= logit), (id, logit));
+            top.truncate(alternatives);
+        }
+    }
+    top.iter_mut().for_each(|(_, logit)| *logit = *logit - logits[token as usize] + logprob);
+    TokenLogprobs { token, logprob, top, reasoning: false }
 }
 
 /// The negative log probability of `target`.

@@ -1,17 +1,16 @@
 //! Splits a reply into reasoning, answer and tool calls while it is generated.
 //!
 //! `</think>`, `<tool_call>` and `</tool_call>` count only as the added tokens of those names, never when spelt out,
-//! so a model can quote them. How the rest of the text is cut into tokens does not change the result.
+//! so a model can quote them. A call that lacks its opening token counts once its closing token has come. How the
+//! rest of the text is cut into tokens does not change the result.
 
-mod call;
-mod schema;
 mod text;
 
 use std::sync::Arc;
 
-use call::{CallParser, NotACall};
 use text::TextFilter;
 
+use crate::grammar::call::{CALL, CALL_END, CallParser, NotACall};
 use crate::{Detokenizer, Message, Role, Tokenizer, Tool, ToolCall};
 
 /// The next piece of a reply.
@@ -42,6 +41,8 @@ pub struct ReplyOptions {
     pub tools: Vec<Tool>,
     /// Strings that end the reply when they occur in the answer.
     pub stop: Vec<String>,
+    /// No stop string counts that ends within this many tokens.
+    pub min_tokens: usize,
     /// Takes the whole reply as the answer, as for a raw prompt.
     pub raw: bool,
 }
@@ -53,22 +54,38 @@ pub struct ReplyParser {
     tools: Arc<[Tool]>,
     raw: bool,
     thinking: bool,
-    at_start: bool,
+    tokens: usize,
+    min_tokens: usize,
     reasoning: TextFilter,
     answer: TextFilter,
-    call: Option<CallParser>,
+    call: Option<OpenCall>,
     /// Reasoning from its first call on. It counts as calls only if the thinking is never closed.
     undecided: Option<Undecided>,
     deltas: Vec<Delta>,
     transcript: Transcript,
 }
 
+struct OpenCall {
+    parser: CallParser,
+    /// Whether it began with its token.
+    is_opened: bool,
+    /// Its deltas, if they must wait for its end, because it is in the reasoning or lacks its opening token.
+    withheld: Option<Vec<Delta>>,
+    /// As the model wrote it, while it may still turn out to be text.
+    written: String,
+}
+
+impl OpenCall {
+    fn is_certain(&self) -> bool {
+        self.withheld.is_none() && self.parser.is_named()
+    }
+}
+
 #[derive(Default)]
 struct Undecided {
     as_text: String,
-    /// Only the finished calls, and the reasoning around them.
+    /// The calls, and the reasoning around them.
     as_calls: Vec<Delta>,
-    open_call: Vec<Delta>,
 }
 
 #[derive(Default)]
@@ -83,7 +100,7 @@ struct Transcript {
 impl ReplyParser {
     /// A parser at the start of a reply.
     pub fn new(tokenizer: Arc<Tokenizer>, options: ReplyOptions) -> Self {
-        let ReplyOptions { thinking, tools, stop, raw } = options;
+        let ReplyOptions { thinking, tools, stop, min_tokens, raw } = options;
         let has_tools = !tools.is_empty() && !raw;
         let mut reasoning = TextFilter::new(Vec::new(), true);
         reasoning.skip_leading_space();
@@ -93,7 +110,8 @@ impl ReplyParser {
             tools: if has_tools { tools.into() } else { Arc::default() },
             raw,
             thinking: thinking && !raw,
-            at_start: true,
+            tokens: 0,
+            min_tokens,
             reasoning,
             answer: TextFilter::new(stop, has_tools),
             call: None,
@@ -105,12 +123,20 @@ impl ReplyParser {
 
     /// Reads the next token, and returns what has become certain.
     pub fn push(&mut self, token: u32) -> Vec<Delta> {
-        if self.stopped_at().is_some() || self.tokenizer.is_control(token) {
+        if self.stopped_at().is_some() {
             return Vec::new();
         }
+        self.tokens += 1;
+        self.answer.heeds_stops = self.tokens > self.min_tokens;
         let tokenizer = self.tokenizer.clone();
         let bytes = tokenizer.bytes(token);
-        if tokenizer.is_added(token) && !self.raw {
+        if tokenizer.is_control(token) {
+            let text = String::from_utf8_lossy(bytes);
+            if !self.thinking && !self.call.as_ref().is_some_and(OpenCall::is_certain) && self.answer.awaits(&text) {
+                self.give_up_call();
+                self.deltas.push(Delta::Text(self.answer.push_unseen(&text)));
+            }
+        } else if tokenizer.is_added(token) && !self.raw {
             let broken = self.detokenizer.finish();
             self.text(&broken);
             self.marker(&String::from_utf8_lossy(bytes));
@@ -118,7 +144,6 @@ impl ReplyParser {
             let text = self.detokenizer.push(bytes);
             self.text(&text);
         }
-        self.at_start = false;
         self.take_deltas()
     }
 
@@ -128,17 +153,20 @@ impl ReplyParser {
         let broken = self.detokenizer.finish();
         if !cut_off {
             self.text(&broken);
-            self.close_call();
         }
-        if let Some(text) = self.call.take().and_then(CallParser::into_text).filter(|_| !cut_off) {
-            self.plain(&text);
+        let is_opened = self.call.as_ref().is_some_and(|call| call.is_opened);
+        if is_opened && !cut_off {
+            self.close_call("");
         }
+        if is_opened && cut_off && !self.thinking {
+            self.call = None;
+        }
+        self.give_up_call();
         if let Some(undecided) = self.undecided.take() {
-            let is_call = !cut_off && undecided.as_calls.contains(&Delta::CallEnd);
-            for delta in if is_call { undecided.as_calls } else { vec![Delta::Reasoning(undecided.as_text)] } {
+            for delta in if cut_off { vec![Delta::Reasoning(undecided.as_text)] } else { undecided.as_calls } {
                 match delta {
                     Delta::Reasoning(text) => self.plain(&text),
-                    delta => self.deltas.push(delta),
+                    delta => self.call_deltas(vec![delta]),
                 }
             }
         }
@@ -165,42 +193,48 @@ impl ReplyParser {
 
     fn marker(&mut self, marker: &str) {
         match marker {
-            "<think>" if self.at_start => self.thinking = true,
+            "<think>" if self.tokens == 1 => self.thinking = true,
             "</think>" if self.thinking => {
-                self.call = None;
-                self.give_up_undecided();
+                self.give_up_call();
+                if let Some(undecided) = self.undecided.take() {
+                    self.plain(&undecided.as_text);
+                }
                 self.thinking = false;
                 self.answer.skip_leading_space();
             }
-            "<tool_call>" if !self.tools.is_empty() && !self.call.as_ref().is_some_and(CallParser::is_named) => {
-                if let Some(text) = self.call.take().and_then(CallParser::into_text) {
-                    self.plain(&text);
-                }
-                if self.thinking {
-                    self.undecided.get_or_insert_default().as_text.push_str(marker);
-                }
-                self.call = Some(CallParser::new(self.tools.clone()));
+            CALL if !self.tools.is_empty() && !self.call.as_ref().is_some_and(|call| call.parser.is_named()) => {
+                self.give_up_call();
+                self.open_call(marker);
             }
-            "</tool_call>" if self.close_call() => {
-                self.undecided.iter_mut().for_each(|undecided| undecided.as_text.push_str(marker));
-            }
+            CALL_END if self.close_call(marker) => {}
             _ => self.text(marker),
         }
     }
 
-    fn text(&mut self, text: &str) {
-        if let Some(undecided) = &mut self.undecided {
-            undecided.as_text.push_str(text);
-        }
-        let Some(call) = &mut self.call else { return self.plain(text) };
-        match call.push(text) {
-            Ok(deltas) => self.call_deltas(deltas),
-            Err(NotACall(text)) => {
-                self.call = None;
-                self.plain(&text);
-                if self.undecided.as_ref().is_some_and(|undecided| !undecided.as_calls.contains(&Delta::CallEnd)) {
-                    self.give_up_undecided();
+    fn text(&mut self, mut text: &str) {
+        while let Some(first) = text.chars().next() {
+            let Some(call) = &mut self.call else {
+                let tag = text.find('<').filter(|_| !self.tools.is_empty());
+                let (plain, rest) = text.split_at(tag.unwrap_or(text.len()));
+                self.plain(plain);
+                if tag.is_some() {
+                    self.open_call("");
                 }
+                text = rest;
+                continue;
+            };
+            // One character at a time, so that where a call turns out to be text does not depend on the tokens.
+            let (piece, rest) = text.split_at(if call.is_certain() { text.len() } else { first.len_utf8() });
+            match call.parser.push(piece) {
+                Ok(deltas) => {
+                    text = rest;
+                    call.written.push_str(if call.is_certain() { "" } else { piece });
+                    match &mut call.withheld {
+                        Some(withheld) => withheld.extend(deltas),
+                        None => self.call_deltas(deltas),
+                    }
+                }
+                Err(NotACall) => self.give_up_call(),
             }
         }
     }
@@ -208,40 +242,58 @@ impl ReplyParser {
     /// Text outside any call.
     fn plain(&mut self, text: &str) {
         match &mut self.undecided {
-            Some(undecided) => undecided.as_calls.push(Delta::Reasoning(text.into())),
+            Some(undecided) => {
+                undecided.as_text.push_str(text);
+                undecided.as_calls.push(Delta::Reasoning(text.into()));
+            }
             None if self.thinking => self.deltas.push(Delta::Reasoning(self.reasoning.push(text))),
             None => self.deltas.push(Delta::Text(self.answer.push(text))),
         }
     }
 
-    fn give_up_undecided(&mut self) {
-        if let Some(undecided) = self.undecided.take() {
-            self.plain(&undecided.as_text);
+    /// `marker` is empty for a call without its opening token.
+    fn open_call(&mut self, marker: &str) {
+        let is_doubtful = self.thinking || marker.is_empty();
+        self.call = Some(OpenCall {
+            parser: CallParser::new(self.tools.clone(), is_doubtful),
+            is_opened: !marker.is_empty(),
+            withheld: is_doubtful.then(Vec::new),
+            written: marker.into(),
+        });
+    }
+
+    /// Passes an open call on as the text that it was written as, unless it has been reported as a call.
+    fn give_up_call(&mut self) {
+        if let Some(call) = self.call.take().filter(|call| !call.is_certain()) {
+            self.plain(&call.written);
         }
     }
 
-    fn close_call(&mut self) -> bool {
-        let Some(deltas) = self.call.as_mut().and_then(CallParser::close) else { return false };
-        self.call = None;
-        self.call_deltas(deltas);
+    fn close_call(&mut self, marker: &str) -> bool {
+        let Some(last) = self.call.as_mut().and_then(|call| call.parser.close()) else { return false };
+        let Some(OpenCall { withheld, written, .. }) = self.call.take() else { return false };
+        let deltas = [withheld.unwrap_or_default(), last].concat();
+        if self.thinking {
+            let undecided = self.undecided.get_or_insert_default();
+            undecided.as_text.extend([&written, marker]);
+            undecided.as_calls.extend(deltas);
+        } else {
+            self.call_deltas(deltas);
+        }
         true
     }
 
     fn call_deltas(&mut self, deltas: Vec<Delta>) {
         for delta in deltas {
-            if let Some(undecided) = &mut self.undecided {
-                undecided.open_call.push(delta);
-                if undecided.open_call.last() == Some(&Delta::CallEnd) {
-                    undecided.as_calls.append(&mut undecided.open_call);
+            match (self.deltas.last_mut(), delta) {
+                (Some(Delta::CallArguments(text)), Delta::CallArguments(more)) => text.push_str(&more),
+                (_, delta @ Delta::CallStart { .. }) => {
+                    let before = self.answer.finish();
+                    self.deltas.extend([Delta::Text(before.trim_end().into()), delta]);
+                    self.answer.skip_leading_space();
                 }
-                continue;
+                (_, delta) => self.deltas.push(delta),
             }
-            if let Delta::CallStart { .. } = delta {
-                let before = self.answer.finish();
-                self.deltas.push(Delta::Text(before.trim_end().into()));
-                self.answer.skip_leading_space();
-            }
-            self.deltas.push(delta);
         }
     }
 

@@ -114,6 +114,11 @@ fn values_are_typed_by_their_schema() {
         (json!({"enum": ["1", "2"]}), "1", r#""1""#),
         (json!({"type": "boolean"}), "True", "true"),
         (json!({"type": "integer"}), "many", r#""many""#),
+        (json!({"type": "array"}), "['a\\'\"', (True, None),]", r#"["a'\"", [true, null]]"#),
+        (json!({"type": "object"}), "{\"a\": \"b\n\tTrue\"}", r#"{"a": "b\n\tTrue"}"#),
+        (json!({"type": ["string", "object"]}), "{'a': 1}", r#"{"a": 1}"#),
+        (json!({"type": "string"}), "['a']", r#""['a']""#),
+        (json!({"type": "string", "nullable": true}), "null", "null"),
         (json!(true), "\"quoted\"", r#""\"quoted\"""#),
     ];
     for (schema, value, expected) in cases {
@@ -174,13 +179,49 @@ fn stop_strings_apply_to_the_answer_only() {
     assert_eq!(read(&format!("</think>{}", call(&[("s", "STOP")])), &options, false), r#"f({"s":"STOP"});"#);
 }
 
+#[test]
+fn a_call_of_a_declared_tool_may_lack_its_opening_token() {
+    let bare = call(&[("x", "1")]).replace("<tool_call>\n", "");
+    assert_eq!(read(&format!("a < b\n\n{bare}"), &with_tools(false), false), r#"t(a < b)f({"x":1});"#);
+    assert_eq!(read(&format!("Hm\n{bare}"), &with_tools(true), false), r#"r(Hm)f({"x":1});"#);
+    let (unknown, quoted) = (bare.replace("=f", "=g"), bare.replace("</tool_call>", "```"));
+    for text in [&unknown, &quoted, "Write `<function=f>` first."] {
+        assert_eq!(read(text, &with_tools(false), false), format!("t({text})"));
+    }
+    assert_eq!(read(&format!("{quoted}\n{}", call(&[])), &with_tools(false), false), format!("t({quoted})f({{}});"));
+}
+
+#[test]
+fn a_parameter_may_be_named_as_an_attribute() {
+    let reply = call(&[("s", "a"), ("x", "1")]).replace("=s>", " name=\"s\">").replace("=x>", " name='x'>");
+    assert_eq!(read(&reply, &with_tools(false), false), r#"f({"s":"a","x":1});"#);
+}
+
+#[test]
+fn a_stop_string_may_hold_a_control_token() {
+    let options = |stop: &str| ReplyOptions { stop: vec![stop.into()], ..with_tools(false) };
+    assert_eq!(read("a<|im_start|>b", &options("<|im_start|>"), false), "t(a)");
+    assert_eq!(read("a\n<|im_start|>b\n<|im_start|>user c", &options("\n<|im_start|>user"), false), "t(a\nb)");
+}
+
+/// If each token searched the run again, this would take hours.
+#[test]
+fn a_long_run_of_white_space_is_read_in_one_pass() {
+    let (space, options) = (" \n".repeat(200_000), ReplyOptions { stop: vec![" STOP".into()], ..with_tools(false) });
+    let opened = "<tool_call>\n<function=f>\n<parameter=x>\n1";
+    for start in ["a", "<tool_call>", opened, &format!("{opened}\n</parameter>")] {
+        let outline = read(&format!("{start}{space}b STOP"), &options, true);
+        assert!(outline == format!("t({start}{space}b)") || outline == r#"f({"x":)"#, "{start}");
+    }
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
     fn any_mix_of_markup_reads_the_same_however_it_is_cut(
         pieces in prop::collection::vec(
-            "<tool_call>\n<function=f>\n|</?tool_call>|</think>|<parameter=[sx]>\n?|\n?</parameter>\n?|</function>\n?|[ \n]|1|é|END",
+            "(<tool_call>\n)?<function=f>\n|</?tool_call>|</think>|<parameter=[sx]>\n?|\n?</parameter>\n?|</function>\n?|[ \n]|1|é|END",
             0..16,
         ),
         thinking: bool,

@@ -303,13 +303,15 @@ fn serve(
             sampling: Sampling::default(),
             stop_tokens: Vec::new(),
             constraint: None,
+            prompt_logprobs: None,
+            prefix_cache: true,
             updates,
         });
     }
     while scheduler.step()? {}
     let windows = |receiver: &flume::Receiver<Update>| {
         let updates = receiver.try_iter().filter_map(|update| match update {
-            Update::Reading(..) => None,
+            Update::Reading(..) | Update::PromptLogprobs(_) => None,
             Update::Tokens(tokens) => Some(Ok(tokens)),
             Update::Failed(error) => Some(Err(error)),
         });

@@ -1,178 +1,133 @@
-//! Writes the grammar of a constrained answer in llguidance's Lark syntax: JSON that fits a schema, tool calls, or either.
-//!
-//! In a call the model writes strings raw and all other values as JSON. Parameters come in the schema's order.
+//! Compiled grammars, each of which tells the tokens that may follow any text that it allows.
 
-use serde_json::{Value, json};
-use strata_model::Tool;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use strata_model::Tokenizer;
+use strata_model::grammar::{self, GrammarError};
 
 use crate::{Error, Result};
 
-/// The most text that a grammar may come to.
-const MAX_GRAMMAR_BYTES: usize = 1 << 20;
-/// The most subschemas and required names in a request's schemas together. Compiling takes their square in time.
-const MAX_SCHEMA_PARTS: usize = 5000;
-/// The most references and alternatives that are followed for one value. They may form cycles.
-const MAX_ALTERNATIVES: usize = 256;
-const VALUE_END: &str = "\n</parameter>\n";
+/// llguidance recurses once for each property and reference, which an ordinary stack has no room for.
+const COMPILER_STACK: usize = 128 << 20;
+/// The characters that are plain both in a JSON string and in a call's raw value. Where any run of them is allowed,
+/// llguidance takes all their tokens at once, and tries only the few others.
+const PLAIN: &str = r#"[^<"\\\x00-\x1F\x7F]"#;
 
-/// The calls that an answer may consist of.
-pub(crate) struct Calls<'a> {
-    pub tools: Vec<&'a Tool>,
-    /// The tokens around each call.
-    pub markers: (u32, u32),
-}
+/// Compiles grammars for one vocabulary.
+pub(crate) struct Compiler(ParserFactory);
 
-/// At least one of `schema` and `calls` is given.
-pub(super) fn lark(schema: Option<&Value>, calls: Option<&Calls>, after_thinking: bool) -> Result<String> {
-    let tools = calls.iter().flat_map(|calls| &calls.tools);
-    check_size(schema.into_iter().chain(tools.map(|tool| &tool.parameters)).collect())?;
-    let mut rules = Rules::default();
-    let mut answers = Vec::new();
-    if let Some(schema) = schema {
-        // Unlimited white space would let a model that is held to a schema stall for ever.
-        answers.push(rules.json(schema.clone(), json!({ "whitespace_pattern": r"[\x20\x0A\x09]{1,40}" }))?);
-    }
-    if let Some(Calls { tools, markers: (open, close) }) = calls {
-        let functions = tools.iter().map(|tool| rules.function(tool)).collect::<Result<Vec<_>>>()?.join(" | ");
-        let call = rules.add("", &format!(r#"<[{open}]> "\n<function=" ({functions}) "</function>\n" <[{close}]>"#))?;
-        answers.push(format!(r#"{call} ("\n" {call})*"#));
-    }
-    let gap = if after_thinking { r"/\n{1,2}/?" } else { "" };
-    Ok(format!("start: {gap} ({})\n{}", answers.join(" | "), rules.text))
-}
-
-fn check_size(mut open: Vec<&Value>) -> Result<()> {
-    let mut count = 0;
-    while let Some(value) = open.pop() {
-        open.extend(value.as_array().into_iter().flatten());
-        open.extend(value.as_object().into_iter().flat_map(|object| object.values()));
-        let listed = |key| value[key].as_array().map_or(0, Vec::len);
-        count += usize::from(value.is_object() || value.is_boolean()) + listed("required") + listed("enum");
-        if count > MAX_SCHEMA_PARTS {
-            return Err(Error::Schema(format!("it has more than {MAX_SCHEMA_PARTS} parts")));
-        }
-    }
-    Ok(())
-}
-
-#[derive(Default)]
-struct Rules {
-    text: String,
-    count: usize,
-}
-
-impl Rules {
-    /// Adds a rule and returns its name.
-    fn add(&mut self, attributes: &str, body: &str) -> Result<String> {
-        self.count += 1;
-        self.text += &format!("rule{}{attributes}: {body}\n", self.count);
-        if self.text.len() > MAX_GRAMMAR_BYTES {
-            return Err(Error::Schema(format!("it comes to more than {MAX_GRAMMAR_BYTES} bytes of grammar")));
-        }
-        Ok(format!("rule{}", self.count))
-    }
-
-    fn json(&mut self, schema: Value, mut options: Value) -> Result<String> {
-        let mut schema = match schema {
-            Value::Object(schema) => schema,
-            Value::Bool(true) => Default::default(),
-            _ => return Err(Error::Schema("a schema must be a JSON object".into())),
+impl Compiler {
+    pub(crate) fn new(tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
+        let stops = tokenizer.stop_ids();
+        let &stop = stops.first().ok_or_else(|| Error::Schema("the model has no token that ends a reply".into()))?;
+        // Markup that a reader sees, such as `<think>`, is text to a grammar, so that a value can quote it.
+        let word = |id| {
+            let marker = tokenizer.is_control(id).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            marker.into_iter().chain(tokenizer.bytes(id).iter().copied()).collect()
         };
-        options["coerce_one_of"] = true.into();
-        schema.insert("x-guidance".into(), options);
-        self.add("", &format!("%json {}", Value::Object(schema)))
+        let words: Vec<Vec<u8>> = (0..vocabulary as u32).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, stop), &words).with_eos_tokens(stops);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let slices = ["{1,10}", "{1,30}", "+"].map(|count| format!("{PLAIN}{count}"));
+        let mut factory = ParserFactory::new(&tokens, Default::default(), &slices).map_err(schema_error)?;
+        *factory.quiet().limits_mut() = grammar::limits();
+        Ok(Self(factory))
     }
 
-    fn function(&mut self, tool: &Tool) -> Result<String> {
-        let root = &tool.parameters;
-        let schema = referred(root, root).unwrap_or(root);
-        let mut body = literal(&format!("{}>\n", tool.name));
-        for (key, property) in schema["properties"].as_object().into_iter().flatten() {
-            let required = schema["required"].as_array().is_some_and(|keys| keys.iter().any(|listed| listed == key));
-            let (opening, value) = (literal(&format!("<parameter={key}>\n")), self.value(root, property)?);
-            body += &format!(" ({opening} {value}){}", if required { "" } else { "?" });
-        }
-        self.add("", &body)
-    }
-
-    /// A parameter's value and its closing tag.
-    fn value(&mut self, root: &Value, schema: &Value) -> Result<String> {
-        let (mut texts, mut others) = (Vec::new(), Vec::new());
-        for schema in alternatives(root, schema)? {
-            let listed = schema["enum"].as_array().map(Vec::as_slice).or(schema.get("const").map(std::slice::from_ref));
-            if let Some(values) = listed {
-                texts.extend(values.iter().map(|value| literal(&value.as_str().map_or(value.to_string(), Into::into))));
-            } else if schema["type"] == "string" || !["type", "properties", "items", "allOf"].iter().any(has(&schema)) {
-                texts.push(string(&schema));
-            } else {
-                others.push(schema);
-            }
-        }
-        let end = literal(VALUE_END);
-        let mut choices = Vec::new();
-        if !texts.is_empty() {
-            choices.push(self.add("[lazy]", &format!("({}) {end}", texts.join(" | ")))?);
-        }
-        // Free text covers every other value.
-        if !others.is_empty() && !texts.contains(&string(&Value::Null)) {
-            let mut schema = json!({ "anyOf": others });
-            for key in ["$defs", "definitions"].iter().filter(|key| has(root)(key)) {
-                schema[key] = root[key].clone();
-            }
-            // Lenient, since one keyword that cannot be enforced, in any tool, would otherwise forbid calling them all.
-            let options = json!({
-                "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?", "lenient": true,
-            });
-            choices.push(format!("{} {end}", self.json(schema, options)?));
-        }
-        if choices.is_empty() {
-            return Err(Error::Schema("a parameter allows no value".into()));
-        }
-        Ok(format!("({})", choices.join(" | ")))
+    /// Compiles what `write` returns, both on a thread with a deep stack.
+    pub(crate) fn compile(&self, write: impl FnOnce() -> Result<String, GrammarError> + Send) -> Result<Grammar> {
+        let started = Instant::now();
+        let compile = || {
+            let lark = write().map_err(schema_error)?;
+            let mut fresh = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(lark)));
+            // Some grammars are found wanting only by their first mask.
+            fresh.compute_mask().map_err(schema_error)?;
+            Ok(Grammar::new(fresh, self.0.tok_env().clone(), started.elapsed()))
+        };
+        thread::scope(|scope| {
+            let compiler = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile);
+            compiler.map_err(schema_error)?.join().map_err(|_| schema_error("its compiler failed"))?
+        })
     }
 }
 
-fn has(schema: &Value) -> impl Fn(&&str) -> bool {
-    |key| schema.get(key).is_some()
+/// Its answers depend only on the text that is asked about, and are quick if that is like the one before.
+pub(crate) struct Grammar {
+    matcher: Matcher,
+    /// The tokens that `matcher` has taken.
+    read: Vec<u32>,
+    fresh: Matcher,
+    tokens: TokEnv,
+    pub(super) compiling: Duration,
 }
 
-fn literal(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
-/// A raw string within the schema's lengths and pattern.
-fn string(schema: &Value) -> String {
-    let [least, most] = ["minLength", "maxLength"].map(|key| schema[key].as_u64());
-    let length = format!("/(?s:.){{{},{}}}/", least.unwrap_or(0), most.map_or(String::new(), |most| most.to_string()));
-    let Some(pattern) = schema["pattern"].as_str() else { return length };
-    let (before, pattern) = pattern.strip_prefix('^').map_or((".*", pattern), |rest| ("", rest));
-    let (after, pattern) = pattern.strip_suffix('$').map_or((".*", pattern), |rest| ("", rest));
-    format!("({length} & /{before}(?:{}){after}/)", llguidance::regex_to_lark(pattern, "dw"))
-}
-
-fn referred<'a>(root: &'a Value, schema: &Value) -> Option<&'a Value> {
-    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
-}
-
-/// Splits a schema into alternatives that each have one type at most.
-fn alternatives(root: &Value, schema: &Value) -> Result<Vec<Value>> {
-    let (mut open, mut found) = (vec![schema], Vec::new());
-    for _ in 0..MAX_ALTERNATIVES {
-        let Some(schema) = open.pop() else { return Ok(found) };
-        let sole = schema["allOf"].as_array().filter(|parts| parts.len() == 1);
-        if let Some(target) = referred(root, schema) {
-            open.push(target);
-        } else if let Some(parts) = schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(sole) {
-            open.extend(parts);
-        } else if let Some(types) = schema["type"].as_array() {
-            found.extend(types.iter().map(|name| {
-                let mut single = schema.clone();
-                single["type"] = name.clone();
-                single
-            }));
-        } else {
-            found.push(schema.clone());
-        }
+impl Clone for Grammar {
+    /// Matchers that shared their states would fail together.
+    fn clone(&self) -> Self {
+        Self::new(self.fresh.clone(), self.tokens.clone(), self.compiling)
     }
-    Err(Error::Schema(format!("a parameter has more than {MAX_ALTERNATIVES} alternatives, or refers to itself")))
+}
+
+impl Grammar {
+    fn new(fresh: Matcher, tokens: TokEnv, compiling: Duration) -> Self {
+        Self { matcher: fresh.deep_clone(), read: Vec::new(), fresh, tokens, compiling }
+    }
+
+    /// The tokens that may follow `text`.
+    pub(super) fn mask(&mut self, text: &[u32]) -> Result<SimpleVob> {
+        self.ask(text, |matcher| matcher.compute_mask_or_eos().map_err(schema_error))
+    }
+
+    /// Whether nothing may follow `text`.
+    pub(super) fn ends(&mut self, text: &[u32]) -> Result<bool> {
+        self.ask(text, |matcher| Ok(matcher.is_stopped()))
+    }
+
+    /// Tokens for `bytes`, if a text may start with them.
+    pub(crate) fn start(&mut self, bytes: &[u8]) -> Result<Option<Vec<u32>>> {
+        let tokens = self.tokens.tok_trie().greedy_tokenize(bytes);
+        let allowed = self.ask(&[], |matcher| matcher.validate_tokens(&tokens).map_err(schema_error))?;
+        Ok((allowed == tokens.len()).then_some(tokens))
+    }
+
+    /// A matcher that has failed stays so, and it fails when it has met too many states. A fresh one has met few.
+    fn ask<T>(&mut self, text: &[u32], question: impl Fn(&mut Matcher) -> Result<T>) -> Result<T> {
+        self.seek(text).and_then(|()| question(&mut self.matcher)).or_else(|_| {
+            (self.matcher, self.read) = (self.fresh.deep_clone(), Vec::new());
+            self.seek(text).and_then(|()| question(&mut self.matcher))
+        })
+    }
+
+    fn seek(&mut self, text: &[u32]) -> Result<()> {
+        if let Some(error) = self.matcher.get_error() {
+            return Err(schema_error(error));
+        }
+        if !text.starts_with(&self.read) {
+            let common = self.read.iter().zip(text).take_while(|(old, new)| old == new).count();
+            self.matcher.rollback(self.read.len() - common).map_err(schema_error)?;
+            // llguidance would keep the mask of a text that it has forgotten, and give it for another.
+            self.matcher.invalidate_bias_cache();
+            self.read.truncate(common);
+        }
+        for &token in &text[self.read.len()..] {
+            self.matcher.consume_token(token).map_err(schema_error)?;
+            self.read.push(token);
+        }
+        Ok(())
+    }
+}
+
+/// Keeps what llguidance says, without the lines in which it quotes the grammar.
+fn schema_error(error: impl ToString) -> Error {
+    let text = error.to_string();
+    let mut lines = text.lines();
+    let first = lines.next().unwrap_or_default();
+    let first = first.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(first, |(_, rest)| rest);
+    let causes = lines.filter_map(|line| line.strip_prefix("error:"));
+    Error::Schema(first.chars().take(300).chain(causes.flat_map(str::chars)).collect())
 }

@@ -96,6 +96,7 @@ impl Generation {
                 self.usage.cached_tokens = progress.cached;
                 self.events.push_back(Event::Reading(progress));
             }
+            Update::PromptLogprobs(scored) => self.events.push_back(Event::PromptLogprobs(scored)),
             Update::Tokens(tokens) => self.parse(tokens),
             Update::Failed(error) => {
                 self.live = None;

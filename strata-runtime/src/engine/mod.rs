@@ -3,7 +3,9 @@
 pub(crate) mod defaults;
 mod generation;
 mod prepare;
+mod rules;
 
+use std::iter::repeat_n;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -15,10 +17,11 @@ use prepare::Frontend;
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 use strata_model::{Chat, Model, Pixels, ReplyOptions, ReplyParser, Tokenizer};
 
+use crate::constraint::Constraint;
 use crate::drafting::Drafter;
 use crate::error::invalid;
 use crate::prompt::Prompt;
-use crate::runner::{LoadProgress, Runner, RunnerError, RunnerInfo, RunnerOptions, check_tokens};
+use crate::runner::{LoadProgress, Runner, RunnerError, RunnerInfo, RunnerOptions, Sampling, check_tokens};
 use crate::scheduler::{Job, Limits, Scheduler, SharedStats};
 use crate::{Error, Input, Request, Result, Stats};
 
@@ -94,7 +97,7 @@ struct Shared {
 }
 
 enum Command {
-    Start(Box<Job>),
+    Start(Vec<Job>),
     Remember(Prompt),
     Stop,
 }
@@ -177,12 +180,23 @@ impl Engine {
 
     /// Checks a request and queues it. Its text, pictures and grammar are prepared on this thread.
     pub fn submit(&self, request: Request) -> Result<Generation> {
+        Ok(self.submit_many(request, 1)?.remove(0))
+    }
+
+    /// Queues `replies` replies to one request, which share one reading of its prompt.
+    ///
+    /// Each counts as a request, and has the next seed. Only the first reports the prompt's log probabilities.
+    pub fn submit_many(&self, request: Request, replies: usize) -> Result<Vec<Generation>> {
         let Self { shared, options, .. } = self;
-        let ahead = shared.requests.fetch_add(1, Ordering::Relaxed);
-        let ticket = Ticket(shared.clone());
-        if ahead >= options.parallel.saturating_add(options.max_queue) {
-            return Err(Error::QueueFull { limit: options.max_queue });
+        let places = options.parallel.saturating_add(options.max_queue);
+        if !(1..=places).contains(&replies) {
+            return Err(invalid(format!("{replies} replies were asked for, but there are places for 1 to {places}")));
         }
+        let take_place = |_| {
+            let (ahead, ticket) = (shared.requests.fetch_add(1, Ordering::Relaxed), Ticket(shared.clone()));
+            (ahead < places).then_some(ticket).ok_or(Error::QueueFull { limit: options.max_queue })
+        };
+        let tickets = (0..replies).map(take_place).collect::<Result<Vec<_>>>()?;
         if self.fault().is_some() {
             return Err(shared.stopped());
         }
@@ -198,34 +212,39 @@ impl Engine {
         }
         check_tokens(prompt.tokens.iter().copied(), self.info.vocabulary)?;
 
-        let constraint = frontend.constraint(&request, &prompt)?;
-        let endless = request.ignore_eos && constraint.is_none();
+        let rules = frontend.rules(&request, &prompt)?;
         let reply = ReplyOptions {
             thinking: prompt.thinking,
-            tools: prepare::tools(&request).to_vec(),
+            tools: rules::callable(&request).cloned().collect(),
             stop: request.stop.clone(),
+            min_tokens: request.min_tokens,
             raw: !matches!(request.input, Input::Chat(_)),
         };
         let sampling = frontend.sampling(&request, &prompt)?;
-        let prompt = frontend.gallery.expand(prompt)?;
-        let (updates, receiver) = flume::unbounded();
-        let job = Job {
-            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(context - length),
-            sampling,
-            stop_tokens: if endless { Vec::new() } else { frontend.tokenizer.stop_ids().to_vec() },
-            constraint,
-            drafter: Drafter::new(&prompt.tokens, options.lookup && options.spec > 1),
-            prompt: Arc::new(prompt),
-            updates,
-        };
-        let chat = match request.input {
-            Input::Chat(chat) if options.cache_bytes > 0 => Some(chat),
+        let prompt = Arc::new(frontend.gallery.expand(prompt)?);
+        let mut chat = match request.input {
+            Input::Chat(chat) if options.cache_bytes > 0 && request.prefix_cache => Some(chat),
             _ => None,
         };
-        let generation =
-            Generation::new(ticket, receiver, ReplyParser::new(frontend.tokenizer.clone(), reply), chat, length);
-        shared.commands.send(Command::Start(Box::new(job))).map_err(|_| shared.stopped())?;
-        Ok(generation)
+        let (mut jobs, mut generations) = (Vec::new(), Vec::new());
+        for (index, (ticket, (rules, reply))) in (0..).zip(tickets.into_iter().zip(repeat_n((rules, reply), replies))) {
+            let (updates, receiver) = flume::unbounded();
+            jobs.push(Job {
+                prompt: prompt.clone(),
+                max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(context - length),
+                sampling: Sampling { seed: sampling.seed.wrapping_add(index), ..sampling.clone() },
+                stop_tokens: rules.stop_tokens.clone(),
+                constraint: Some(Constraint::new(rules)),
+                prompt_logprobs: request.prompt_logprobs.filter(|_| index == 0),
+                prefix_cache: request.prefix_cache,
+                drafter: Drafter::new(&prompt.tokens, options.lookup && options.spec > 1),
+                updates,
+            });
+            let parser = ReplyParser::new(frontend.tokenizer.clone(), reply);
+            generations.push(Generation::new(ticket, receiver, parser, chat.take(), length));
+        }
+        shared.commands.send(Command::Start(jobs)).map_err(|_| shared.stopped())?;
+        Ok(generations)
     }
 
     /// Reads a conversation into the prefix cache in the background. That happens by itself after an answer that the
@@ -298,7 +317,7 @@ fn drive(scheduler: &mut Scheduler<Runner>, inbox: &flume::Receiver<Command>) ->
         let awaited = if busy { None } else { inbox.recv().ok() };
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             match command {
-                Command::Start(job) => scheduler.add(*job),
+                Command::Start(jobs) => jobs.into_iter().for_each(|job| scheduler.add(job)),
                 Command::Remember(history) => scheduler.remember(history),
                 Command::Stop => return Ok(()),
             }

@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use strata_kernels::ops::MAX_ALTERNATIVES;
-use strata_model::{Chat, ChatTemplate, Model, Prompt, Tokenizer, Tool};
+use strata_model::grammar::CallFormat;
+use strata_model::{Chat, ChatError, ChatTemplate, Model, Prompt, Tokenizer};
 
 use super::defaults::Defaults;
-use crate::constraint::{Calls, Constraint, Grammars, Phase};
+use crate::constraint::Compiler;
 use crate::error::invalid;
 use crate::prompt::Gallery;
 use crate::runner::{MAX_LOGIT_BIAS, Sampling, check_tokens};
 use crate::{Error, Input, Request, Result, ToolChoice};
 
 const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_TOKENS: usize = 1024;
 const MAX_STOP_BYTES: usize = 1024;
 /// One place is kept for forbidding tool calls.
 const MAX_BIASED_TOKENS: usize = MAX_LOGIT_BIAS - 1;
@@ -23,11 +25,12 @@ pub(super) struct Frontend {
     pub tokenizer: Arc<Tokenizer>,
     template: Option<ChatTemplate>,
     /// Made on first use, since indexing a large vocabulary takes a while.
-    grammars: OnceLock<Result<Grammars>>,
+    pub compiler: OnceLock<Result<Compiler>>,
+    pub call_format: OnceLock<Result<CallFormat, ChatError>>,
     pub gallery: Gallery,
     has_tower: bool,
     defaults: Defaults,
-    vocabulary: usize,
+    pub vocabulary: usize,
 }
 
 impl Frontend {
@@ -35,7 +38,8 @@ impl Frontend {
         Ok(Self {
             tokenizer: Arc::new(model.tokenizer()?),
             template: model.chat_template()?,
-            grammars: OnceLock::new(),
+            compiler: OnceLock::new(),
+            call_format: OnceLock::new(),
             gallery: Gallery::new(max_pixels),
             has_tower: model.vision.is_some(),
             defaults: Defaults::of(model),
@@ -53,6 +57,11 @@ impl Frontend {
             Input::Chat(chat) => return Ok(self.template()?.prompt(&self.tokenizer, chat)?),
             Input::Text(text) => self.tokenizer.encode_prompt(text),
             Input::Tokens(tokens) => tokens.clone(),
+            Input::Infill { prefix, suffix } => {
+                let [before, after, gap] = self.infill_markers()?;
+                let [prefix, suffix] = [prefix, suffix].map(|text| self.tokenizer.encode_plain(text));
+                [self.tokenizer.bos().as_slice(), &[before], &prefix, &[after], &suffix, &[gap]].concat()
+            }
         };
         Ok(Prompt { tokens, ..Prompt::default() })
     }
@@ -62,7 +71,7 @@ impl Frontend {
         self.gallery.outline(self.template()?.history(&self.tokenizer, chat)?)
     }
 
-    fn template(&self) -> Result<&ChatTemplate> {
+    pub(super) fn template(&self) -> Result<&ChatTemplate> {
         self.template.as_ref().ok_or(Error::NoChatTemplate)
     }
 
@@ -72,7 +81,14 @@ impl Frontend {
         if request.max_tokens == Some(0) {
             return Err(invalid("the token limit must be at least 1"));
         }
-        if request.logprobs.is_some_and(|count| count > alternatives) {
+        if request.max_tokens.is_some_and(|most| request.min_tokens > most) {
+            return Err(invalid("min_tokens is above the token limit"));
+        }
+        if request.stop_tokens.len() > MAX_STOP_TOKENS {
+            return Err(invalid(format!("at most {MAX_STOP_TOKENS} stop tokens are allowed")));
+        }
+        check_tokens(request.stop_tokens.iter().copied(), self.vocabulary)?;
+        if request.logprobs.max(request.prompt_logprobs).is_some_and(|count| count > alternatives) {
             return Err(invalid(format!("at most {alternatives} alternatives can be given with each log probability")));
         }
         if request.stop.len() > MAX_STOP_STRINGS || request.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
@@ -97,46 +113,16 @@ impl Frontend {
         Ok(Sampling { logit_bias: bias.into_iter().collect(), top_logprobs: request.logprobs, ..sampling })
     }
 
-    pub(super) fn constraint(&self, request: &Request, prompt: &Prompt) -> Result<Option<Constraint>> {
-        let marker = |text| self.tokenizer.added_token(text);
-        let offered = tools(request);
-        let forced = matches!(request.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-        let callable: Vec<&Tool> = match &request.tool_choice {
-            ToolChoice::Named(name) => offered.iter().filter(|tool| tool.name == *name).collect(),
-            _ => offered.iter().collect(),
+    /// The tokens that mark the text before a gap, the text after it, and the gap.
+    pub(super) fn infill_markers(&self) -> Result<[u32; 3]> {
+        let find = |name: &str| {
+            [format!("<|fim_{name}|>"), format!("<fim_{name}>")]
+                .iter()
+                .find_map(|text| self.tokenizer.added_token(text))
         };
-        let markers = marker("<tool_call>").zip(marker("</tool_call>"));
-        if forced && callable.is_empty() {
-            return Err(invalid("tool_choice asks for a tool that is not among the request's tools"));
+        match ["prefix", "suffix", "middle"].map(find) {
+            [Some(prefix), Some(suffix), Some(middle)] => Ok([prefix, suffix, middle]),
+            _ => Err(invalid("this model has no fill-in-the-middle tokens, so it takes no suffix")),
         }
-        if forced && markers.is_none() {
-            return Err(invalid("this model has no tool call format to enforce: leave tool_choice on auto"));
-        }
-        let calls = markers.filter(|_| !callable.is_empty()).map(|markers| Calls { tools: callable, markers });
-        let schema = request.json_schema.as_ref().filter(|_| !forced);
-
-        let phase = match marker("</think>").filter(|_| prompt.thinking) {
-            Some(close) => Phase::Thinking { close, budget: request.thinking_budget.unwrap_or(usize::MAX) },
-            None => Phase::Answering,
-        };
-        let mut matcher = None;
-        if forced || schema.is_some() {
-            let grammars = self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, self.vocabulary));
-            let grammars = grammars.as_ref().map_err(|error| invalid(error.to_string()))?;
-            matcher = Some(grammars.compile(schema, calls.as_ref(), phase != Phase::Answering)?);
-        }
-        let single = !request.parallel_tool_calls || matches!(request.tool_choice, ToolChoice::Named(_));
-        let last_call_end = calls.filter(|_| single).map(|calls| calls.markers.1);
-        let needed = matcher.is_some() || last_call_end.is_some() || request.thinking_budget.is_some();
-        let stop_tokens = self.tokenizer.stop_ids().to_vec();
-        Ok(needed.then_some(Constraint { vocabulary: self.vocabulary, stop_tokens, phase, matcher, last_call_end }))
-    }
-}
-
-/// The tools that the reply may call.
-pub(super) fn tools(request: &Request) -> &[Tool] {
-    match &request.input {
-        Input::Chat(chat) if request.tool_choice != ToolChoice::None => &chat.tools,
-        _ => &[],
     }
 }

@@ -49,6 +49,7 @@ pub(super) fn run_window(
     runs: &mut [Run],
     draft_depth: usize,
     logits: Option<&mut Vec<f32>>,
+    late_masks: &mut dyn FnMut() -> Vec<Option<Vec<u32>>>,
 ) -> Result<Vec<Result<Outcome>>> {
     let rows: usize = runs.iter().map(|run| run.tokens.len()).sum();
     require((1..=MAX_ROWS).contains(&rows), "a generated window holds 1 to 128 rows")?;
@@ -66,11 +67,17 @@ pub(super) fn run_window(
     shard.workspace.send_table(|bytes| table.write(bytes))?;
 
     let window = shard.experts.begin_window(0, 0)?.ok_or(RunnerError::NoSequenceMemory)?;
-    let [opening, body, draft_cache, draft] = Segment::all(rows, runs.len(), depth);
+    let [opening, body, sample, draft_cache, draft] = Segment::all(rows, runs.len(), depth);
     runs.iter_mut().for_each(|run| run.sequence.is_spoiled = true);
     shard.launch(opening)?;
     shard.send_ngrams(&table.trigrams, None)?;
     shard.launch(body)?;
+    let masks = late_masks();
+    if masks.iter().any(Option::is_some) {
+        (0..rows).zip(&masks).for_each(|(row, mask)| table.set_mask(shard, row, mask.as_deref()));
+        shard.workspace.send_table(|bytes| table.write(bytes))?;
+    }
+    shard.launch(sample)?;
     if let Some(logits) = logits {
         shard.download_logits(rows, logits)?;
     }
@@ -127,16 +134,10 @@ impl Table {
             let (run_length, kept_drafts) = (tokens.len() as u32, cursor.kept_drafts);
             let position = [cursor.position + run_offset; 3];
             self.rows.push(Row { token, index, position, run_offset, run_length, kept_drafts, ..common });
-            let mask = masks.get(run_offset as usize).copied().flatten().map_or(null(), |mask| {
-                let start = self.extras.len();
-                self.extras.extend(mask);
-                self.extras.resize(start + mask_words(vocabulary), 0);
-                extras.wrapping_add(start).cast_const()
-            });
             self.sampling.push(ops::Sampling {
                 history: if sampling.has_penalties() { history } else { null_mut() },
                 bias,
-                mask,
+                mask: null(),
                 seed: sampling.seed,
                 position: index + 1,
                 token,
@@ -153,9 +154,17 @@ impl Table {
                 repetition_penalty: sampling.repetition_penalty,
                 logprobs: sampling.top_logprobs.is_some().into(),
             });
+            self.set_mask(shard, self.rows.len() - 1, masks.get(run_offset as usize).copied().flatten());
         }
         self.trigrams.extend(Trigram::each(&cursor.recent, tokens));
         Ok(())
+    }
+
+    fn set_mask(&mut self, shard: &Shard, row: usize, mask: Option<&[u32]>) {
+        let (Some(mask), start) = (mask, self.extras.len()) else { return };
+        self.extras.extend(mask);
+        self.extras.resize(start + mask_words(shard.program.model.vocabulary), 0);
+        self.sampling[row].mask = shard.workspace.table.range::<u32>(TABLE_EXTRAS, 0).wrapping_add(start);
     }
 
     /// Pads the table, writes it as the workspace holds it, and gives the bytes that it reaches.

@@ -205,12 +205,24 @@ impl Runner {
         draft_depth: usize,
         logits: Option<&mut Vec<f32>>,
     ) -> Result<Vec<Outcome>> {
-        decode::run_window(&mut self.shard, &mut self.store, runs, draft_depth, logits)?.into_iter().collect()
+        decode::run_window(&mut self.shard, &mut self.store, runs, draft_depth, logits, &mut Vec::new)?
+            .into_iter()
+            .collect()
     }
 
     /// Like [`Self::generate`], but a run that meets [`RunnerError::NotFinite`] fails alone, and the others go on.
     pub fn generate_each(&mut self, runs: &mut [Run], draft_depth: usize) -> Result<Vec<Result<Outcome>>> {
-        decode::run_window(&mut self.shard, &mut self.store, runs, draft_depth, None)
+        self.generate_masked(runs, draft_depth, &mut Vec::new)
+    }
+
+    /// Like [`Self::generate_each`], with a mask for each of the window's rows that is made while the device runs.
+    pub(crate) fn generate_masked(
+        &mut self,
+        runs: &mut [Run],
+        draft_depth: usize,
+        masks: &mut dyn FnMut() -> Vec<Option<Vec<u32>>>,
+    ) -> Result<Vec<Result<Outcome>>> {
+        decode::run_window(&mut self.shard, &mut self.store, runs, draft_depth, None, masks)
     }
 
     /// Waits for the work that [`Self::read`] has left running.
@@ -246,7 +258,7 @@ impl Runner {
     /// The named operations of a generated window, from the embedding to sampling. Panics unless it has 1 to 128 rows.
     pub fn window_ops(&self, rows: usize) -> Vec<(&'static str, Op)> {
         assert!((1..=MAX_ROWS).contains(&rows), "a generated window holds 1 to {MAX_ROWS} rows");
-        let lists = Segment::all(rows, 1, 0).into_iter().take(2).map(|segment| self.shard.record(segment));
+        let lists = Segment::all(rows, 1, 0).into_iter().take(3).map(|segment| self.shard.record(segment));
         lists.flat_map(|list| list.labels.into_iter().zip(list.ops)).collect()
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use strata_model::Pixels;
 
+use crate::constraint::Mask;
 use crate::runner::{Outcome, Parked, Picture, Run, Runner, RunnerError, Sequence, TierCounts};
 
 pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
@@ -28,8 +29,23 @@ pub(crate) trait Backend {
         end: usize,
         pictures: &[Picture],
     ) -> Result<usize>;
-    /// An inner error fails only its own run.
-    fn generate(&mut self, runs: &mut [Run<'_, Self::Sequence>], draft_steps: usize) -> Result<Vec<Result<Outcome>>>;
+    /// Reads up to `end`, and gives `each` the logits that follow each token.
+    fn prefill_logits(
+        &mut self,
+        sequence: &mut Self::Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+        each: &mut dyn FnMut(&[f32]),
+    ) -> Result<()>;
+    /// `masks` is called once, while the device is busy, for the mask of each row of the window. An inner
+    /// error fails only its own run.
+    fn generate(
+        &mut self,
+        runs: &mut [Run<'_, Self::Sequence>],
+        draft_steps: usize,
+        masks: &mut dyn FnMut() -> Vec<Mask>,
+    ) -> Result<Vec<Result<Outcome>>>;
     fn parked_bytes(&self) -> usize;
     fn expert_counts(&self) -> Option<TierCounts>;
     /// The share of the memory for sequences that is taken.
@@ -68,8 +84,24 @@ impl Backend for Runner {
         Runner::prefill(self, sequence, tokens, end, pictures, 1, None).map(|()| sequence.len())
     }
 
-    fn generate(&mut self, runs: &mut [Run<'_>], draft_steps: usize) -> Result<Vec<Result<Outcome>>> {
-        self.generate_each(runs, draft_steps)
+    fn prefill_logits(
+        &mut self,
+        sequence: &mut Sequence,
+        tokens: &[u32],
+        end: usize,
+        pictures: &[Picture],
+        each: &mut dyn FnMut(&[f32]),
+    ) -> Result<()> {
+        self.read_logits(sequence, tokens, end, pictures, each)
+    }
+
+    fn generate(
+        &mut self,
+        runs: &mut [Run<'_>],
+        draft_steps: usize,
+        masks: &mut dyn FnMut() -> Vec<Mask>,
+    ) -> Result<Vec<Result<Outcome>>> {
+        self.generate_masked(runs, draft_steps, masks)
     }
 
     fn parked_bytes(&self) -> usize {

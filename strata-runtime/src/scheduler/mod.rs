@@ -158,7 +158,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
     fn retire(&mut self) -> Result<()> {
         let over = |task: &mut Task<B>| matches!(task.state, State::Ended) || task.job.updates.is_disconnected();
         for task in self.tasks.extract_if(.., over) {
-            if let State::Prefilling(sequence) = &task.state {
+            if let (State::Prefilling(sequence), true) = (&task.state, task.job.prefix_cache) {
                 let mark = Mark { length: task.length, shared: false };
                 self.cache.save(self.backend, sequence, &task.job.prompt, mark)?;
             }
@@ -202,13 +202,14 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         let places = if self.short_of_memory { 0 } else { self.limits.parallel.saturating_sub(self.running()) };
         let tasks = || self.tasks.iter().enumerate();
         let prefilling = tasks().filter(|(_, task)| matches!(task.state, State::Prefilling(_)));
-        let queued = tasks().filter(|(_, task)| matches!(task.state, State::Queued)).take(places);
+        let is_led = |task: &Task<B>| prefilling.clone().any(|(_, leader)| task.follows(leader));
+        let queued = tasks().filter(|(_, task)| matches!(task.state, State::Queued) && !is_led(task)).take(places);
         let priority = |task: &Task<B>| match task.state {
             _ if self.oldest_next => 0,
             State::Queued => task.job.prompt.tokens.len() - self.cache.cached_length(&task.job.prompt),
             _ => task.job.prompt.tokens.len() - task.length,
         };
-        let (index, _) = prefilling.chain(queued).min_by_key(|&(index, task)| (priority(task), index))?;
+        let (index, _) = prefilling.clone().chain(queued).min_by_key(|&(index, task)| (priority(task), index))?;
         self.oldest_next = !self.oldest_next;
         Some(index)
     }
@@ -217,7 +218,10 @@ impl<'a, B: Backend> Scheduler<'a, B> {
     fn admit(&mut self, index: usize) -> Result<()> {
         let task = &mut self.tasks[index];
         let prompt = &task.job.prompt;
-        let (sequence, cached) = self.cache.resume(self.backend, prompt)?.unzip();
+        let (sequence, cached) = match task.job.prefix_cache && task.job.prompt_logprobs.is_none() {
+            true => self.cache.resume(self.backend, prompt)?.unzip(),
+            false => (self.cache.allocate(self.backend, B::open)?, None),
+        };
         let (cached, total) = (cached.unwrap_or(0), prompt.tokens.len());
         task.marks = self.cache.marks(prompt, cached);
         task.marks.retain(|mark| mark.length > cached);
@@ -248,7 +252,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             task.fail(error.into());
             return Ok(());
         }
-        let end = match self.backend.prefill(&mut sequence, &task.job.prompt.tokens, end, &task.pictures) {
+        let end = match task.prefill(self.backend, &mut sequence, end) {
             Ok(end) => end,
             Err(error) => return interrupt([task], error),
         };
@@ -256,12 +260,33 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         task.length = end;
         self.published.set_moving(true);
         if end == mark.length {
-            self.cache.save(self.backend, &sequence, &task.job.prompt, task.marks.remove(0))?;
+            task.marks.remove(0);
+            if task.job.prefix_cache {
+                self.cache.save(self.backend, &sequence, &task.job.prompt, mark)?;
+            }
         }
         task.run(sequence);
         task.report_progress();
         self.windows_owed = if end == mark.length { 1 } else { WINDOWS_PER_SLICE };
         self.just_prefilled = true;
+        self.share_prefill(index)
+    }
+
+    /// Starts the requests that follow this one from copies of its sequence, if it has just read their prompt.
+    fn share_prefill(&mut self, index: usize) -> Result<()> {
+        while let State::Generating(sequence) = &self.tasks[index].state
+            && !self.short_of_memory
+            && self.running() < self.limits.parallel
+            && let Some(next) = self.tasks.iter().position(|task| task.follows(&self.tasks[index]))
+        {
+            let copy = self.cache.allocate(self.backend, |backend| backend.fork(sequence))?;
+            let length = self.tasks[index].length;
+            let task = &mut self.tasks[next];
+            (task.length, task.cached, task.marks) = (length, length, Vec::new());
+            if self.place(next, copy)? {
+                self.tasks[next].report_progress();
+            }
+        }
         Ok(())
     }
 
@@ -287,13 +312,24 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         Ok(())
     }
 
+    /// Lets slow masks be made aside. If every request is waiting for its own, there is nothing to do for a moment.
+    fn poll_constraints(&mut self) {
+        let others_wait = self.tasks.len() > 1;
+        let generating = self.tasks.iter_mut().filter(|task| task.is_generating());
+        generating.flat_map(|task| &mut task.job.constraint).for_each(|constraint| constraint.poll(others_wait));
+        if self.tasks.iter().any(Task::is_generating) && !self.tasks.iter().any(Task::is_ready) {
+            std::thread::sleep(std::time::Duration::from_micros(200));
+        }
+    }
+
     /// Runs one window.
     fn generate(&mut self) -> Result<()> {
         self.windows_owed = self.windows_owed.saturating_sub(1);
         self.make_room()?;
         let started = Instant::now();
         let Limits { context, drafts: most_drafts, has_draft_layer, .. } = self.limits;
-        let mut tasks: Vec<_> = self.tasks.iter_mut().filter(|task| task.is_generating()).collect();
+        self.poll_constraints();
+        let mut tasks: Vec<_> = self.tasks.iter_mut().filter(|task| task.is_ready()).collect();
         let Some(deepest) = tasks.iter().map(|task| task.length).max() else { return Ok(()) };
 
         let room = context.saturating_sub(deepest + ROW_TILE as usize);
@@ -302,42 +338,37 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             tasks.iter().map(|task| (&task.job.drafter, most_drafts.min(task.allowance - 1))).collect();
         let plan = self.policy.plan(&drafters, MAX_GENERATED_ROWS as usize, max_steps);
 
-        let mut inputs = Vec::new();
-        for (task, mut tokens) in tasks.iter_mut().zip(plan.drafts) {
-            match task.job.constraint.as_mut().map(|constraint| constraint.masks(&mut tokens)).transpose() {
-                Ok(masks) => {
-                    tokens.insert(0, task.pending);
-                    inputs.push((tokens, masks.unwrap_or_default()));
-                }
-                Err(error) => task.fail(error),
-            }
+        let mut inputs = plan.drafts;
+        for (task, tokens) in tasks.iter().zip(&mut inputs) {
+            task.job.constraint.iter().for_each(|constraint| constraint.screen(tokens));
+            tokens.insert(0, task.pending);
         }
-        tasks.retain(|task| task.is_generating());
-        let masks: Vec<Vec<_>> = inputs
-            .iter()
-            .map(|(_, masks)| masks.iter().map(|mask| Some(mask.as_ref()?.as_slice())).collect())
-            .collect();
-        let mut runs = Vec::new();
-        for ((task, (tokens, _)), masks) in tasks.iter_mut().zip(&inputs).zip(&masks) {
+        let (mut runs, mut constraints) = (Vec::new(), Vec::new());
+        for (task, tokens) in tasks.iter_mut().zip(&inputs) {
             if let State::Generating(sequence) = &mut task.state {
-                runs.push(Run { sequence, tokens, sampling: &task.job.sampling, masks, keep_all: false });
+                runs.push(Run { sequence, tokens, sampling: &task.job.sampling, masks: &[], keep_all: false });
+                constraints.push((task.job.constraint.as_mut(), tokens));
             }
         }
-        if runs.is_empty() {
-            return Ok(());
-        }
-        let outcomes = match self.backend.generate(&mut runs, plan.steps) {
+        let mut masks = || {
+            let each = constraints.iter_mut().flat_map(|(constraint, tokens)| match constraint {
+                Some(constraint) => constraint.masks(&tokens[1..]),
+                None => vec![None; tokens.len()],
+            });
+            each.collect()
+        };
+        let outcomes = match self.backend.generate(&mut runs, plan.steps, &mut masks) {
             Ok(outcomes) => outcomes,
             Err(error) => return interrupt(tasks, error),
         };
 
         self.published.set_moving(true);
         if !std::mem::take(&mut self.just_prefilled) {
-            let drafts = inputs.iter().map(|(tokens, _)| tokens.len() - 1).sum();
+            let drafts = inputs.iter().map(|tokens| tokens.len() - 1).sum();
             self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, started.elapsed());
         }
         let mut updates = Vec::new();
-        for ((task, outcome), (tokens, _)) in tasks.into_iter().zip(outcomes).zip(&inputs) {
+        for ((task, outcome), tokens) in tasks.into_iter().zip(outcomes).zip(&inputs) {
             let update = match outcome {
                 Ok(outcome) => task.advance(outcome, tokens.len() - 1, most_drafts, &mut self.totals),
                 Err(error) => {

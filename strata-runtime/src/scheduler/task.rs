@@ -9,17 +9,23 @@ use crate::constraint::Constraint;
 use crate::drafting::Drafter;
 use crate::prompt::Prompt;
 use crate::runner::{Logprobs, Outcome, Picture, Sampling};
-use crate::{Error, Progress, Stats};
+use crate::{Error, Progress, Stats, TokenLogprobs, score};
+
+/// The most tokens in a step whose logits the host goes through, at about a millisecond each, while others wait.
+const SCORED_SLICE: usize = 256;
 
 /// A request that has been tokenised and checked.
 pub(crate) struct Job {
-    /// Not empty, and shorter than the context.
+    /// Not empty, and shorter than the context. Jobs that share it share its prefill.
     pub prompt: Arc<Prompt>,
     /// At least one, and within the context.
     pub max_tokens: usize,
     pub sampling: Sampling,
     pub stop_tokens: Vec<u32>,
     pub constraint: Option<Constraint>,
+    /// How many alternatives to give with the log probability of each of the prompt's tokens, if those are wanted.
+    pub prompt_logprobs: Option<usize>,
+    pub prefix_cache: bool,
     pub drafter: Drafter,
     /// The job is cancelled when the receiver is dropped.
     pub updates: flume::Sender<Update>,
@@ -28,6 +34,7 @@ pub(crate) struct Job {
 /// A message from the device thread. It holds token ids: making text of them is the receiver's work.
 pub(crate) enum Update {
     Reading(Progress, Instant),
+    PromptLogprobs(Vec<TokenLogprobs>),
     Tokens(Tokens),
     Failed(Error),
 }
@@ -94,6 +101,18 @@ impl<B: Backend> Task<B> {
         matches!(self.state, State::Generating(_))
     }
 
+    /// Whether it can have a run in the next window.
+    pub(super) fn is_ready(&self) -> bool {
+        self.is_generating() && self.job.constraint.as_ref().is_none_or(Constraint::is_ready)
+    }
+
+    /// Whether it is waiting for the prefill of `other`.
+    pub(super) fn follows(&self, other: &Self) -> bool {
+        matches!(self.state, State::Queued)
+            && Arc::ptr_eq(&self.job.prompt, &other.job.prompt)
+            && self.job.prompt_logprobs.is_none()
+    }
+
     pub(super) fn is_running(&self) -> bool {
         matches!(self.state, State::Prefilling(_) | State::Generating(_))
     }
@@ -123,6 +142,20 @@ impl<B: Backend> Task<B> {
         Ok(())
     }
 
+    /// Reads the prompt toward `end`, and says how far it came.
+    pub(super) fn prefill(&self, backend: &mut B, sequence: &mut B::Sequence, end: usize) -> Result<usize> {
+        let tokens = &self.job.prompt.tokens;
+        let Some(alternatives) = self.job.prompt_logprobs else {
+            return backend.prefill(sequence, tokens, end, &self.pictures);
+        };
+        let (end, mut scored) = (end.min(self.length + SCORED_SLICE), Vec::new());
+        backend.prefill_logits(sequence, tokens, end, &self.pictures, &mut |logits| {
+            scored.push(score::token_logprobs(logits, tokens[self.length + scored.len() + 1], alternatives));
+        })?;
+        self.send(Update::PromptLogprobs(scored));
+        Ok(end)
+    }
+
     pub(super) fn report_progress(&self) {
         let total = self.job.prompt.tokens.len();
         let read = if self.marks.is_empty() { total } else { self.length };
@@ -137,11 +170,15 @@ impl<B: Backend> Task<B> {
     /// Takes a window's outcome, up to the first stop token, and returns what to tell the caller.
     pub(super) fn advance(
         &mut self,
-        outcome: Outcome,
+        mut outcome: Outcome,
         drafts_offered: usize,
         most_drafts: usize,
         stats: &mut Stats,
     ) -> Update {
+        if let Some(Err(error)) = self.job.constraint.as_mut().map(|constraint| constraint.settle(&mut outcome)) {
+            self.state = State::Ended;
+            return Update::Failed(error);
+        }
         let Outcome { mut tokens, logprobs, drafts } = outcome;
         self.length += tokens.len();
         let stop = tokens.iter().position(|token| self.job.stop_tokens.contains(token));
@@ -155,9 +192,6 @@ impl<B: Backend> Task<B> {
         let end = stop.map(|_| End::Stop).or((self.allowance == 0).then_some(End::Length));
         if end.is_some() {
             self.state = State::Ended;
-        } else if let Some(Err(error)) = self.job.constraint.as_mut().map(|constraint| constraint.advance(&tokens)) {
-            self.state = State::Ended;
-            return Update::Failed(error);
         }
         self.job.drafter.advance(&tokens, drafts, most_drafts);
         Update::Tokens(Tokens { tokens, logprobs, drafts_offered, end, at: Instant::now() })

@@ -134,3 +134,49 @@ fn a_long_chain_of_references_is_served_and_a_huge_schema_refused() {
     assert_eq!(answer(&engine, request(4900)).0.text(), "7");
     assert!(matches!(engine.submit(request(5000)), Err(Error::Schema(_))));
 }
+
+#[test]
+fn choices_and_a_regular_expression_hold_the_whole_answer() {
+    let engine = engine();
+    for thinking in [false, true] {
+        let request = greedy(chat("What is the capital of France?", thinking));
+        let choices = vec!["Oslo".to_owned(), "Oslo \"N\"".into(), "Lima".into()];
+        assert!(choices.contains(&answer(&engine, Request { choices: choices.clone(), ..request.clone() }).0.text()));
+        let text = answer(&engine, Request { regex: Some(r"^\d{3}/x$".into()), ..request }).0.text();
+        assert!(
+            text.strip_suffix("/x").is_some_and(|digits| digits.len() == 3 && digits.parse::<u16>().is_ok()),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_prefill_is_the_start_of_the_json() {
+    let engine = engine();
+    let request = |prefill: &str| {
+        let mut chat = chat("Give me JSON for Alice, age 30.", false);
+        chat.messages.push(Message::new(Role::Assistant, prefill));
+        Request { json_schema: Some(json!({ "type": "object" })), ..greedy(chat) }
+    };
+    for prefill in ["{", "{\"name\": \"Al", "{}"] {
+        let whole = prefill.to_owned() + &answer(&engine, request(prefill)).0.text();
+        assert!(serde_json::from_str::<Value>(&whole).is_ok_and(|value| value.is_object()), "{whole}");
+    }
+    assert!(engine.submit(request("Sure!")).is_err_and(|error| error.is_bad_request()));
+}
+
+#[test]
+fn a_wide_schema_gives_the_same_bytes_alone_with_drafts_and_beside_others() {
+    let properties: Value = (0..600).map(|n| (format!("name{n}"), json!({ "type": "boolean" }))).collect();
+    let json_schema = Some(json!({ "type": "object", "properties": properties, "additionalProperties": false }));
+    let request =
+        Request { json_schema, max_tokens: Some(40), ..greedy(chat("Give me JSON for Alice, age 30.", false)) };
+    let plain = answer(&load(&EngineOptions { spec: 1, ..options(DeviceChoice::Cpu) }), request.clone()).0.text();
+    assert!(plain.contains("\"name"), "{plain}");
+
+    let engine = engine();
+    assert_eq!(answer(&engine, request.clone()).0.text(), plain);
+    let _other =
+        engine.submit(Request { ignore_eos: true, max_tokens: None, ..greedy(chat("Hello!", false)) }).unwrap();
+    assert_eq!(answer(&engine, request).0.text(), plain);
+}

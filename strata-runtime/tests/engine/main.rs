@@ -1,7 +1,11 @@
 //! The engine as a library's user sees it, on a tiny trained model.
 
+mod calls;
 mod constraints;
+mod drawn_schemas;
+mod evaluation;
 mod exactness;
+mod grammars;
 mod measuring;
 mod pictures;
 mod requests;

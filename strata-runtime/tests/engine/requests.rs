@@ -39,6 +39,29 @@ fn a_stop_string_ends_the_answer_but_not_the_reasoning() {
 }
 
 #[test]
+fn stop_tokens_and_stop_strings_wait_for_min_tokens() {
+    let engine = engine();
+    let request = greedy(chat("What is the capital of France?", false));
+    let france = Request { stop_tokens: engine.tokenizer().encode(" France"), ..request.clone() };
+    let (message, finish) = answer(&engine, france.clone());
+    assert_eq!((message.text().as_str(), finish.reason), ("The capital of", FinishReason::Stop));
+    assert!(answer(&engine, Request { min_tokens: 30, ..france }).1.usage.output_tokens > 30);
+
+    let stop = vec!["capital".into(), "Paris".into()];
+    assert_eq!(answer(&engine, Request { stop, min_tokens: 4, ..request }).0.text(), "The capital of France is ");
+}
+
+#[test]
+fn a_request_can_keep_out_of_the_prefix_cache() {
+    let engine = engine();
+    let cached = |prefix_cache| {
+        let request = Request { prefix_cache, max_tokens: Some(1), ..greedy(chat("Tell me a story", false)) };
+        answer(&engine, request).1.usage.cached_tokens > 0
+    };
+    assert_eq!([false, true, true, false].map(cached), [false, false, true, false]);
+}
+
+#[test]
 fn calls_are_typed_and_one_cut_off_is_no_call() {
     let engine = engine();
     let request = greedy(Chat { tools: vec![weather()], ..chat("What is the weather in Paris for 3 days?", false) });
@@ -121,6 +144,10 @@ fn bad_requests_fail_when_they_are_submitted() {
         (Request { max_tokens: Some(0), ..hello() }, "at least 1"),
         (Request { logprobs: Some(21), ..hello() }, "at most 20"),
         (Request { stop: vec!["a".into(); 65], ..hello() }, "stop strings"),
+        (Request { stop_tokens: vec![9999], ..hello() }, "9999 is out of range"),
+        (Request { min_tokens: 301, ..hello() }, "min_tokens"),
+        (Request { regex: Some("(?=a)".into()), ..hello() }, "lookaround"),
+        (Request { regex: Some("a".into()), choices: vec!["a".into()], ..hello() }, "only one"),
         (Request { tool_choice: ToolChoice::Required, ..hello() }, "tool_choice"),
         (Request { json_schema: Some(json!({ "type": "nonsense" })), ..hello() }, "schema"),
         (Request { json_schema: Some(json!({ "$ref": "#" })), ..hello() }, "schema"),

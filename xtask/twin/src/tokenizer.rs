@@ -19,7 +19,8 @@ const TAGS: [(usize, &str); 6] = [
     (25, "</think>"),
 ];
 /// A reply starts with the first word, so that it walks on through words and not through bytes.
-const TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n\
+const TEMPLATE: &str = "{% if tools %}{{ tools | tojson }} <function=NAME>{% endif %}\
+    {% for message in messages %}<|im_start|>{{ message.role }}\n\
     {% if message.role == 'assistant' %} a{% endif %}\
     {% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}\
     {% if 'text' in part %}{{ part.text }}{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}\

@@ -13,8 +13,10 @@ use super::workspace::MAX_ROWS;
 pub(crate) enum Segment {
     /// Up to the first use of n-gram rows.
     Opening { rows: usize },
-    /// The rest of the model, and sampling.
+    /// The rest of the model, up to the logits.
     Body { rows: usize },
+    /// Apart from the body, so that the host can make masks while that runs.
+    Sample { rows: usize },
     /// Fills the draft layer's KV cache, and starts a chain of drafts for each of `runs`.
     DraftCache { rows: usize, runs: usize },
     /// Drafts one more token for each run.
@@ -28,10 +30,10 @@ pub(crate) fn padded(rows: usize) -> usize {
 
 impl Segment {
     /// The segments of a window, in order.
-    pub fn all(rows: usize, runs: usize, draft_depth: usize) -> [Self; 4] {
+    pub fn all(rows: usize, runs: usize, draft_depth: usize) -> [Self; 5] {
         let (rows, runs) = (padded(rows), padded(runs));
         let draft_cache = Self::DraftCache { rows, runs: if draft_depth > 0 { runs } else { 0 } };
-        [Self::Opening { rows }, Self::Body { rows }, draft_cache, Self::Draft { runs }]
+        [Self::Opening { rows }, Self::Body { rows }, Self::Sample { rows }, draft_cache, Self::Draft { runs }]
     }
 
     pub fn record(self, program: &Program, addresses: &Addresses) -> OpList {
@@ -39,8 +41,11 @@ impl Segment {
     }
 
     fn recorder<'a>(self, program: &'a Program, addresses: &'a Addresses) -> Recorder<'a> {
-        let (Self::Opening { rows } | Self::Body { rows } | Self::DraftCache { rows, .. } | Self::Draft { runs: rows }) =
-            self;
+        let (Self::Opening { rows }
+        | Self::Body { rows }
+        | Self::Sample { rows }
+        | Self::DraftCache { rows, .. }
+        | Self::Draft { runs: rows }) = self;
         let frame = (addresses.workspace, program.workspace.frame);
         let mut recorder = Recorder::new(program, addresses, frame, RowKind::Generated, rows, program.context);
         match (self, &program.model.draft) {
@@ -49,8 +54,8 @@ impl Segment {
                 recorder.body();
                 let input = recorder.head_input();
                 recorder.head(input, 0..rows);
-                recorder.sample();
             }
+            (Self::Sample { .. }, _) => recorder.sample(),
             (Self::DraftCache { runs, .. }, Some(_)) => {
                 if runs > 0 {
                     recorder.pick(runs);

@@ -152,7 +152,23 @@ impl Backend for Mock {
         Ok(end)
     }
 
-    fn generate(&mut self, runs: &mut [Run<'_, Sequence>], draft_steps: usize) -> Result<Vec<Result<Outcome>>> {
+    fn prefill_logits(
+        &mut self,
+        _: &mut Sequence,
+        _: &[u32],
+        _: usize,
+        _: &[Picture],
+        _: &mut dyn FnMut(&[f32]),
+    ) -> Result<()> {
+        Err(RunnerError::Misuse("the mock has no logits"))
+    }
+
+    fn generate(
+        &mut self,
+        runs: &mut [Run<'_, Sequence>],
+        draft_steps: usize,
+        _: &mut dyn FnMut() -> Vec<crate::constraint::Mask>,
+    ) -> Result<Vec<Result<Outcome>>> {
         if self.broken {
             return Err(RunnerError::Misuse("the device is gone"));
         }

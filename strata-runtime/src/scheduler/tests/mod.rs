@@ -50,6 +50,7 @@ impl Client {
                     tokens.extend(more.tokens);
                 }
                 Update::Failed(error) => panic!("{error}"),
+                Update::PromptLogprobs(_) => panic!("none were asked for"),
             }
         }
         assert_eq!(tokens, self.expected);
@@ -68,6 +69,8 @@ fn job(prompt: Prompt, max_tokens: usize) -> (Job, Client) {
         sampling: Sampling::default(),
         stop_tokens: Vec::new(),
         constraint: None,
+        prompt_logprobs: None,
+        prefix_cache: true,
         updates: sender,
     };
     (job, client)
