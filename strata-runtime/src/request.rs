@@ -92,7 +92,8 @@ pub struct Request {
     pub sampling: SamplingOptions,
     /// Reports each token's log probability, with this many alternatives (20 at most).
     pub logprobs: Option<usize>,
-    /// Reports the same for the prompt's tokens. The prompt is then read whole, whatever the prefix cache holds.
+    /// Reports the same for the prompt's tokens, and for the token that ends the reply. The prompt is then read whole,
+    /// whatever the prefix cache holds.
     pub prompt_logprobs: Option<usize>,
     /// Strings that end the answer and are left out of it. They do not apply to reasoning.
     pub stop: Vec<String>,

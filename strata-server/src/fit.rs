@@ -29,6 +29,7 @@ pub(crate) fn text_bytes(input: &Input) -> usize {
     match input {
         Input::Chat(chat) => chat.text_bytes(),
         Input::Text(text) => text.len(),
+        Input::Infill { prefix, suffix } => prefix.len() + suffix.len(),
         _ => 0,
     }
 }

@@ -16,6 +16,8 @@ pub(crate) struct Reply {
     pub blocks: Vec<Block>,
     /// Those of the answer's tokens, if asked for.
     pub logprobs: Vec<TokenLogprobs>,
+    /// Those of the prompt's tokens but the first, if asked for. Every token of the reply then has its own too.
+    pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
     pub tokenizer: Arc<Tokenizer>,
 }
 
@@ -61,6 +63,10 @@ impl Reply {
     /// Takes in an event and reports each step that it causes. Returns how the reply ended, once it has.
     pub fn advance(&mut self, event: Event, mut report: impl FnMut(&Self, Step)) -> Option<Finish> {
         let (kind, text) = match event {
+            Event::PromptLogprobs(more) => {
+                self.prompt_logprobs.get_or_insert_default().extend(more);
+                return None;
+            }
             Event::Logprobs(logprobs) => {
                 self.keep(logprobs);
                 return None;
@@ -123,7 +129,8 @@ impl Reply {
     fn keep(&mut self, logprobs: TokenLogprobs) {
         let is_blank = self.tokenizer.bytes(logprobs.token).trim_ascii().is_empty();
         let pads_reasoning = is_blank && self.open_kind() == Some(&Kind::Reasoning);
-        if !(logprobs.reasoning || pads_reasoning || self.tokenizer.is_control(logprobs.token)) {
+        let is_unseen = logprobs.reasoning || pads_reasoning || self.tokenizer.is_control(logprobs.token);
+        if !is_unseen || self.prompt_logprobs.is_some() {
             self.logprobs.push(logprobs);
         }
     }

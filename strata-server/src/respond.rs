@@ -1,24 +1,27 @@
-//! Runs one generation for any protocol, and sends it as server-sent events or as one JSON document.
+//! Runs a request's generations for any protocol, and sends them as server-sent events or as one JSON document.
 //!
-//! The response owns the generation. When a client hangs up the response is dropped, and that cancels its work.
+//! The response owns the generations. When a client hangs up the response is dropped, and that cancels its work.
 
 use std::convert::Infallible;
 use std::fmt::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Extension, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use futures_util::{FutureExt, StreamExt, stream};
-use serde_json::Value;
+use futures_util::future::select_all;
+use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
+use serde_json::{Value, json};
 use strata_model::Delta;
-use strata_runtime::{Event, Finish, FinishReason, Generation, Progress};
+use strata_runtime::{EngineOptions, Event, Finish, FinishReason, Generation, Progress, Usage};
 
 use crate::app::{App, unix_time};
 use crate::body::{Incoming, with_body};
 use crate::budget::Charge;
 use crate::error::{ApiError, Dialect, Result};
+use crate::field::Field;
 use crate::fit::{fit, text_bytes};
 use crate::log::Entry;
 use crate::reply::{Reply, Step, unique_id};
@@ -41,6 +44,16 @@ pub(crate) trait Protocol: Sized + Send + 'static {
 
     /// Translates a request's body.
     fn read(incoming: &Incoming) -> Result<(Self, strata_runtime::Request)>;
+
+    /// The request's prompts after the first, if it has a list of them.
+    fn more_prompts(&self, _: &Incoming, _: &strata_runtime::Request) -> Result<Vec<(Self, strata_runtime::Request)>> {
+        Ok(Vec::new())
+    }
+
+    /// The state of one more reply to the same prompt, if responses have a list of `choices`.
+    fn another_choice(&self) -> Option<Self> {
+        None
+    }
 
     /// The events that stream a step.
     fn events(&mut self, reply: &Reply, step: Step) -> Vec<Value>;
@@ -73,38 +86,64 @@ pub(crate) async fn generate<P: Protocol>(
     Extension(entry): Extension<Arc<Entry>>,
     request: Request,
 ) -> Response {
-    let submitted = with_body(&app, request, |incoming| {
+    let submitted = with_body(&app, request, move |incoming| {
         let Incoming { app, body, charge } = incoming;
         let streamed = body.at("stream").or_default()?;
         let model = body.at("model").optional()?.filter(|name: &String| !name.is_empty());
         let includes_stop = body.at("include_stop_str_in_output").or_default()?;
         let (protocol, request, lease) = prepare::<P>(incoming)?;
-        let turn = app.turn_to_tokenise(text_bytes(&request.input))?;
-        let generation = lease.engine().submit(request)?;
-        drop(turn);
-        let prompt_tokens = generation.prompt_tokens();
+        let more = protocol.more_prompts(incoming, &request)?;
+        let replies = replies_to_each(body, &protocol, 1 + more.len(), lease.engine().options())?;
+        let (id, model, created) = (unique_id(), model.unwrap_or_else(|| app.name.clone()), unix_time());
         // The body and the template's variables go now, and the conversation stays for the prefix cache.
-        let unprepared = charge.bytes();
-        let held = unprepared / 2 + REQUEST_BYTES + PROMPT_TOKEN_BYTES * prompt_tokens;
-        charge.grow(held.saturating_sub(unprepared))?;
+        let (mut choices, mut held) = (Vec::new(), charge.bytes() / 2);
+        for (protocol, request) in [(protocol, request)].into_iter().chain(more) {
+            let is_scored = request.prompt_logprobs.is_some();
+            let _turn = app.turn_to_tokenise(text_bytes(&request.input))?;
+            let generations = lease.engine().submit_many(request, replies)?;
+            let others = Vec::from_iter((1..replies).filter_map(|_| protocol.another_choice()));
+            for (index, (protocol, generation)) in [protocol].into_iter().chain(others).zip(generations).enumerate() {
+                let prompt_tokens = generation.prompt_tokens();
+                held += REQUEST_BYTES + PROMPT_TOKEN_BYTES * prompt_tokens;
+                let reply = Reply {
+                    id: id.clone(),
+                    model: model.clone(),
+                    created,
+                    prompt_tokens,
+                    blocks: Vec::new(),
+                    logprobs: Vec::new(),
+                    prompt_logprobs: is_scored.then(Vec::new),
+                    tokenizer: app.tokenizer.clone(),
+                };
+                let progress = Some(Progress { cached: 0, read: 0, total: prompt_tokens });
+                let run = Run {
+                    app: Arc::clone(app),
+                    generation,
+                    progress,
+                    entry: entry.clone(),
+                    charge: Arc::clone(charge),
+                };
+                choices.push(Choice { protocol, reply, run, is_repeat: index > 0, waits: index > 0, finish: None });
+            }
+            charge.grow(held.saturating_sub(charge.bytes()))?;
+        }
         charge.set(held);
-        let reply = Reply {
-            id: unique_id(),
-            model: model.unwrap_or_else(|| app.name.clone()),
-            created: unix_time(),
-            prompt_tokens,
-            blocks: Vec::new(),
-            logprobs: Vec::new(),
-            tokenizer: app.tokenizer.clone(),
-        };
-        let progress = Some(Progress { cached: 0, read: 0, total: prompt_tokens });
-        let run = Run { app: Arc::clone(app), generation, progress, entry, charge: Arc::clone(charge), _lease: lease };
-        Ok((streamed, Exchange { protocol, reply, run, includes_stop }))
+        Ok((streamed, Exchange { choices, includes_stop, _lease: lease }))
     });
     match submitted.await {
         Ok((true, exchange)) => exchange.stream(),
         Ok((false, exchange)) => exchange.collect().await,
         Err(error) => error.response(P::DIALECT),
+    }
+}
+
+/// How many replies each of a request's prompts gets.
+fn replies_to_each(body: &Field, protocol: &impl Protocol, prompts: usize, engine: &EngineOptions) -> Result<usize> {
+    let (field, places) = (body.any_of(&["n", "n_cmpl"]), engine.parallel.saturating_add(engine.max_queue));
+    match field.optional::<usize>()?.unwrap_or(1) {
+        2.. if protocol.another_choice().is_none() => Err(field.error("this API has one reply to each request")),
+        replies if (1..=places).contains(&replies.saturating_mul(prompts)) => Ok(replies),
+        _ => Err(field.or(body.at("prompt")).error(format!("a request may ask for 1 to {places} replies in all"))),
     }
 }
 
@@ -116,7 +155,6 @@ struct Run {
     progress: Option<Progress>,
     entry: Arc<Entry>,
     charge: Arc<Charge>,
-    _lease: Lease,
 }
 
 impl Run {
@@ -127,6 +165,7 @@ impl Run {
         match &event {
             Ok(Event::Reading(progress)) => self.progress = Some(*progress),
             Ok(Event::Logprobs(logprobs)) => hold(LOGPROB_BYTES * (1 + logprobs.top.len())),
+            Ok(Event::PromptLogprobs(all)) => hold(all.iter().map(|one| LOGPROB_BYTES * (1 + one.top.len()) / 4).sum()),
             Ok(Event::Delta(Delta::Reasoning(text) | Delta::Text(text) | Delta::CallArguments(text))) => {
                 hold(REPLY_COPIES * text.len());
             }
@@ -150,33 +189,112 @@ impl Drop for Run {
     }
 }
 
-struct Exchange<P> {
+/// One reply of a response.
+struct Choice<P> {
     protocol: P,
     reply: Reply,
     run: Run,
+    /// Whether the choice before it has the same prompt.
+    is_repeat: bool,
+    /// Whether that prompt is still being read, so that its log probabilities are not all known.
+    waits: bool,
+    finish: Option<Finish>,
+}
+
+struct Exchange<P> {
+    choices: Vec<Choice<P>>,
     /// Whether the stop string that ends the answer is part of it.
     includes_stop: bool,
+    _lease: Lease,
 }
 
 impl<P: Protocol> Exchange<P> {
-    /// Adds an event to the reply, and to `frames` if it is streamed. Returns how the reply ended, once it has.
-    fn advance(&mut self, event: Event, mut frames: Option<&mut String>) -> Option<Finish> {
+    /// The next event of any choice, and that choice's index.
+    async fn next_event(&mut self) -> Result<(usize, Event)> {
+        let open = self.choices.iter_mut().enumerate().filter(|(_, choice)| choice.finish.is_none() && !choice.waits);
+        let events = open.map(|(index, choice)| choice.run.next_event().map_ok(move |event| (index, event)).boxed());
+        select_all(Vec::from_iter(events)).await.0
+    }
+
+    /// Adds an event to its reply, and to `frames` if it is streamed. Says whether all replies have ended.
+    fn advance(&mut self, (index, mut event): (usize, Event), mut frames: Option<&mut String>) -> bool {
+        let (choice, later) = self.choices[index..].split_first_mut().expect("the event is this choice's");
+        if !matches!(event, Event::Reading(_) | Event::PromptLogprobs(_)) {
+            for repeat in later.iter_mut().take_while(|later| later.waits) {
+                repeat.reply.prompt_logprobs.clone_from(&choice.reply.prompt_logprobs);
+                let charge = &repeat.run.charge;
+                charge.set(charge.bytes() + LOGPROB_BYTES * repeat.reply.prompt_logprobs.as_ref().map_or(0, Vec::len));
+                repeat.waits = false;
+            }
+        }
+        if let Event::Finished(finish) = &mut event {
+            choice.finish = Some(finish.clone());
+            finish.usage = self.usage();
+        }
+        let has_ended = self.choices.iter().all(|choice| choice.finish.is_some());
+        let Choice { protocol, reply, .. } = &mut self.choices[index];
         let mut report = |reply: &Reply, step: Step| {
             if let Some(frames) = &mut frames {
-                write_events::<P>(frames, self.protocol.events(reply, step));
+                // The usage is that of all choices, so it follows only the last.
+                let is_due = |event: &Value| has_ended || event["choices"] != json!([]);
+                let events = protocol.events(reply, step).into_iter().filter(is_due);
+                write_events::<P>(frames, events.map(|event| numbered(event, index)));
             }
         };
         if let (Event::Finished(Finish { reason: FinishReason::StopString(stop), .. }), true) =
             (&event, self.includes_stop)
         {
-            self.reply.advance(Event::Delta(Delta::Text(stop.clone())), &mut report);
+            reply.advance(Event::Delta(Delta::Text(stop.clone())), &mut report);
         }
-        self.reply.advance(event, report)
+        reply.advance(event, report);
+        has_ended
+    }
+
+    /// The sum over the choices that have ended, in which each prompt counts once.
+    fn usage(&self) -> Usage {
+        let mut sum = Usage::default();
+        for choice in &self.choices {
+            let usage = choice.finish.as_ref().map(|finish| finish.usage).unwrap_or_default();
+            if !choice.is_repeat {
+                sum.prompt_tokens += usage.prompt_tokens;
+                sum.cached_tokens += usage.cached_tokens;
+            }
+            sum.output_tokens += usage.output_tokens;
+            sum.reasoning_tokens += usage.reasoning_tokens;
+            sum.drafts_offered += usage.drafts_offered;
+            sum.drafts_accepted += usage.drafts_accepted;
+        }
+        sum
+    }
+
+    fn whole(&mut self) -> Value {
+        let usage = self.usage();
+        let each = self.choices.iter_mut().enumerate().filter_map(|(index, choice)| {
+            let finish = Finish { usage, ..choice.finish.clone()? };
+            Some(numbered(choice.protocol.whole(&choice.reply, &finish), index))
+        });
+        let join = |mut whole: Value, mut next: Value| {
+            if let Some(choices) = whole["choices"].as_array_mut() {
+                choices.push(next["choices"][0].take());
+            }
+            whole
+        };
+        each.reduce(join).unwrap_or_default()
+    }
+
+    /// The events of a step that concerns the whole response.
+    fn announce(&mut self, step: Step) -> Vec<Value> {
+        let Choice { protocol, reply, .. } = &mut self.choices[0];
+        protocol.events(reply, step)
+    }
+
+    fn heartbeat(&self) -> Duration {
+        self.choices[0].run.app.options.heartbeat
     }
 
     fn stream(mut self) -> Response {
         let mut opening = String::new();
-        write_events::<P>(&mut opening, self.protocol.events(&self.reply, Step::Start));
+        write_events::<P>(&mut opening, self.announce(Step::Start));
         let rest = stream::unfold(Some(self), |exchange| async {
             let mut exchange = exchange?;
             let (text, ended) = exchange.next_frames().await;
@@ -192,24 +310,25 @@ impl<P: Protocol> Exchange<P> {
 
     /// Waits for something to send, and adds whatever else is ready, so that a window's tokens share one write.
     async fn next_frames(&mut self) -> (String, bool) {
-        let deadline = tokio::time::Instant::now() + self.run.app.options.heartbeat;
+        let deadline = tokio::time::Instant::now() + self.heartbeat();
         let mut text = String::new();
         // A client that has fallen behind gets the backlog in pieces, each of which it must take in time.
         while text.len() < MAX_WRITE_BYTES {
             let event = if text.is_empty() {
-                tokio::time::timeout_at(deadline, self.run.next_event()).await.ok()
+                tokio::time::timeout_at(deadline, self.next_event()).await.ok()
             } else {
-                self.run.next_event().now_or_never()
+                self.next_event().now_or_never()
             };
             let ended = match event {
-                Some(Ok(event)) => self.advance(event, Some(&mut text)).is_some(),
+                Some(Ok(event)) => self.advance(event, Some(&mut text)),
                 Some(Err(error)) => {
-                    write_events::<P>(&mut text, [self.protocol.failure(&self.reply, &error)]);
+                    let Choice { protocol, reply, .. } = &mut self.choices[0];
+                    write_events::<P>(&mut text, [protocol.failure(reply, &error)]);
                     true
                 }
                 None if text.is_empty() => {
                     text += ": heartbeat\n\n";
-                    write_events::<P>(&mut text, self.protocol.events(&self.reply, Step::Heartbeat));
+                    write_events::<P>(&mut text, self.announce(Step::Heartbeat));
                     return (text, false);
                 }
                 None => return (text, false),
@@ -242,17 +361,25 @@ impl<P: Protocol> Exchange<P> {
     }
 
     async fn whole_within_heartbeat(&mut self) -> Option<Result<Value>> {
-        let heartbeat = self.run.app.options.heartbeat;
+        let heartbeat = self.heartbeat();
         let whole = async {
             loop {
-                let event = self.run.next_event().await?;
-                if let Some(finish) = self.advance(event, None) {
-                    return Ok(self.protocol.whole(&self.reply, &finish));
+                let event = self.next_event().await?;
+                if self.advance(event, None) {
+                    return Ok(self.whole());
                 }
             }
         };
         tokio::time::timeout(heartbeat, whole).await.ok()
     }
+}
+
+/// A response or a chunk whose one choice, if it has any, is the `index`th.
+fn numbered(mut value: Value, index: usize) -> Value {
+    if let Some(own) = value.pointer_mut("/choices/0/index") {
+        *own = index.into();
+    }
+    value
 }
 
 fn write_events<P: Protocol>(text: &mut String, events: impl IntoIterator<Item = Value>) {

@@ -22,6 +22,8 @@ pub struct Generation {
     parser: ReplyParser,
     /// The conversation, if it is to be read into the prefix cache along with its answer.
     chat: Option<Chat>,
+    /// Whether the token that ends the reply has a log probability too.
+    scores_end: bool,
     events: VecDeque<Event>,
     tokens: Vec<u32>,
     usage: Usage,
@@ -37,12 +39,14 @@ impl Generation {
         parser: ReplyParser,
         chat: Option<Chat>,
         prompt_tokens: usize,
+        scores_end: bool,
     ) -> Self {
         Self {
             shared: ticket.0.clone(),
             live: Some((updates, ticket)),
             parser,
             chat,
+            scores_end,
             events: VecDeque::new(),
             tokens: Vec::new(),
             usage: Usage { prompt_tokens, ..Usage::default() },
@@ -116,12 +120,13 @@ impl Generation {
             self.usage.output_tokens += 1;
             self.usage.reasoning_tokens += usize::from(reasoning);
             self.usage.drafts_accepted += usize::from(index > 0);
-            if end == Some(End::Stop) && index + 1 == tokens.len() {
-                break;
-            }
-            if let Some(logprobs) = logprobs.next() {
+            let is_end = end == Some(End::Stop) && index + 1 == tokens.len();
+            if let Some(logprobs) = logprobs.next().filter(|_| !is_end || self.scores_end) {
                 let (logprob, top) = (logprobs.chosen, logprobs.alternatives);
                 self.events.push_back(Event::Logprobs(TokenLogprobs { token, logprob, top, reasoning }));
+            }
+            if is_end {
+                break;
             }
             self.events.extend(self.parser.push(token).into_iter().map(Event::Delta));
             if self.parser.stopped_at().is_some() {

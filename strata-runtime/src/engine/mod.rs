@@ -241,7 +241,14 @@ impl Engine {
                 updates,
             });
             let parser = ReplyParser::new(frontend.tokenizer.clone(), reply);
-            generations.push(Generation::new(ticket, receiver, parser, chat.take(), length));
+            generations.push(Generation::new(
+                ticket,
+                receiver,
+                parser,
+                chat.take(),
+                length,
+                request.prompt_logprobs.is_some(),
+            ));
         }
         shared.commands.send(Command::Start(jobs)).map_err(|_| shared.stopped())?;
         Ok(generations)

@@ -163,7 +163,8 @@ fn a_free_string_may_be_markup() {
     ]);
     check_value(json!({ "type": "string" }), texts, json!([]));
     check_value(json!({ "type": "array" }), json!([["</parameter> </function>"]]), json!([]));
-    let (schema, arguments) = (object(json!({ "x": { "type": "array" } }), &[]), json!({ "x": ["</parameter><parameter=y>"] }));
+    let (schema, arguments) =
+        (object(json!({ "x": { "type": "array" } }), &[]), json!({ "x": ["</parameter><parameter=y>"] }));
     assert_eq!(read(&schema, &written(&arguments)), arguments);
 }
 

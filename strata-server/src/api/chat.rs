@@ -16,6 +16,7 @@ use crate::field::Field;
 use crate::reply::{Block, Kind, Reply, Step};
 use crate::respond::Protocol;
 
+#[derive(Clone)]
 pub(super) struct ChatCompletions {
     toolbox: Toolbox,
     /// Whether the tools came as `functions`, the older form, whose reply has one `function_call`.
@@ -84,6 +85,10 @@ impl Protocol for ChatCompletions {
             calls_opened: 0,
         };
         Ok((protocol, request))
+    }
+
+    fn another_choice(&self) -> Option<Self> {
+        Some(self.clone())
     }
 
     fn events(&mut self, reply: &Reply, step: Step) -> Vec<Value> {

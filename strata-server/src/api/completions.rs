@@ -1,7 +1,9 @@
-//! OpenAI's Completions: a raw prompt, continued.
+//! OpenAI's Completions: raw prompts, continued, filled in or echoed with their log probabilities.
 
+use serde::Serialize;
 use serde_json::{Map, Value, json};
-use strata_runtime::{Finish, Input, Request};
+use strata_model::Tokenizer;
+use strata_runtime::{Finish, FinishReason, Input, Request, TokenLogprobs};
 
 use super::{openai, settings};
 use crate::body::Incoming;
@@ -12,8 +14,14 @@ use crate::respond::Protocol;
 
 /// This API's documented limit for a request that names none.
 const DEFAULT_MAX_TOKENS: usize = 16;
+const MAX_PROMPTS: usize = 2048;
 
+#[derive(Clone)]
 pub(super) struct Completions {
+    /// The prompt, until it has been sent, if the reply is to start with it.
+    echo: Option<Echo>,
+    /// Whether only the echo was asked for. The engine still makes a token, which is left out.
+    is_echo_only: bool,
     include_usage: bool,
     wants_logprobs: bool,
     /// How many tokens' log probabilities have been streamed.
@@ -22,78 +30,172 @@ pub(super) struct Completions {
     characters_sent: usize,
 }
 
+#[derive(Clone)]
+struct Echo {
+    text: String,
+    /// The one token that has no log probability.
+    first: Option<u32>,
+}
+
 impl Protocol for Completions {
     const DIALECT: Dialect = Dialect::OpenAi;
     const NAMES_EVENTS: bool = false;
 
     fn read(incoming: &Incoming) -> Result<(Self, Request)> {
         let body = &incoming.body;
-        body.at("echo").refuse(false, "the prompt cannot be echoed; `strata score` gives its log probabilities")?;
-        body.at("suffix").refuse("", "write the model's fill-in-the-middle tokens into the prompt instead")?;
-        body.at("prompt_logprobs").refuse(Value::Null, "`strata score` gives a prompt's log probabilities")?;
+        body.at("prompt_logprobs").refuse(Value::Null, "send `echo` and `logprobs` instead")?;
         body.at("tools").refuse(json!([]), "a raw prompt has no tools: use /v1/chat/completions")?;
         if incoming.app.tokenizer.bos().is_some() {
             body.at("add_special_tokens").refuse(true, "text always gets the model's first token: send token ids")?;
         }
-        let mut request = settings::request(incoming, input(&body.at("prompt"))?)?;
+        let (input, echo) = read_prompt(incoming, &prompts(&body.at("prompt"))[0])?;
+        let mut request = settings::request(incoming, input)?;
         request.logprobs = settings::logprobs(body)?;
         if !settings::max_tokens(body).is_present() {
             request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.max(request.min_tokens));
         }
-        let include_usage = body.at("stream_options").at("include_usage").or_default()?;
-        Ok((
-            Self { include_usage, wants_logprobs: request.logprobs.is_some(), logprobs_sent: 0, characters_sent: 0 },
-            request,
-        ))
+        request.prompt_logprobs = request.logprobs.filter(|_| echo.is_some());
+        let is_echo_only = echo.is_some() && request.max_tokens == Some(0);
+        request.max_tokens = if is_echo_only { Some(1) } else { request.max_tokens };
+        let protocol = Self {
+            echo,
+            is_echo_only,
+            include_usage: body.at("stream_options").at("include_usage").or_default()?,
+            wants_logprobs: request.logprobs.is_some(),
+            logprobs_sent: 0,
+            characters_sent: 0,
+        };
+        Ok((protocol, request))
+    }
+
+    fn more_prompts(&self, incoming: &Incoming, first: &Request) -> Result<Vec<(Self, Request)>> {
+        // Copies of the first prompt would take its length times the count.
+        let (protocol, settings) =
+            (Self { echo: None, ..*self }, Request { input: Input::Tokens(Vec::new()), ..first.clone() });
+        let each = |prompt| {
+            let (input, echo) = read_prompt(incoming, prompt)?;
+            Ok((Self { echo, ..protocol }, Request { input, ..settings.clone() }))
+        };
+        let list = incoming.body.at("prompt");
+        if list.value.get(MAX_PROMPTS).is_some_and(|item| !item.is_number()) {
+            return Err(list.error(format!("a request may have {MAX_PROMPTS} prompts at most")));
+        }
+        prompts(&list)[1..].iter().map(each).collect()
+    }
+
+    fn another_choice(&self) -> Option<Self> {
+        Some(self.clone())
     }
 
     fn events(&mut self, reply: &Reply, step: Step) -> Vec<Value> {
-        let (text, finish) = match step {
-            Step::Append(text) => (text, None),
-            Step::Finish(finish) => ("", Some(finish)),
-            _ => return Vec::new(),
-        };
-        let (chunk, characters) = self.completion(reply, text, finish);
-        (self.logprobs_sent, self.characters_sent) = (reply.logprobs.len(), characters);
-        match finish {
-            Some(finish) => openai::final_chunks(chunk, finish, self.include_usage),
-            None => vec![chunk],
+        match step {
+            Step::Append(text) if !self.is_echo_only => vec![self.completion(reply, text, None)],
+            Step::Finish(finish) => {
+                let finish = self.as_asked(finish);
+                openai::final_chunks(self.completion(reply, "", Some(&finish)), &finish, self.include_usage)
+            }
+            _ => Vec::new(),
         }
     }
 
     fn whole(&mut self, reply: &Reply, finish: &Finish) -> Value {
-        openai::with_usage(self.completion(reply, &reply.joined(Kind::Text), Some(finish)).0, finish)
+        let (text, finish) =
+            (if self.is_echo_only { String::new() } else { reply.joined(Kind::Text) }, self.as_asked(finish));
+        openai::with_usage(self.completion(reply, &text, Some(&finish)), &finish)
     }
 }
 
 impl Completions {
-    /// `text` with the log probabilities not yet sent, and the offset at which their tokens end.
-    fn completion(&self, reply: &Reply, text: &str, finish: Option<&Finish>) -> (Value, usize) {
-        let (unsent, mut offset) = (&reply.logprobs[self.logprobs_sent..], self.characters_sent);
-        let (mut tokens, mut chosen, mut top, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for entry in unsent {
-            let spell = |token| reply.tokenizer.decode(&[token]);
-            offsets.push(offset);
-            offset += spell(entry.token).chars().count();
-            tokens.push(spell(entry.token));
-            chosen.push(openai::finite(entry.logprob));
-            let listed = entry.top.iter().copied().chain([(entry.token, entry.logprob)]);
-            top.push(Map::from_iter(listed.map(|(token, logprob)| (spell(token), openai::finite(logprob).into()))));
+    fn as_asked(&self, finish: &Finish) -> Finish {
+        let mut finish = finish.clone();
+        if self.is_echo_only {
+            (finish.reason, finish.usage.output_tokens) = (FinishReason::Length, 0);
         }
-        let logprobs = self
-            .wants_logprobs
-            .then(|| json!({"tokens": tokens, "token_logprobs": chosen, "top_logprobs": top, "text_offset": offsets}));
-        let reason = finish.map(openai::finish_reason);
+        finish
+    }
+
+    /// `text`, after the echo and with the log probabilities that have not yet been sent.
+    fn completion(&mut self, reply: &Reply, text: &str, finish: Option<&Finish>) -> Value {
+        let (mut list, echo) = (LogprobList { offset: self.characters_sent, ..Default::default() }, self.echo.take());
+        if let (Some(Echo { text, first: Some(first) }), Some(scored)) = (&echo, &reply.prompt_logprobs) {
+            list.add(&reply.tokenizer, *first, None);
+            // A first token that the model asks for is not in the text.
+            list.offset *= usize::from(text.starts_with(&list.tokens[0]) || reply.tokenizer.bos() != Some(*first));
+            scored.iter().for_each(|entry| list.add(&reply.tokenizer, entry.token, Some(entry)));
+            list.offset = text.chars().count();
+        }
+        for entry in reply.logprobs[self.logprobs_sent..].iter().filter(|_| !self.is_echo_only) {
+            list.add(&reply.tokenizer, entry.token, Some(entry));
+        }
+        (self.logprobs_sent, self.characters_sent) = (reply.logprobs.len(), list.offset);
+        let text = echo.map(|echo| echo.text).unwrap_or_default() + text;
+        let (logprobs, reason) = (self.wants_logprobs.then_some(list), finish.map(openai::finish_reason));
         let choices = json!([{"index": 0, "text": text, "logprobs": logprobs, "finish_reason": reason}]);
-        (openai::envelope(reply, "cmpl", "text_completion", choices), offset)
+        openai::envelope(reply, "cmpl", "text_completion", choices)
     }
 }
 
-fn input(prompt: &Field) -> Result<Input> {
-    match prompt.value.as_array().map(Vec::as_slice) {
-        None => prompt.required().map(Input::Text),
-        Some([] | [Value::Number(_), ..]) => prompt.required().map(Input::Tokens),
-        Some([_]) => input(&prompt.items()?.next().expect("the list has one item")),
-        Some(_) => Err(prompt.error("one prompt is taken for each request; requests sent together are batched")),
+/// Log probabilities as this API lists them.
+#[derive(Default, Serialize)]
+struct LogprobList {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    top_logprobs: Vec<Option<Map<String, Value>>>,
+    text_offset: Vec<usize>,
+    /// In characters, where the next token starts.
+    #[serde(skip)]
+    offset: usize,
+}
+
+impl LogprobList {
+    fn add(&mut self, tokenizer: &Tokenizer, token: u32, entry: Option<&TokenLogprobs>) {
+        let spell = |token| tokenizer.decode(&[token]);
+        self.text_offset.push(self.offset);
+        self.offset += spell(token).chars().count();
+        self.tokens.push(spell(token));
+        self.token_logprobs.push(entry.map(|entry| openai::finite(entry.logprob)));
+        self.top_logprobs.push(entry.map(|entry| {
+            let mut top = Map::new();
+            // Parts of characters are all spelt alike, and the likeliest must not be hidden by another.
+            for &(token, logprob) in entry.top.iter().chain(&[(token, entry.logprob)]) {
+                top.entry(spell(token)).or_insert(openai::finite(logprob).into());
+            }
+            top
+        }));
+    }
+}
+
+/// A text, a list of token ids, or a list of either.
+fn prompts<'a>(prompt: &Field<'a>) -> Vec<Field<'a>> {
+    match prompt.value.get(0) {
+        None | Some(Value::Number(_)) => vec![prompt.clone()],
+        Some(_) => prompt.items().into_iter().flatten().take(MAX_PROMPTS).collect(),
+    }
+}
+
+fn read_prompt(incoming: &Incoming, prompt: &Field) -> Result<(Input, Option<Echo>)> {
+    let Incoming { app, body, .. } = incoming;
+    let (suffix, echoes) = (body.at("suffix"), body.at("echo").or_default::<bool>()?);
+    let after: String = suffix.or_default()?;
+    match prompt.value.is_array() {
+        is_tokens if !after.is_empty() && (is_tokens || echoes) => {
+            Err(suffix.error("this needs a prompt of text, and no `echo`"))
+        }
+        true => {
+            let tokens: Vec<u32> = prompt.required()?;
+            // Longer ones are refused, and their text could be far larger than the request.
+            let text = || app.tokenizer.decode(&tokens[..tokens.len().min(app.context)]);
+            let echo = echoes.then(|| Echo { text: text(), first: tokens.first().copied() });
+            Ok((Input::Tokens(tokens), echo))
+        }
+        false if !after.is_empty() => Ok((Input::Infill { prefix: prompt.required()?, suffix: after }, None)),
+        false if echoes => {
+            let text: String = prompt.required()?;
+            let _turn = app.turn_to_tokenise(text.len())?;
+            let tokens = app.tokenizer.encode_prompt(&text);
+            let first = tokens.first().copied();
+            Ok((Input::Tokens(tokens), Some(Echo { text, first })))
+        }
+        false => Ok((Input::Text(prompt.required()?), None)),
     }
 }

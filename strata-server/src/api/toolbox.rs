@@ -36,7 +36,7 @@ pub(super) enum Form {
     ToolSearch,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Toolbox {
     /// Each with whether it is strict.
     tools: Vec<(Tool, bool)>,

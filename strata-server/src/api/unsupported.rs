@@ -24,7 +24,6 @@ const NO_HOSTED_TOOLS: &str = "the server runs no tools itself: offer a function
 
 /// For every request that generates.
 const FIELDS: &[(&[&str], IsOff, &str)] = &[
-    (&["n", "n_cmpl"], ONE, "one reply is made for each request: send several requests"),
     (&["best_of", "num_beams", "length_penalty"], ONE, "there is no beam search"),
     (&["use_beam_search"], BLANK, "there is no beam search"),
     (&["typical_p", "typical", "tfs_z", "tfs"], ONE, NO_SAMPLER),

@@ -3,6 +3,7 @@
 mod agents;
 mod chat;
 mod conversations;
+mod evaluation;
 mod fields;
 mod guards;
 mod harness;

@@ -53,7 +53,15 @@ enum Match<T> {
 
 impl CallParser {
     pub(crate) fn new(tools: Arc<[Tool]>, is_doubtful: bool) -> Self {
-        Self { tools, is_doubtful, arguments: None, value: None, at_value_start: false, is_inline: false, unread: String::new() }
+        Self {
+            tools,
+            is_doubtful,
+            arguments: None,
+            value: None,
+            at_value_start: false,
+            is_inline: false,
+            unread: String::new(),
+        }
     }
 
     pub(crate) fn is_named(&self) -> bool {
@@ -133,7 +141,9 @@ impl CallParser {
         let mut is_closed = self.value.is_none();
         match tag(text, PARAMETER_END) {
             // On one line the two tags may be inside a string of JSON.
-            Match::Whole(rest) => (text, is_closed) = (skip_gap(rest), is_closed || self.is_inline || rest.starts_with('\n')),
+            Match::Whole(rest) => {
+                (text, is_closed) = (skip_gap(rest), is_closed || self.is_inline || rest.starts_with('\n'))
+            }
             Match::Partial => return Match::Partial,
             Match::No => {}
         }

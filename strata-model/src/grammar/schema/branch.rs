@@ -95,9 +95,9 @@ impl Schema {
             steps += 1;
             match unread.pop() {
                 _ if steps > MAX_STEPS => {
-self.is_too_complex.set(true);
-return vec![Branch::default()];
-}
+                    self.is_too_complex.set(true);
+                    return vec![Branch::default()];
+                }
                 None => found.extend(branch.kinds().meets(Kinds::ALL).then_some(branch)),
                 Some(Value::Bool(false)) => {}
                 Some(schema) if branch.0.iter().any(|&seen| std::ptr::eq(seen, schema)) => open.push((branch, unread)),

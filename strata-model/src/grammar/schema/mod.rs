@@ -43,7 +43,7 @@ impl Schema {
             definitions.push(reader.schema(target));
         }
         let Reader { parts, unenforced, .. } = reader;
-Self { root, definitions, parts, unenforced, is_too_complex: false.into(), comparing: 0.into() }
+        Self { root, definitions, parts, unenforced, is_too_complex: false.into(), comparing: 0.into() }
     }
 
     /// A document for llguidance: the values that fit all of `parts`, with the definitions that they reach.
@@ -165,7 +165,7 @@ impl<'a> Reader<'a> {
             "patternProperties" => {
                 let each = |(pattern, value): (&String, _)| Some((anchored(pattern)?, self.schema(value)));
                 let patterns = value.as_object().filter(|all| all.len() <= MAX_KEY_PATTERNS)?;
-keep(keyword, patterns.iter().map(each).collect::<Option<Value>>()?);
+                keep(keyword, patterns.iter().map(each).collect::<Option<Value>>()?);
             }
             "additionalProperties" => keep(keyword, self.schema(value)),
             "propertyNames" => combined.extend(self.property_names(value)?),

@@ -84,9 +84,12 @@ impl Schema {
 
     fn differ(&self, a: &Branch, b: &Branch, depth: usize) -> bool {
         if let (Some(left), Some(right)) = (a.listed(), b.listed()) {
-            return self.can_afford(left.len() * right.len()) && !left.iter().any(|value| right.iter().any(|other| same(value, other)));
+            return self.can_afford(left.len() * right.len())
+                && !left.iter().any(|value| right.iter().any(|other| same(value, other)));
         }
-        let inner = |a: &[&Value], b: &[&Value]| self.can_afford(20) && self.are_disjoint(&self.branches(a), &self.branches(b), depth + 1);
+        let inner = |a: &[&Value], b: &[&Value]| {
+            self.can_afford(20) && self.are_disjoint(&self.branches(a), &self.branches(b), depth + 1)
+        };
         let counts = |counted| {
             let below = |a: &Branch, b: &Branch| a.bounds(counted).1.is_some_and(|most| most < b.bounds(counted).0);
             below(a, b) || below(b, a)
@@ -106,7 +109,8 @@ impl Schema {
                 || a.required().chain(b.required()).any(|key| inner(&a.property(key), &b.property(key)))
         };
         let shared = a.kinds() & b.kinds();
-        self.can_afford(20) && !shared.meets(Kinds::NULL | Kinds::BOOLEAN)
+        self.can_afford(20)
+            && !shared.meets(Kinds::NULL | Kinds::BOOLEAN)
             && (!shared.meets(Kinds::NUMBER) || lies_below(a, b) || lies_below(b, a))
             && (!shared.meets(Kinds::STRING) || strings())
             && (!shared.meets(Kinds::ARRAY) || arrays())
