@@ -72,7 +72,7 @@ fn unanchored(hir: &Hir, before: Option<&str>, after: Option<&str>) -> Option<St
     }
 }
 
-/// The strings of a `format` that llguidance enforces in JSON. Any other format only describes its value.
+/// The strings of a `format`, unless it only describes its value. llguidance's own allow times that do not exist.
 pub(super) fn format(name: &str) -> Option<String> {
     const DATE: &str = "(?:[0-9]{4}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)\
         |(?:0[13578]|1[02])-31)|(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:[02468][048]|[13579][26])00)-02-29)";

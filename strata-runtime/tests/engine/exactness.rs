@@ -1,6 +1,6 @@
 //! A request gives the same tokens and log probabilities with and without drafts, companions and the cache.
 
-use strata_runtime::{Event, Generation, TokenLogprobs};
+use strata_runtime::{Event, Generation, TokenLogprobs, ToolChoice};
 use strata_tests::{Case, Cases};
 
 use super::*;
@@ -42,6 +42,9 @@ fn mixed_requests() -> Vec<Request> {
     }
     let json_schema = Some(json!({ "type": "array", "items": { "type": "integer" }, "maxItems": 9 }));
     requests.push(Request { json_schema, thinking_budget: Some(5), ..requests[2].clone() });
+    let input = Chat { tools: vec![weather()], ..chat("What is the weather in Paris for 3 days?", false) }.into();
+    let call = Request { input, ..requests[0].clone() };
+    requests.extend([Request { tool_choice: ToolChoice::Required, ..call.clone() }, call]);
     requests
 }
 

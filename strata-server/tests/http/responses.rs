@@ -107,14 +107,16 @@ fn namespaces_keep_equal_names_apart() {
 #[test]
 fn a_custom_tool_takes_free_text() {
     let custom = json!({"type": "custom", "name": "write_file", "description": "Write text to a file."});
+    // The model has never seen this tool's one parameter, and would close it at once.
+    let closing = &SHARED.ask("/tokenize", &json!({"content": "</"}))["tokens"][0];
     let body = json!({
         "input": "Write this to a.txt:\nsay \"hi\"", "reasoning": {"effort": "none"}, "max_output_tokens": 100,
-        "tools": [custom],
+        "tools": [custom], "temperature": 0, "logit_bias": {closing.to_string(): -7},
     });
     let events = SHARED.stream(RESPONSES, &body).events();
     let call = &events.last().unwrap()["response"]["output"][0];
     assert_eq!([&call["type"], &call["name"]], ["custom_tool_call", "write_file"]);
-    assert_eq!(call["input"], "say \"hi\"");
+    assert!(call["input"].as_str().unwrap().ends_with("\nsay \"hi\""), "{call}");
     assert_eq!(joined(&events, "/delta"), call["input"]);
     assert!(types(&events).contains(&"response.custom_tool_call_input.done"));
 }

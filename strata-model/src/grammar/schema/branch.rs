@@ -151,7 +151,7 @@ impl<'a> Branch<'a> {
         let limits: [(Kinds, &[&str]); 5] = [
             (Kinds::ALL, &["enum"]),
             (Kinds::NUMBER, &["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"]),
-            (Kinds::STRING, &["minLength", "maxLength", "pattern", "format"]),
+            (Kinds::STRING, &["minLength", "maxLength", "pattern"]),
             (Kinds::ARRAY, &["minItems", "maxItems", "items", "prefixItems"]),
             (Kinds::OBJECT, &["minProperties", "maxProperties", "required", "properties", "patternProperties"]),
         ];
@@ -172,9 +172,8 @@ impl<'a> Branch<'a> {
         let (least, most) = self.bounds("Length");
         let length = format!("(?s:.){{{least},{}}}", most.map(|most| most.to_string()).unwrap_or_default());
         let patterns = self.each("pattern").filter_map(Value::as_str).map(|pattern| body(pattern).into());
-        let formats = self.each("format").filter_map(Value::as_str).filter_map(regex::format);
         let listed = self.listed().map(|values| regex::one_of(values.into_iter().filter_map(Value::as_str)));
-        let all = [length].into_iter().chain(patterns).chain(formats).chain(listed).collect();
+        let all = [length].into_iter().chain(patterns).chain(listed).collect();
         (self.kinds().meets(Kinds::STRING) && most.is_none_or(|most| least <= most))
             .then_some(Texts { all, none: Vec::new() })
     }

@@ -146,7 +146,10 @@ impl<'a> Reader<'a> {
                 keep(keyword, value.as_number()?.clone().into());
             }
             "pattern" => keep(keyword, anchored(value.as_str()?)?.into()),
-            "format" if value.as_str().and_then(regex::format).is_some() => keep(keyword, value.clone()),
+            "format" => {
+                let strings = value.as_str().and_then(regex::format);
+                combined.extend(strings.map(|strings| json!({ "pattern": format!("^(?:{strings})$") })));
+            }
 
             "prefixItems" => keep(keyword, self.list(value)?.into()),
             "items" if value.is_array() => keep("prefixItems", self.list(value)?.into()),
