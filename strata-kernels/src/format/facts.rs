@@ -138,6 +138,12 @@ impl Format {
         self.facts().block_bytes
     }
 
+    /// Whether these weights meet activations in blocks of 32, each half a tile. Other quantised weights meet blocks
+    /// of 64: their scales share a factor across a tile or more, and their own error is the larger by far.
+    pub const fn has_half_blocks(self) -> bool {
+        self.block_weights() == 32 || matches!(self.unscaled(), Format::NVFP4)
+    }
+
     /// Whether this is F32, F16 or BF16.
     pub const fn is_float(self) -> bool {
         matches!(self.facts().codes, Codes::Float)

@@ -38,7 +38,8 @@ struct Item {
     expert: usize,
     /// `row * active + rank`, which is also the row of the output.
     pairs: Vec<usize>,
-    input: Vec<Block>,
+    /// Quantised whole, and by halves, as far as `gate` and `up` need them.
+    inputs: [Vec<Block>; 2],
     /// The bits of floats, padded to whole tiles.
     hidden: Vec<AtomicU32>,
     strips_left: AtomicUsize,
@@ -73,12 +74,14 @@ impl<'a> Job<'a> {
     ) -> Self {
         let (width, hidden) = (layer.shape.width, layer.shape.hidden);
         let (mut halves, mut floats) = (vec![f16::ZERO; width], vec![0.0; width.next_multiple_of(WIDTH)]);
+        let needed = [layer.shape.gate, layer.shape.up].map(|matrix| matrix.format.has_half_blocks());
+        let forms = [false, true].map(|by_halves| needed.contains(&by_halves).then_some(by_halves));
         let rows = choices.chunks(layer.active).enumerate().map(|(row, choices)| {
             let is_wanted = choices.iter().any(|&expert| expert != NOT_FOR_HOST);
             is_wanted.then(|| {
                 read_row(row, &mut halves);
                 halves.convert_to_f32_slice(&mut floats[..width]);
-                quantise(&floats)
+                forms.map(|form| form.map_or(Vec::new(), |by_halves| quantise(&floats, by_halves)))
             })
         });
         let rows: Vec<_> = rows.map(Option::unwrap_or_default).collect();
@@ -88,7 +91,7 @@ impl<'a> Job<'a> {
         let groups = pairs.chunk_by(|&a, &b| choices[a] == choices[b]).flat_map(|pairs| pairs.chunks(PANEL_ROWS));
         let items = groups.map(|pairs| Item {
             expert: choices[pairs[0]].into(),
-            input: panel(&pairs.iter().map(|pair| &rows[pair / layer.active][..]).collect::<Vec<_>>()),
+            inputs: [0, 1].map(|form| panel(pairs.iter().map(|pair| &rows[pair / layer.active][form][..]))),
             hidden: (0..pairs.len() * hidden.next_multiple_of(WIDTH)).map(|_| AtomicU32::new(0)).collect(),
             strips_left: hidden.div_ceil(ROWS).into(),
             hidden_blocks: OnceLock::new(),
@@ -153,8 +156,8 @@ impl<'a> Job<'a> {
         }
         if item.strips_left.fetch_sub(places.len(), Ordering::AcqRel) == places.len() {
             let values: Vec<_> = item.hidden.iter().map(|bits| f32::from_bits(bits.load(Ordering::Relaxed))).collect();
-            let blocks = quantise(&values);
-            item.hidden_blocks.get_or_init(|| panel(&blocks.chunks(pitch / WIDTH).collect::<Vec<_>>()));
+            let blocks = quantise(&values, self.layer.shape.down.format.has_half_blocks());
+            item.hidden_blocks.get_or_init(|| panel(blocks.chunks(pitch / WIDTH)));
         }
     }
 
@@ -188,8 +191,9 @@ impl Repeatable for Job<'_> {
             self.set.run(Rounding { sums: &sums, halves: &mut values });
             return Made::Outputs { places, values };
         }
-        let [(places, gate), (_, up)] =
-            [gate, up].map(|weights| self.multiply(item, weights, &item.input, strips.clone()));
+        let [(places, gate), (_, up)] = [gate, up].map(|weights| {
+            self.multiply(item, weights, &item.inputs[usize::from(weights.format.has_half_blocks())], strips.clone())
+        });
         let mut values = vec![Vector::default(); gate.len()];
         gate_values(cast_slice(&gate), cast_slice(&up), cast_slice_mut(&mut values));
         Made::Hidden { places, values }
@@ -242,13 +246,13 @@ impl Kernel for Rounding<'_> {
     }
 }
 
-fn quantise(values: &[f32]) -> Vec<Block> {
+fn quantise(values: &[f32], by_halves: bool) -> Vec<Block> {
     let mut blocks = Vec::with_capacity(values.len() / WIDTH);
     vectorised(
         #[inline(always)]
         || {
             for values in values.as_chunks().0 {
-                blocks.push(Block::quantise(values));
+                blocks.push(Block::quantise(values, by_halves));
             }
         },
     );
@@ -256,8 +260,9 @@ fn quantise(values: &[f32]) -> Vec<Block> {
 }
 
 /// Rows of blocks, tile by tile.
-fn panel(rows: &[&[Block]]) -> Vec<Block> {
-    let mut blocks = Vec::with_capacity(rows.len() * rows[0].len());
-    (0..rows[0].len()).for_each(|tile| blocks.extend(rows.iter().map(|row| row[tile])));
+fn panel<'a>(rows: impl ExactSizeIterator<Item = &'a [Block]> + Clone) -> Vec<Block> {
+    let tiles = rows.clone().next().map_or(0, <[Block]>::len);
+    let mut blocks = Vec::with_capacity(rows.len() * tiles);
+    (0..tiles).for_each(|tile| blocks.extend(rows.clone().map(|row| row[tile])));
     blocks
 }

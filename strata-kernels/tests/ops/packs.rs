@@ -5,7 +5,7 @@ use strata_kernels::matmul::{Block, ExpertShape, InstructionSet, PackedMatrix};
 use strata_kernels::{Format, pack};
 
 use crate::kit::{Rig, assert_close, assert_same};
-use crate::weights::{Weights, sigmoid};
+use crate::weights::{Weights, formats, sigmoid};
 
 fn decoded(format: Format, blocks: &[u8]) -> Vec<f32> {
     let mut weights = vec![0.0; blocks.len() / format.block_bytes() * format.block_weights()];
@@ -91,13 +91,34 @@ fn packs_are_aligned_and_at_most_three_percent_larger() {
 fn quantising_rounds_to_even_and_interleaves() {
     let mut values: [f32; 64] = std::array::from_fn(|input| input as f32 - 31.5);
     values[63] = -127.0;
-    let block = Block::quantise(&values);
-    assert_eq!(block.scale(), 1.0);
+    let block = Block::quantise(&values, false);
+    assert_eq!(block.scales(), [1.0; 2]);
     for (at, &code) in block.codes().iter().enumerate() {
         let (t, j, b) = (at / 16, at / 4 % 4, at % 4);
         assert_eq!(f32::from(code), values[16 * j + 2 * t + b % 2 + b / 2 * 8].round_ties_even());
     }
-    assert_eq!(Block::quantise(&[1e-31; 64]).codes(), &[0; 64]);
+    assert_eq!(Block::quantise(&[1e-31; 64], false).codes(), &[0; 64]);
+
+    values[0] = 63.5;
+    let halves = Block::quantise(&values, true);
+    assert_eq!((halves.scales(), &halves.codes()[..2]), ([0.5, 1.0], &[127, -61][..]));
+}
+
+/// One large activation leaves its block's others nothing, so this shows how far a block reaches.
+#[test]
+fn formats_with_short_blocks_meet_blocks_of_32() {
+    use Format::*;
+    let short = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4, NVFP4, NVFP4_SCALED];
+    for format in formats().filter(|format| !format.is_float()) {
+        let matrix = PackedMatrix::new(format, 256, &format.random(16 * 256, 1.0, 1));
+        let product = |other: usize| {
+            let mut row = [0.0; 256];
+            (row[other], row[0]) = (1.0, 1000.0);
+            matrix.multiply(InstructionSet::best(), &row)
+        };
+        let is_heard = [31, 32, 63, 64].map(|other| product(other) != product(0));
+        assert_eq!(is_heard, [false, short.contains(&format), short.contains(&format), true], "{format}");
+    }
 }
 
 #[test]
@@ -145,7 +166,7 @@ fn extreme_codes_overflow_no_instruction_set() {
 #[test]
 fn one_expert_matches_its_formula() {
     let (rig, width, hidden, mut blob) = (Rig::cpu(), 256, 96, Vec::new());
-    let sizes = [(Format::IQ2_S, width, hidden), (Format::Q3_K, width, hidden), (Format::Q5_1, hidden, width)];
+    let sizes = [(Format::IQ2_S, width, hidden), (Format::Q4_1, width, hidden), (Format::Q5_1, hidden, width)];
     let weights = sizes.map(|(format, inputs, outputs)| Weights::random(&rig, format, inputs, outputs));
     let [gate, up, down] = weights.each_ref().map(|weights| weights.append_to(&mut blob));
     let shape = ExpertShape { width, hidden, gate, up, down };

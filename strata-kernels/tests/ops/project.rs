@@ -16,7 +16,7 @@ fn exact_input(rig: &Rig, rows: usize, width: usize) -> Vec<f32> {
     for block in input.chunks_mut(width).flat_map(|row| row.chunks_mut(64)) {
         let scale = 0.5_f32.powi(random.i32(5..8));
         block.fill_with(|| scale * f32::from(random.i8(-127..)));
-        block[random.usize(..block.len())] = scale * 127.0;
+        block.chunks_mut(32).for_each(|half| half[random.usize(..half.len())] = scale * 127.0);
     }
     input
 }
@@ -168,14 +168,14 @@ fn fused_quantising_equals_the_plain_steps(rig: &Rig) {
         let identity = Weights { format: Format::Q8_0, inputs: width, outputs: width, blocks }.upload(rig);
         for rows in 1..=8 {
             let mut input = rig.random(rows * width, 3.0);
-            input.chunks_mut(64).step_by(7).for_each(|block| block.fill(0.0));
+            input.chunks_mut(32).step_by(7).for_each(|block| block.fill(0.0));
             let quantise = |block: &[f32]| {
                 let largest = block.iter().fold(0.0, |largest: f32, value| largest.max(value.abs()));
                 let factor = if largest == 0.0 { 0.0 } else { 127.0 / largest };
                 let code = |value: f32| (value * factor).round_ties_even() as i8;
                 block.iter().map(|&value| f32::from(code(value)) * (largest / 127.0)).collect::<Vec<_>>()
             };
-            let expected: Vec<_> = input.chunks(64).flat_map(quantise).collect();
+            let expected: Vec<_> = input.chunks(32).flat_map(quantise).collect();
             let output = rig.poisoned::<f32>(input.len());
             let part = Part { weights: identity, sink: Sink::Floats, output: output.cast() };
             rig.run(&[operation(rig, RowKind::Generated, &input, &[part]).into()]);

@@ -17,7 +17,7 @@ fn refine(rig: &Rig, weights: &Weights, input: &[f32], estimates: &[f32], groups
 /// Values that neither f16 nor 8-bit blocks round, since each block of them holds the largest code.
 fn whole_codes(rig: &Rig, count: usize) -> Vec<f32> {
     let code =
-        |(at, value): (usize, f32)| if at % 64 == 0 { 127.0 } else { (40.0 * value).round().clamp(-127.0, 127.0) };
+        |(at, value): (usize, f32)| if at % 32 == 0 { 127.0 } else { (40.0 * value).round().clamp(-127.0, 127.0) };
     rig.random(count, 1.0).into_iter().enumerate().map(code).map(|code| code / 64.0).collect()
 }
 

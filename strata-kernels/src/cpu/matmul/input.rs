@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::Format;
 use crate::pack::WIDTH;
+use crate::simd::lanes::four;
 use crate::simd::loops::vectorised;
 use crate::simd::math::ROUNDER;
 use crate::threads::parallel;
@@ -22,34 +23,28 @@ const MOST_TASKS: usize = 256;
 #[repr(C, align(64))]
 pub(crate) struct FloatBlock(pub(crate) [f32; WIDTH]);
 
-/// 64 activations as 8-bit codes with one scale: the same bits that the GPU makes of them.
+/// One tile's 64 activations as 8-bit codes: the same bits that the GPU makes of them.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C, align(32))]
+#[repr(C)]
 pub struct Block {
     codes: [i8; WIDTH],
-    scale: f32,
+    scales: [f32; 2],
     /// The sums of the codes: of all, of each half, and of each quarter.
     sums: [f32; 7],
 }
 
 impl Block {
+    /// Rounds each value to the nearest 127th of the largest magnitude, ties to even. With `by_halves`, which is for
+    /// formats that [have half blocks](Format::has_half_blocks), each half has its own largest.
     #[inline(always)]
-    fn new(codes: [i8; WIDTH], scale: f32) -> Block {
-        let columns: [i16; 16] = std::array::from_fn(|at| (0..4).map(|t| i16::from(codes[16 * t + at])).sum());
-        let [a, b, c, d] = std::array::from_fn(|j| f32::from(columns[4 * j..][..4].iter().sum::<i16>()));
-        Block { codes, scale, sums: [a + b + c + d, a + b, c + d, a, b, c, d] }
-    }
-
-    /// Rounds each value to the nearest 127th of the largest magnitude, ties to even.
-    #[inline(always)]
-    pub fn quantise(values: &[f32; WIDTH]) -> Block {
-        // Magnitudes sort as their bits do, and an integer maximum vectorises.
-        let largest = f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
-        let inverse = if largest < 1e-30 { 0.0 } else { 127.0 / largest };
-        let codes = values.map(|value| (value * inverse + ROUNDER).to_bits() as i8);
+    pub fn quantise(values: &[f32; WIDTH], by_halves: bool) -> Block {
+        let (codes, scales) = round(values, by_halves);
         let pairs: [[i8; 2]; 32] = bytemuck::cast(codes);
         let interleaved: [[i8; 2]; 32] = std::array::from_fn(|at| pairs[at % 8 * 4 + at / 8]);
-        Block::new(bytemuck::cast(interleaved), largest / 127.0)
+        let codes: [i8; WIDTH] = bytemuck::cast(interleaved);
+        let columns: [i16; 16] = std::array::from_fn(|at| (0..4).map(|t| i16::from(codes[16 * t + at])).sum());
+        let [a, b, c, d] = std::array::from_fn(|j| f32::from(columns[4 * j..][..4].iter().sum::<i16>()));
+        Block { codes, scales, sums: [a + b + c + d, a + b, c + d, a, b, c, d] }
     }
 
     /// The codes, of which `16 t + 4 j + b` is for input `16 j + 2 t + (b & 1) + 8 (b >> 1)`.
@@ -57,10 +52,10 @@ impl Block {
         &self.codes
     }
 
-    /// What a code of one stands for.
+    /// What a code of one stands for in each half.
     #[inline(always)]
-    pub fn scale(&self) -> f32 {
-        self.scale
+    pub fn scales(&self) -> [f32; 2] {
+        self.scales
     }
 
     #[inline(always)]
@@ -75,11 +70,26 @@ impl Block {
     }
 }
 
+/// The codes of a [`Block`] in the order of its inputs, and its scales.
+#[inline(always)]
+fn round(values: &[f32; WIDTH], by_halves: bool) -> ([i8; WIDTH], [f32; 2]) {
+    let halves: &[[f32; WIDTH / 2]; 2] = bytemuck::cast_ref(values);
+    // Magnitudes sort as their bits do, and an integer maximum vectorises.
+    let own = four!(half => halves[half].iter().fold(0, |largest, value| largest.max(value.abs().to_bits())); 0 1);
+    let largest = four!(half => f32::from_bits(if by_halves { own[half] } else { own[0].max(own[1]) }); 0 1);
+    let codes = four!(half => {
+        let inverse = if largest[half] < 1e-30 { 0.0 } else { 127.0 / largest[half] };
+        halves[half].map(|value| (value * inverse + ROUNDER).to_bits() as i8)
+    }; 0 1);
+    (bytemuck::cast(codes), [largest[0] / 127.0, largest[1] / 127.0])
+}
+
 /// Panels of up to [`PANEL_ROWS`] rows, one after another. Each holds, tile by tile, a block for each of its rows.
 pub(crate) struct Input {
     pub(super) rows: usize,
     pub(super) tiles: usize,
-    pub(super) blocks: Vec<Block>,
+    /// Quantised whole, and by halves.
+    pub(super) blocks: [Vec<Block>; 2],
     pub(super) floats: Vec<FloatBlock>,
 }
 
@@ -112,8 +122,9 @@ impl Input {
         width: usize,
         fill: impl Fn(usize, usize, &mut [f32]) + Sync,
     ) -> Input {
-        let mut input = Input { rows, tiles: width.div_ceil(WIDTH), blocks: Vec::new(), floats: Vec::new() };
+        let mut input = Input { rows, tiles: width.div_ceil(WIDTH), blocks: Default::default(), floats: Vec::new() };
         for format in formats {
+            let by_halves = format.has_half_blocks();
             if format.is_float() && input.floats.is_empty() {
                 input.floats = input.panels(
                     width,
@@ -121,8 +132,13 @@ impl Input {
                     #[inline(always)]
                     |values| FloatBlock(*values),
                 );
-            } else if !format.is_float() && input.blocks.is_empty() {
-                input.blocks = input.panels(width, &fill, Block::quantise);
+            } else if !format.is_float() && input.blocks[usize::from(by_halves)].is_empty() {
+                input.blocks[usize::from(by_halves)] = input.panels(
+                    width,
+                    &fill,
+                    #[inline(always)]
+                    |values| Block::quantise(values, by_halves),
+                );
             }
         }
         input

@@ -62,6 +62,7 @@ fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, mut blocks: &[Block], sums: &
     let (groups, zero) = (coding.groups, if V::CENTRES_BYTES && coding.largest > 127 { 0 } else { coding.zero });
     // Each dot takes 16 inputs.
     let (group_dots, chain) = (4 / groups, V::dot_chain(coding.largest).min(4 / groups));
+    let by_halves = const { Tile::<F>::CODING.format.has_half_blocks() };
     let codes = tile.codes::<V>();
     let mut scales = [(V::splat(0), V::splat(0)); 4];
     for (g, scale) in scales[..groups].iter_mut().enumerate() {
@@ -84,12 +85,25 @@ fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, mut blocks: &[Block], sums: &
                     sum = V::float(block.sum(groups, g)).float_mul_add(V::float(-(zero as f32)), sum);
                 }
                 // With multipliers, only the last addition may round: like converting the exact total.
-                let (half, place) = if coding.has_multipliers { (g / 2, g % 2) } else { (0, g) };
+                let per_total = if by_halves { groups / 2 } else if coding.has_multipliers { 2 } else { groups };
+                let (half, place) = (g / per_total, g % per_total);
                 let scale = scales[g].0;
                 totals[half] = if place == 0 { scale.float_mul(sum) } else { scale.float_mul_add(sum, totals[half]) };
                 exact = V::splat(0);
             }
         });
+        if by_halves {
+            let mut sum = V::from_floats(&sums.0);
+            four!(half => {
+                let mut total = totals[half];
+                if coding.has_offset {
+                    total = scales[half].1.float_mul_add(V::float(block.sum(2, half)), total);
+                }
+                sum = total.float_mul_add(V::float(block.scales()[half]), sum);
+            }; 0 1);
+            sums.0 = sum.to_floats();
+            continue;
+        }
         let mut total = if coding.has_multipliers { V::splat(0) } else { totals[0] };
         for (g, (_, offset)) in scales[..if coding.has_offset { groups } else { 0 }].iter().enumerate() {
             total = offset.float_mul_add(V::float(block.sum(groups, g)), total);
@@ -98,7 +112,7 @@ fn add_tile<V: Lanes, const F: u32>(tile: Tile<F>, mut blocks: &[Block], sums: &
             let whole = if groups == 4 { totals[1].float_mul_add(V::float(1.0), totals[0]) } else { totals[0] };
             total = if coding.has_offset { d.float_mul_add(whole, m.float_mul(total)) } else { d.float_mul(whole) };
         }
-        sums.0 = total.float_mul_add(V::float(block.scale()), V::from_floats(&sums.0)).to_floats();
+        sums.0 = total.float_mul_add(V::float(block.scales()[0]), V::from_floats(&sums.0)).to_floats();
     }
 }
 
@@ -139,7 +153,7 @@ fn add_q2_0_rows<V: Lanes, const F: u32, const N: usize>(
     for ((sums, block), partial) in sums.iter_mut().zip(blocks).zip(partials) {
         let raised = partial.finish_dot(coding.largest).int_to_float();
         let sum = V::float(block.sum(1, 0)).float_mul_add(V::float(-(coding.zero as f32)), raised);
-        sums.0 = scale.float_mul(sum).float_mul_add(V::float(block.scale()), V::from_floats(&sums.0)).to_floats();
+        sums.0 = scale.float_mul(sum).float_mul_add(V::float(block.scales()[0]), V::from_floats(&sums.0)).to_floats();
     }
     N
 }

@@ -29,10 +29,11 @@ impl Weights<'_> {
     /// Adds to `sums`, strip after strip, the group's products with one panel of `input`.
     fn add_products(self, set: InstructionSet, group: &StripGroup, input: &Input, panel: usize, sums: &mut [Vector]) {
         let (format, tiles) = (self.format, self.segment.0..self.segment.1);
-        match format.is_float() {
-            true => set.run(FloatProduct { format, group, tiles, panel: &input.floats[input.panel(panel)], sums }),
-            false => multiply_blocks(set, format, group, tiles, &input.blocks[input.panel(panel)], sums),
+        if format.is_float() {
+            return set.run(FloatProduct { format, group, tiles, panel: &input.floats[input.panel(panel)], sums });
         }
+        let blocks = &input.blocks[usize::from(format.has_half_blocks())];
+        multiply_blocks(set, format, group, tiles, &blocks[input.panel(panel)], sums);
     }
 }
 
