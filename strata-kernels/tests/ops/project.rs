@@ -176,11 +176,22 @@ fn fused_quantising_equals_the_plain_steps(rig: &Rig) {
                 block.iter().map(|&value| f32::from(code(value)) * (largest / 127.0)).collect::<Vec<_>>()
             };
             let expected: Vec<_> = input.chunks(32).flat_map(quantise).collect();
-            let output = rig.poisoned::<f32>(input.len());
-            let part = Part { weights: identity, sink: Sink::Floats, output: output.cast() };
-            rig.run(&[operation(rig, RowKind::Generated, &input, &[part]).into()]);
-            assert_same(&rig.read(output, input.len()), &expected, &format!("{rows} rows of {width}"));
+            // Logits may have more precise inputs, so the product is added to zeros.
+            let residual = Residual { streams: rig.zeroed(input.len()), stream_count: 1, ..Default::default() };
+            let part = Part { weights: identity, sink: Sink::Residual, ..Default::default() };
+            rig.run(&[Project { residual, ..operation(rig, RowKind::Generated, &input, &[part]) }.into()]);
+            assert_same(&rig.read(residual.streams, input.len()), &expected, &format!("{rows} rows of {width}"));
         }
+    }
+}
+
+#[test]
+fn the_cpu_gives_logits_inputs_of_15_bits() {
+    let rig = Rig::cpu();
+    for format in formats().filter(|format| format.has_half_blocks()) {
+        let (weights, input) = (Weights::random(&rig, format, 320, 40), rig.random(50 * 320, 1.0));
+        let logits = floats(&rig, RowKind::Generated, &weights, &input);
+        assert_close(&logits, &weights.multiply(&input), 4e-5, format.name());
     }
 }
 

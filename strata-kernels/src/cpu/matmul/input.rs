@@ -90,6 +90,8 @@ pub(crate) struct Input {
     pub(super) tiles: usize,
     /// Quantised whole, and by halves.
     pub(super) blocks: [Vec<Block>; 2],
+    /// What rounding by halves took from each value, quantised in turn. Empty but for logits.
+    pub(super) remainders: Vec<Block>,
     pub(super) floats: Vec<FloatBlock>,
 }
 
@@ -97,6 +99,28 @@ impl Input {
     /// Prepares rows of `width` values for matrices of these formats.
     pub(crate) fn new(formats: impl IntoIterator<Item = Format>, rows: &[f32], width: usize) -> Input {
         Input::gather(formats, rows.len() / width, width, |row| &rows[row * width..])
+    }
+
+    /// The same for a product that gives logits, where half blocks come with their remainders.
+    ///
+    /// The LM head's input has a few very large values, and no later layer averages its errors away. In 8 bits it costs
+    /// about as much accuracy as the inputs of all other products together.
+    pub(crate) fn for_logits(formats: impl IntoIterator<Item = Format>, rows: &[f32], width: usize) -> Input {
+        let mut input = Input::new(formats, rows, width);
+        if !input.blocks[1].is_empty() {
+            input.remainders = input.panels(
+                width,
+                #[inline(always)]
+                |row, first, values| values.copy_from_slice(&rows[row * width + first..][..values.len()]),
+                #[inline(always)]
+                |values| {
+                    let (codes, scales) = round(values, true);
+                    let remainder = |at: usize| scales[at / (WIDTH / 2)].mul_add(-f32::from(codes[at]), values[at]);
+                    Block::quantise(&std::array::from_fn(remainder), true)
+                },
+            );
+        }
+        input
     }
 
     /// The same for rows that lie apart.
@@ -122,7 +146,13 @@ impl Input {
         width: usize,
         fill: impl Fn(usize, usize, &mut [f32]) + Sync,
     ) -> Input {
-        let mut input = Input { rows, tiles: width.div_ceil(WIDTH), blocks: Default::default(), floats: Vec::new() };
+        let mut input = Input {
+            rows,
+            tiles: width.div_ceil(WIDTH),
+            blocks: Default::default(),
+            remainders: Vec::new(),
+            floats: Vec::new(),
+        };
         for format in formats {
             let by_halves = format.has_half_blocks();
             if format.is_float() && input.floats.is_empty() {

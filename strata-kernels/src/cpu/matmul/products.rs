@@ -33,7 +33,10 @@ impl Weights<'_> {
             return set.run(FloatProduct { format, group, tiles, panel: &input.floats[input.panel(panel)], sums });
         }
         let blocks = &input.blocks[usize::from(format.has_half_blocks())];
-        multiply_blocks(set, format, group, tiles, &blocks[input.panel(panel)], sums);
+        multiply_blocks(set, format, group, tiles.clone(), &blocks[input.panel(panel)], sums);
+        if format.has_half_blocks() && !input.remainders.is_empty() {
+            multiply_blocks(set, format, group, tiles, &input.remainders[input.panel(panel)], sums);
+        }
     }
 }
 

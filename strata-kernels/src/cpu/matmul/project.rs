@@ -33,7 +33,8 @@ pub(crate) unsafe fn run(op: &Project) {
         });
         (slice::from_raw_parts(op.input.cast::<f32>(), rows * width), parts.unzip())
     };
-    let input = Input::new(matrices.iter().map(|matrix| matrix.format), input, width);
+    let prepare = if parts.iter().all(|part| part.sink == Sink::Floats) { Input::for_logits } else { Input::new };
+    let input = prepare(matrices.iter().map(|matrix| matrix.format), input, width);
     for_each_strip_output(
         InstructionSet::best(),
         &matrices.iter().map(|&matrix| (matrix, &input)).collect::<Vec<_>>(),

@@ -26,7 +26,7 @@ pub(crate) unsafe fn run(op: &Refine) {
             let peaks = (group..strips).step_by(groups).map(|strip| (strip, peak(strip)));
             peaks.fold((group, f32::MIN), |best, next| if next.1 > best.1 { next } else { best }).0
         });
-        let input = Input::new([op.weights.format], input, inputs);
+        let input = Input::for_logits([op.weights.format], input, inputs);
         let factors: Vec<_> = chosen.iter().map(|&strip| (strip_weights(strip), &input)).collect();
         logits.fill(f32::NEG_INFINITY);
         let exact = multiply_each(InstructionSet::best(), &factors);
