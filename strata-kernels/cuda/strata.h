@@ -13,7 +13,7 @@ extern "C" {
 
 /// Outputs in one strip of a pack.
 static const uint32_t STRIP_ROWS = 16;
-/// Inputs in one tile of a strip, which is also the length of a block of 8-bit activations.
+/// Inputs in one tile of a strip. As 8-bit activations they form one block or two.
 static const uint32_t TILE_WIDTH = 64;
 /// Generated rows are multiplied this many at a time. It is also the longest run of one sequence among them.
 static const uint32_t ROW_TILE = 8;
@@ -355,7 +355,8 @@ typedef struct Place {
 
 /// Routes each row, runs its experts, and adds them and the shared expert to the residual.
 ///
-/// A routed expert of quantised formats gives the same bits for both kinds of row, on the CPU and on CUDA.
+/// A routed expert of quantised formats gives the same bits for both kinds of row, on the CPU and on CUDA. The
+/// operation just before, which is usually the router, must not write the input.
 typedef struct Experts {
     RowKind kind;
     uint32_t rows;

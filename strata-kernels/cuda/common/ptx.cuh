@@ -236,6 +236,18 @@ DEVICE uint32_t warp_max(uint32_t value) {
 #endif
 }
 
+/// The larger magnitude, or NaN if either is one. `fmaxf` would hide a NaN, and damaged weights would give nonsense in
+/// place of an error.
+DEVICE float larger_magnitude(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(a)), "f"(fabsf(b)));
+    return larger;
+#else
+    return __uint_as_float(max(__float_as_uint(a) & 0x7fffffff, __float_as_uint(b) & 0x7fffffff));
+#endif
+}
+
 /// One instruction each. `__expf` and `__fdividef` add three more for subnormal numbers, which these flush to zero.
 DEVICE float approximate_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -248,6 +260,7 @@ DEVICE float approximate_inverse(float x) {
 }
 
 /// Two activations in a word, `low` first. They saturate, since one infinity would spoil every later sum.
+/// A NaN stays one.
 DEVICE uint32_t pack_halves(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     uint32_t packed;
@@ -255,7 +268,8 @@ DEVICE uint32_t pack_halves(float low, float high) {
     return packed;
 #else
     constexpr float LARGEST = 65504.f;
-    const __half2 pair = __floats2half2_rn(fminf(fmaxf(low, -LARGEST), LARGEST), fminf(fmaxf(high, -LARGEST), LARGEST));
+    const auto saturate = [=](float value) { return fabsf(value) > LARGEST ? copysignf(LARGEST, value) : value; };
+    const __half2 pair = __floats2half2_rn(saturate(low), saturate(high));
     return reinterpret_cast<const uint32_t&>(pair);
 #endif
 }

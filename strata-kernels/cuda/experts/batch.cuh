@@ -1,13 +1,13 @@
-// What the routing of a prompt's rows hands to the experts' products.
+// What the routing of a whole window's rows hands to the experts' products.
 //
 // The rows' choices are sorted by expert. Their order within one expert is left to atomics, which is harmless: no
 // result depends on its place.
 #pragma once
 
-#include "common/launch.cuh"
-#include "formats/quantise.cuh"
+#include "matmul/prepared_rows.cuh"
 
-constexpr uint32_t BATCH_ROWS = 64, HOPPER_BATCH_ROWS = 128;
+/// The most rows in a batch, for each of the three kernels.
+constexpr uint32_t SHORT_BATCH_ROWS = 2 * ROW_TILE, BATCH_ROWS = 64, HOPPER_BATCH_ROWS = 128;
 
 /// Choices of one expert that are multiplied together.
 struct Batch {
@@ -18,48 +18,27 @@ struct Batch {
     uint32_t rows;
 };
 
-/// What activations are stored for. Float weights take f16, and a tile of those counts as two.
-enum class Layout { MMA, WGMMA, HALVES };
-
-/// Rows of 8-bit blocks, or of halves.
-struct Blocks {
-    uint8_t* codes;
-    float* scales;
-    uint32_t tiles;
-    Layout layout;
-
-    Blocks(Launch& launch, size_t rows, uint32_t width, Layout layout)
-        : tiles(divide_up(width, TILE_WIDTH) * (layout == Layout::HALVES ? 2 : 1)), layout(layout) {
-        codes = take_scratch<uint8_t>(launch, rows * tiles * TILE_WIDTH);
-        scales = take_scratch<float>(launch, rows * tiles);
-    }
-
-    /// Stores the slice that starts at `column`, if `active`. The whole warp calls it.
-    DEVICE void put(size_t row, uint32_t column, const Slice& slice, bool active) const {
-        const uint32_t tile = column / (layout == Layout::HALVES ? TILE_WIDTH / 2 : TILE_WIDTH);
-        const size_t block = row * tiles + tile;
-        if (layout != Layout::HALVES)
-            return quantise(slice, codes + block * TILE_WIDTH, scales + block, active && tile < tiles,
-                            layout == Layout::WGMMA);
-        if (!active || tile >= tiles) return;
-        // Lane t reads 16 bytes: pair t of each of four slices.
-        uint32_t* const words = reinterpret_cast<uint32_t*>(codes + block * TILE_WIDTH) + column / SLICE_VALUES % 4;
-        const uint4 pairs = pack_slice(slice);
-        words[0] = pairs.x, words[4] = pairs.y, words[8] = pairs.z, words[12] = pairs.w;
-    }
-};
-
 struct ExpertBatches {
     /// By row.
-    Blocks input;
+    PreparedRows input;
     /// By sorted choice.
-    Blocks hidden;
+    PreparedRows hidden;
     Activation* outputs;
     /// The rows that chose each expert, with room for all.
     uint32_t* members;
     Batch* batches;
     uint32_t batch_rows;
     uint32_t batch_limit;
+};
+
+/// The shared expert of generated rows, which meets them by the same contract as a routed one.
+struct SharedExpert {
+    /// Zero for a prompt, whose shared expert is three dense products.
+    uint32_t batches;
+    /// The routed experts' own, if they take the same form.
+    PreparedRows input;
+    PreparedRows hidden;
+    float* outputs;
 };
 
 /// Adds a row of blocks to a grid, if the host may have experts.
@@ -80,7 +59,13 @@ DEVICE Slice activate(const float* gates, const float* ups) {
 void make_batch_hidden(const Experts& op, const ExpertBatches& work, Launch& launch);
 void make_batch_outputs(const Experts& op, const ExpertBatches& work, Launch& launch);
 
-/// The same with wgmma, for batches of up to `HOPPER_BATCH_ROWS` and blocks laid out for it.
+/// Both steps for batches of up to `SHORT_BATCH_ROWS` and quantised weights, the shared expert's among them.
+void multiply_short_batches(const Experts& op, const ExpertBatches& work, const SharedExpert& shared, Launch& launch);
+
+/// The rows in such a batch for which a block has room. Zero if it has none.
+uint32_t short_batch_rows(const Experts& op, const Launch& launch);
+
+/// The two steps with wgmma, for batches of up to `HOPPER_BATCH_ROWS` and blocks laid out for it.
 void make_batch_hidden_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch);
 void make_batch_outputs_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch);
 

@@ -39,7 +39,7 @@ using Sums = float[ROWS / 8][4];
 
 /// What a warp multiplies: `strip`, and then every `WARPS`-th, by `rows` rows of `source`.
 struct Task {
-    const Blocks& source;
+    const PreparedRows& source;
     /// The batch's rows in `source`. If null, they follow each other from `first_row` on.
     const uint32_t* members;
     uint32_t first_row;
@@ -178,11 +178,11 @@ DEVICE void write_exchange(const Sums<ROWS>& sums, Exchange& exchange) {
                                                                                     sums[i / 2][i % 2 + 2]};
 }
 
-DEVICE void write_hidden(const Exchange& exchange, const Blocks& hidden, const Batch& batch) {
-    const uint32_t within = threadIdx.x % BLOCK_LANES * 8;
-    __syncthreads();
+DEVICE void write_hidden(const Exchange& exchange, const PreparedRows& hidden, const Batch& batch) {
+    const uint32_t within = threadIdx.x % TILE_LANES * 8;
+    __syncthreads();  // Gates and ups are written.
 #pragma unroll 1
-    for (uint32_t row = threadIdx.x / BLOCK_LANES; (row & ~3) < batch.rows; row += THREADS / BLOCK_LANES)
+    for (uint32_t row = threadIdx.x / TILE_LANES; (row & ~3) < batch.rows; row += THREADS / TILE_LANES)
         hidden.put(batch.first_choice + row, blockIdx.x * TILE_WIDTH + within,
                    activate(&exchange[row][within], &exchange[row][TILE_WIDTH + within]), row < batch.rows);
 }

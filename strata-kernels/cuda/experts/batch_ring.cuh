@@ -7,30 +7,28 @@ constexpr uint32_t BATCH_WARPS = 8, BATCH_THREADS = BATCH_WARPS * WARP;
 /// Tiles between two barriers.
 constexpr uint32_t STEP_TILES = 2;
 
-/// Four threads copy each row, and the first two of them its scales.
+/// Four threads copy each row, and a step's scales, one each.
 class BatchRing {
   public:
     /// One tile of every row.
     struct Place {
         uint4 codes[BATCH_THREADS];
-        float scales[BATCH_ROWS];
+        float scales[MAX_INPUT_BLOCKS][BATCH_ROWS];
 
         /// What the lane brings to an MMA with rows `8 n` to `8 n + 7`.
         DEVICE uint4 lane_codes(uint32_t n) const { return codes[n * WARP + threadIdx.x % WARP]; }
 
-        DEVICE float2 lane_scales(uint32_t n) const {
-            return reinterpret_cast<const float2*>(scales)[4 * n + threadIdx.x % 4];
-        }
+        DEVICE const float* lane_scales(uint32_t n) const { return scales[0] + 8 * n + threadIdx.x % 4 * 2; }
     };
 
     static constexpr uint32_t STAGES = 4, BYTES = STAGES * STEP_TILES * sizeof(Place);
 
-    /// `source_row` gives the row of `blocks` for a row of the batch.
+    /// `source_row` gives the row of `source` for a row of the batch.
     template <typename SourceRow>
-    DEVICE BatchRing(const Blocks& blocks, uint32_t rows, SourceRow source_row)
-        : tiles(blocks.tiles), rows(rows), blocks(blocks) {
+    DEVICE BatchRing(const PreparedRows& source, uint32_t rows, SourceRow source_row)
+        : tiles(source.tiles), rows(rows), source(source) {
         static_assert(BATCH_THREADS == 4 * BATCH_ROWS);
-        first_block = source_row(min(threadIdx.x / 4, rows - 1)) * tiles;
+        row_start = source_row(min(threadIdx.x / 4, rows - 1)) * tiles;
 #pragma unroll 1
         for (uint32_t step = 0; step < STAGES - 1; ++step) fetch(step * STEP_TILES);
     }
@@ -57,16 +55,17 @@ class BatchRing {
         if (const uint32_t row = threadIdx.x / 4, t = threadIdx.x % 4; first_tile < tiles && row < rows) {
             Place* const place = place_of(first_tile);
             const uint4* const from =
-                reinterpret_cast<const uint4*>(blocks.codes) + size_t(first_block + first_tile) * 4 + t;
+                reinterpret_cast<const uint4*>(source.codes) + size_t(row_start + first_tile) * 4 + t;
 #pragma unroll
             for (uint32_t i = 0; i < STEP_TILES; ++i) copy_async(place[i].codes + threadIdx.x, from + 4 * i);
-            if (t < STEP_TILES)
-                copy_word_async(place[t].scales + row, blocks.scales + (first_block + first_tile + t),
-                                first_tile + t < tiles);
+            if (const uint32_t tile = t % STEP_TILES, block = t / STEP_TILES; block < source.blocks)
+                copy_word_async(place[tile].scales[block] + row,
+                                source.scales + ((row_start + first_tile + tile) * source.blocks + block),
+                                first_tile + tile < tiles);
         }
         commit_copies();
     }
 
-    const Blocks& blocks;
-    uint32_t first_block;
+    const PreparedRows& source;
+    uint32_t row_start;
 };

@@ -75,8 +75,8 @@ DEVICE void multiply_codes(Sums<STRIPS>& sums, const Strips<STRIPS>& strips, Cod
                 if (n && 8 * n >= activations.rows) break;
 #pragma unroll
                 for (uint32_t i = 0; i < 2; ++i)
-                    accumulate<F, false>(sums[n][i % STRIPS], weights[i], place[i / STRIPS].lane_codes(n),
-                                         place[i / STRIPS].lane_scales(n));
+                    accumulate<F, false, BATCH_ROWS>(sums[n][i % STRIPS], weights[i], place[i / STRIPS].lane_codes(n),
+                                                     place[i / STRIPS].lane_scales(n));
             }
         }
     }
@@ -118,7 +118,7 @@ static_assert(sizeof(Exchange<2>) <= BatchRing::BYTES);
 static_assert(BatchRing::BYTES + 2 * Codebook::bytes(FORMAT_IQ1_M) < TURING_SHARED_BYTES);
 
 template <uint32_t STRIPS>
-DEVICE void write_hidden(const Sums<STRIPS>& sums, const Experts& op, const Blocks& hidden, const Batch& batch) {
+DEVICE void write_hidden(const Sums<STRIPS>& sums, const Experts& op, const PreparedRows& hidden, const Batch& batch) {
     constexpr uint32_t SLICES = BLOCK_OUTPUTS<STRIPS> / 2 / 8;
     auto& exchange = *reinterpret_cast<Exchange<STRIPS>*>(dynamic_shared());
     const uint32_t warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
@@ -137,7 +137,7 @@ DEVICE void write_hidden(const Sums<STRIPS>& sums, const Experts& op, const Bloc
                     &exchange[i / 2 * 8 + 2 * t + i % 2][warp * STRIPS * STRIP_ROWS + s * STRIP_ROWS + 2 * g]) = {
                     sum[i % 2], sum[i % 2 + 2]};
             }
-        sync_roles();
+        sync_roles();  // Gates and ups are written.
 #pragma unroll 1
         for (uint32_t row = threadIdx.x / SLICES; row < EXCHANGE_ROWS && first + (row & ~3) < batch.rows;
              row += THREADS / SLICES) {
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     const Codebook codebook =
         down ? Codebook::copy<SET>(op.down.format, BatchRing::BYTES)
              : Codebook::copy_pair<SET>(op.gate.format, op.up.format, warp >= WARPS / 2, BatchRing::BYTES);
-    __syncthreads();
+    __syncthreads();  // Shows the codebook.
     Sums<STRIPS> sums = {};
     dispatch_format<SET>(matrix.format, [&]<Format F>() {
         if constexpr (is_float(F))

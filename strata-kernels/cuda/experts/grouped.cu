@@ -1,4 +1,5 @@
-// `Experts` for prompt rows: routes them, sorts them by expert on the device, and combines what the experts give.
+// `Experts` for prompts and wide windows: routes the rows, sorts them by expert on the device so that each expert is
+// read once, and combines what the experts give.
 #include "experts/batch.cuh"
 #include "experts/from_host.cuh"
 #include "experts/routing.cuh"
@@ -23,11 +24,13 @@ struct Choices {
 };
 
 /// One warp routes a row and another quantises it. Their blocks alternate, as the first mostly waits and the second
-/// moves bytes. `counts` are zero at the start.
+/// moves bytes. `counts` are zero at the start. `other_input` is a second form of the input, if it has tiles.
 __global__ void __launch_bounds__(THREADS)
-    route_rows(Experts op, ExpertBatches work, Choices choices, uint32_t* counts) {
+    route_rows(Experts op, ExpertBatches work, PreparedRows other_input, Choices choices, uint32_t* counts) {
     const uint32_t row = blockIdx.x / 2 * WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    wait_for_inputs();
+    // A prompt's shared expert comes between the router and this launch, which can run beside its last product.
+    // One more block than the rows need then keeps the launches in order.
+    if (op.kind == ROW_KIND_GENERATED || blockIdx.x + 1 == gridDim.x) wait_for_inputs();
     if (row >= op.rows) return;
     if (blockIdx.x % 2 == 0) {
         const Choice choice = route<WARPS>(op.logits + size_t(row) * op.count, op.count, op.active);
@@ -45,6 +48,9 @@ __global__ void __launch_bounds__(THREADS)
             slices[i] = column < op.width ? load_slice(op.input + size_t(row) * op.width + column) : Slice{};
 #pragma unroll
         for (uint32_t i = 0; i < AT_ONCE; ++i) work.input.put(row, first + i * SWEEP + 8 * lane, slices[i], true);
+        if (other_input.tiles == 0) continue;
+#pragma unroll
+        for (uint32_t i = 0; i < AT_ONCE; ++i) other_input.put(row, first + i * SWEEP + 8 * lane, slices[i], true);
     }
 }
 
@@ -54,7 +60,7 @@ DEVICE uint64_t sum_before(uint64_t value, uint64_t& total) {
     const uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     uint64_t sum = running_sum(value);
     if (lane == WARP - 1) warp_totals[warp] = sum;
-    __syncthreads();
+    __syncthreads();  // Every warp's total is written.
     total = 0;
     for (uint32_t other = 0; other < blockDim.x / WARP; ++other) {
         if (other == warp) sum += total;
@@ -83,46 +89,93 @@ __global__ void __launch_bounds__(MAX_EXPERTS)
         work.batches[index].rows = 0;
 }
 
+DEVICE float4 load_quad(const Activation* from) { return load_activations(from); }
+
+DEVICE float4 load_quad(const float* from) { return *reinterpret_cast<const float4*>(from); }
+
 /// A row's routed experts, by rank, and then its shared one.
+template <typename Shared>
 struct Combination {
     Experts op;
     Choices choices;
     const Activation* outputs;
-    const Activation* shared_output;
+    const Shared* shared_output;
 
-    DEVICE void operator()(size_t row, const uint32_t (&columns)[ROW_QUADS], float4 (&y)[ROW_QUADS]) const {
-        const uint32_t my_rank = min(threadIdx.x % WARP, op.active - 1);
-        const Assignment mine = choices.assignments[row * op.active + my_rank];
-        const Activation* my_output = outputs + size_t(choices.first[mine.choice.expert] + mine.place) * op.width;
-        if (host_ranks(op, row) >> my_rank & 1) my_output = collected(op, row, my_rank);
-        const auto add = [&](float weight, const Activation* output) {
+    /// The choice whose rank is the lane's.
+    struct Prepared {
+        float weight;
+        const Activation* output;
+    };
+
+    DEVICE Prepared prepare(size_t row) const {
+        const uint32_t rank = min(threadIdx.x % WARP, op.active - 1);
+        const Assignment own = choices.assignments[row * op.active + rank];
+        const Activation* output = outputs + size_t(choices.first[own.choice.expert] + own.place) * op.width;
+        return {own.choice.weight, host_ranks(op, row) >> rank & 1 ? collected(op, row, rank) : output};
+    }
+
+    /// `IN_FLIGHT` outputs are loaded at a time.
+    template <uint32_t IN_FLIGHT, uint32_t QUADS>
+    DEVICE void add_up(size_t row, const Prepared& own, const uint32_t (&columns)[QUADS], float4 (&y)[QUADS]) const {
+        const auto add = [&](float weight, const auto* output) {
 #pragma unroll
-            for (uint32_t quad = 0; quad < ROW_QUADS; ++quad)
-                y[quad] = add_scaled(y[quad], weight, load_activations(output + columns[quad]));
+            for (uint32_t quad = 0; quad < QUADS; ++quad)
+                y[quad] = add_scaled(y[quad], weight, load_quad(output + columns[quad]));
         };
 #pragma unroll
         for (float4& sum : y) sum = {};
-#pragma unroll 5
+#pragma unroll IN_FLIGHT
         for (uint32_t rank = 0; rank < op.active; ++rank)
-            add(__shfl_sync(~0u, mine.choice.weight, rank),
-                reinterpret_cast<const Activation*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(my_output), rank)));
+            add(__shfl_sync(~0u, own.weight, rank),
+                reinterpret_cast<const Activation*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(own.output), rank)));
         add(sigmoid(op.shared_logit[row]), shared_output + row * op.width);
+    }
+
+    DEVICE void operator()(size_t row, const uint32_t (&columns)[ROW_QUADS], float4 (&y)[ROW_QUADS]) const {
+        add_up<5>(row, prepare(row), columns, y);
     }
 };
 
-/// The shared expert's output.
+/// Generated rows need no norm of their whole width, so a thread takes four values and each row has several blocks.
+__global__ void __launch_bounds__(THREADS) combine_generated(const __grid_constant__ Combination<float> combination) {
+    const Experts& op = combination.op;
+    const Residual& residual = op.residual;
+    const uint32_t row = blockIdx.y, own = 4 * (blockIdx.x * THREADS + threadIdx.x),
+                   columns[] = {min(own, op.width - 4)};
+    // The next launch may start at once: the previous one writes only scratch, which it will not read before its wait.
+    release_next_launch();
+    // All but the experts' outputs was final before the previous launch began.
+    const auto prepared = combination.prepare(row);
+    const auto place = [&](uint32_t c) {
+        return reinterpret_cast<float4*>(residual.streams + (size_t(row) * residual.stream_count + c) * op.width +
+                                         columns[0]);
+    };
+    float4 streams[STREAMS], y[1];
+    float gates[STREAMS];
+#pragma unroll
+    for (uint32_t c = 0; c < STREAMS; ++c)
+        if (c < residual.stream_count)
+            streams[c] = *place(c), gates[c] = residual.gates ? residual.gates[row * residual.stream_count + c] : 1.f;
+    wait_for_inputs();
+    combination.add_up<10>(row, prepared, columns, y);
+#pragma unroll
+    for (uint32_t c = 0; c < STREAMS; ++c)
+        if (c < residual.stream_count && own < op.width) *place(c) = add_scaled(streams[c], gates[c], y[0]);
+}
+
+/// The shared expert's output for a prompt.
 const Activation* run_shared_expert(const Experts& op, Launch& launch) {
     const size_t hidden_values = size_t(op.rows) * op.shared_down.inputs;
     Activation *gate = take_scratch<Activation>(launch, hidden_values),
                *up = take_scratch<Activation>(launch, hidden_values);
     const Swiglu swiglu{gate, up, take_scratch<Activation>(launch, hidden_values), hidden_values};
     Activation* output = take_scratch<Activation>(launch, size_t(op.rows) * op.width);
-    project_prompt({.kind = op.kind,
-                    .rows = op.rows,
-                    .input = op.input,
-                    .parts = {{op.shared_gate, SINK_ACTIVATIONS, gate}, {op.shared_up, SINK_ACTIVATIONS, up}},
-                    .part_count = 2},
-                   launch);
+    project_split({.kind = op.kind,
+                   .rows = op.rows,
+                   .input = op.input,
+                   .parts = {{op.shared_gate, SINK_ACTIVATIONS, gate}, {op.shared_up, SINK_ACTIVATIONS, up}},
+                   .part_count = 2},
+                  1, true, launch);
     strata_swiglu(&swiglu, &launch);
     project_prompt({.kind = op.kind,
                     .rows = op.rows,
@@ -133,37 +186,84 @@ const Activation* run_shared_expert(const Experts& op, Launch& launch) {
     return output;
 }
 
+/// Sorts the rows' choices into batches of `batch_rows`, and prepares their input.
+struct Grouping {
+    ExpertBatches work;
+    Choices choices;
+
+    Grouping(const Experts& op, Launch& launch, uint32_t batch_rows, const PreparedRows& other_input = {},
+             bool input_for_wgmma = false, bool hidden_for_wgmma = false) {
+        const size_t rows = op.rows, choice_count = rows * op.active;
+        const uint32_t batch_limit = uint32_t(min(choice_count, size_t(op.count)) + choice_count / batch_rows);
+        const uint32_t planners = divide_up(op.count, WARP) * WARP;
+        work = {.input = PreparedRows(launch, rows, op.width, op.gate.format, input_for_wgmma),
+                .hidden = PreparedRows(launch, choice_count, op.hidden, op.down.format, hidden_for_wgmma),
+                .outputs = take_scratch<Activation>(launch, choice_count * op.width),
+                .members = take_scratch<uint32_t>(launch, rows * op.count),
+                .batches = take_scratch<Batch>(launch, batch_limit),
+                .batch_rows = batch_rows,
+                .batch_limit = batch_limit};
+        choices = {take_scratch<Assignment>(launch, choice_count), take_scratch<uint32_t>(launch, planners)};
+        start(launch, route_rows, {2 * divide_up(op.rows, WARPS) + 1, THREADS}, op, work, other_input, choices,
+              launch.counters);
+        start(launch, plan_batches, {1, planners}, op, work, choices, launch.counters);
+    }
+
+    void combine_prompt(const Experts& op, const Activation* shared_output, Launch& launch) const {
+        start_residual_pass(op.residual, op.rows, op.width,
+                            Combination<Activation>{op, choices, work.outputs, shared_output}, launch);
+    }
+};
+
+/// Whether the short batches' kernel can take an expert. Float weights would add in another order than in the others.
+template <typename Weights>
+bool suits_short(const Weights& gate, const Weights& up, const Weights& down) {
+    return !is_float(gate.format) && !is_float(down.format) && input_blocks(gate.format) == input_blocks(up.format);
+}
+
 }  // namespace
 
 void experts_prompt(const Experts& op, Launch& launch) {
     if (op.rows == 0) return;
-    if (is_float(op.gate.format) != is_float(op.up.format)) {
+    if (input_blocks(op.gate.format) != input_blocks(op.up.format)) {
         // These would need the input in two forms.
-        experts_generated(op, launch);
+        experts_narrow(op, launch);
         return normalise_streams(op.residual, op.rows, op.width, launch);
     }
-    const size_t rows = op.rows, choice_count = rows * op.active;
+    const Activation* shared_output = run_shared_expert(op, launch);
+    // While most experts have few rows, reading the weights is what takes the time.
+    if (const uint32_t batch_rows = short_batch_rows(op, launch);
+        op.rows * op.active <= batch_rows * op.count && suits_short(op.gate, op.up, op.down)) {
+        const Grouping grouping(op, launch, batch_rows);
+        multiply_short_batches(op, grouping.work, {}, launch);
+        return grouping.combine_prompt(op, shared_output, launch);
+    }
     const bool hopper_hidden =
         suits_hopper(op.gate, op.width, op.hidden, launch) && suits_hopper(op.up, op.width, op.hidden, launch);
     const bool hopper_outputs = suits_hopper(op.down, op.hidden, op.width, launch);
-    const auto layout = [](const ExpertMatrix& matrix, bool on_hopper) {
-        return is_float(matrix.format) ? Layout::HALVES : on_hopper ? Layout::WGMMA : Layout::MMA;
-    };
-    const uint32_t batch_rows = hopper_hidden && hopper_outputs ? HOPPER_BATCH_ROWS : BATCH_ROWS;
-    const uint32_t batch_limit = uint32_t(min(choice_count, size_t(op.count)) + choice_count / batch_rows);
-    const uint32_t planners = divide_up(op.count, WARP) * WARP;
-    const ExpertBatches work{.input = Blocks(launch, rows, op.width, layout(op.gate, hopper_hidden)),
-                             .hidden = Blocks(launch, choice_count, op.hidden, layout(op.down, hopper_outputs)),
-                             .outputs = take_scratch<Activation>(launch, choice_count * op.width),
-                             .members = take_scratch<uint32_t>(launch, rows * op.count),
-                             .batches = take_scratch<Batch>(launch, batch_limit),
-                             .batch_rows = batch_rows,
-                             .batch_limit = batch_limit};
-    const Choices choices{take_scratch<Assignment>(launch, choice_count), take_scratch<uint32_t>(launch, planners)};
-    const Activation* shared_output = run_shared_expert(op, launch);
-    start(launch, route_rows, {2 * divide_up(op.rows, WARPS), THREADS}, op, work, choices, launch.counters);
-    start(launch, plan_batches, {1, planners}, op, work, choices, launch.counters);
-    (hopper_hidden ? make_batch_hidden_on_hopper : make_batch_hidden)(op, work, launch);
-    (hopper_outputs ? make_batch_outputs_on_hopper : make_batch_outputs)(op, work, launch);
-    start_residual_pass(op.residual, op.rows, op.width, Combination{op, choices, work.outputs, shared_output}, launch);
+    const Grouping grouping(op, launch, hopper_hidden && hopper_outputs ? HOPPER_BATCH_ROWS : BATCH_ROWS, {},
+                            hopper_hidden, hopper_outputs);
+    (hopper_hidden ? make_batch_hidden_on_hopper : make_batch_hidden)(op, grouping.work, launch);
+    (hopper_outputs ? make_batch_outputs_on_hopper : make_batch_outputs)(op, grouping.work, launch);
+    grouping.combine_prompt(op, shared_output, launch);
+}
+
+bool can_widen(const Experts& op, const Launch& launch) {
+    return suits_short(op.gate, op.up, op.down) && suits_short(op.shared_gate, op.shared_up, op.shared_down) &&
+           !op.tiers.defers_fetches && short_batch_rows(op, launch) != 0;
+}
+
+void experts_wide(const Experts& op, Launch& launch) {
+    const uint32_t batch_rows = short_batch_rows(op, launch);
+    const Format shared_format = op.shared_gate.format;
+    const bool shares_input = input_blocks(shared_format) == input_blocks(op.gate.format);
+    const PreparedRows other_input =
+        shares_input ? PreparedRows() : PreparedRows(launch, op.rows, op.width, shared_format);
+    const Grouping grouping(op, launch, batch_rows, other_input);
+    const SharedExpert shared{divide_up(op.rows, batch_rows), shares_input ? grouping.work.input : other_input,
+                              PreparedRows(launch, op.rows, op.shared_down.inputs, op.shared_down.format),
+                              take_scratch<float>(launch, size_t(op.rows) * op.width)};
+    multiply_short_batches(op, grouping.work, shared, launch);
+    start(launch, combine_generated, {{divide_up(op.width, 4 * THREADS), op.rows}, THREADS},
+          Combination<float>{op, grouping.choices, grouping.work.outputs, shared.outputs});
 }

@@ -1,4 +1,4 @@
-// A mixture of experts for generated rows, in three launches: the experts' hidden values, their outputs, and the
+// A mixture of experts for a few generated rows, in three launches: the experts' hidden values, their outputs, and the
 // combine. Rows go in tiles of eight, and an expert that several rows of a tile chose is read once.
 #include "experts/from_host.cuh"
 #include "experts/pcie.cuh"
@@ -62,9 +62,9 @@ static_assert(WARPS == ROW_TILE, "each row has a warp to route it and to finish 
 DEVICE void publish(const RowTile& tile, const TilePlan& plan, uint32_t own_entry) {
     __shared__ uint32_t ranks[TilePlan::MAX_ENTRIES];
     if (threadIdx.x < TilePlan::MAX_ENTRIES) ranks[threadIdx.x] = 0;
-    __syncthreads();
+    __syncthreads();  // The ranks are cleared before any is set.
     if (own_entry != TilePlan::NO_ENTRY) atomicOr(&ranks[own_entry], threadIdx.x % WARP << threadIdx.x / WARP * 4);
-    __syncthreads();
+    __syncthreads();  // Every row's ranks are set.
     if (const uint32_t entry = threadIdx.x; entry < tile.work.entries_a_tile)
         tile.entry(entry) = entry < plan.count ? Entry{plan.blobs[entry], plan.rows[entry], ranks[entry]} : Entry{};
 }
@@ -89,8 +89,8 @@ struct HiddenShape {
     bool prefetches;
 };
 
-/// A *subblock* makes 64 hidden values of one entry at a time, which is one 8-bit block a row: a strip of gate or up
-/// for each warp. An entry takes about as long however many are in progress, so two subblocks to a block let Hopper
+/// A *subblock* makes 64 hidden values of one entry at a time, which is one tile of `down`'s input: a strip of gate or
+/// up for each warp. An entry takes about as long however many are in progress, so two subblocks to a block let Hopper
 /// start all of a tile's at once. The first blocks take the shared expert, and the last one publishes.
 template <FormatSet SET, uint32_t SUBBLOCKS>
 DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& shape) {
@@ -106,17 +106,20 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
     const Format gate_format = is_shared ? op.shared_gate.format : op.gate.format;
     const Format up_format = is_shared ? op.shared_up.format : op.up.format, format = is_up ? up_format : gate_format;
 
-    // The input was final before the router began. Gate and up share an operand unless only one is quantised.
+    // Quantise the rows. The input was final before the router began. Gate and up share an operand if they take the
+    // same form of input.
     if (const uint32_t expert = (blockIdx.x * THREADS + threadIdx.x) * 4; expert < op.count)
         prefetch_sector(op.blobs + expert);
-    const uint32_t up_operand = is_float(gate_format) == is_float(up_format) ? 0 : shape.up_operand;
+    const uint32_t up_operand = input_blocks<SET>(gate_format) == input_blocks<SET>(up_format) ? 0 : shape.up_operand;
 #pragma unroll 1
     for (uint32_t second = 0; second <= (up_operand != 0); ++second)
-        operand_for(second ? up_format : gate_format, rows, op.width, dynamic_shared() + second * up_operand)
+        operand_for<SET>(second ? up_format : gate_format, rows, op.width, dynamic_shared() + second * up_operand)
             .copy_from(RowTeam::of<SUBBLOCKS * THREADS>(rows), op.input + size_t(tile.first_row()) * op.width,
                        op.width);
-    const Operand operand = operand_for(format, rows, op.width, dynamic_shared() + is_up * up_operand);
+    const Operand operand = operand_for<SET>(format, rows, op.width, dynamic_shared() + is_up * up_operand);
     const Codebook codebook = Codebook::copy_pair<SET>(gate_format, up_format, is_up, shape.codebooks);
+
+    // Find this warp's strip, and its share of `down`.
     const uint32_t routed = blockIdx.x - shape.shared_blocks, first_entry = is_shared ? 0 : routed / shape.blocks;
     const uint32_t block = is_shared ? blockIdx.x : routed % shape.blocks,
                    strip = block * TILE_STRIPS + warp % TILE_STRIPS;
@@ -130,9 +133,9 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
     const uint32_t down_offset = op.down.offset + first_down * op.down.strip_bytes,
                    down_bytes = min(down_share, down_strips - first_down) * op.down.strip_bytes;
     plan.clear();
-    __syncthreads();
+    __syncthreads();  // Shows the operands, the codebooks and the cleared plan.
 
-    // The shared expert needs no routing, so it waits only before it writes.
+    // Route the rows. The shared expert needs no routing, so it waits only before it writes.
     uint32_t count = 1, fetches = 0, own_entry = TilePlan::NO_ENTRY;
     if (!is_shared) {
         wait_for_inputs();
@@ -140,6 +143,8 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
         own_entry = plan.make(op, tile.first_row(), rows);
         count = first_entry < shape.entries_at_once ? plan.count : 0;
     }
+
+    // Multiply, and gate.
     for (uint32_t entry = first_entry + subblock * shape.entries_at_once; entry < count;
          entry += SUBBLOCKS * shape.entries_at_once) {
         const uint8_t* blob = is_shared ? shared.data : plan.blobs[entry];
@@ -162,14 +167,14 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
                     reinterpret_cast<float2*>(sums[is_up][row] + warp % TILE_STRIPS * STRIP_ROWS)[pair] = values;
                 });
         if (is_shared) wait_for_inputs();
-        sync_some<THREADS>(1 + subblock);
+        sync_some<THREADS>(1 + subblock);  // Gates and ups are written.
         const float2 gate = reinterpret_cast<const float2*>(sums[0][warp])[lane];
         const float2 up = reinterpret_cast<const float2*>(sums[1][warp])[lane];
-        sync_some<THREADS>(1 + subblock);
+        sync_some<THREADS>(1 + subblock);  // The next entry overwrites them.
         if (choosers >> warp & 1) {
             const float2 hidden{silu(gate.x) * up.x, silu(gate.y) * up.y};
             (is_shared ? tile.shared_hidden() : tile.hidden(entry))
-                .put_block(warp, block, block * TILE_WIDTH + 2 * lane < width ? hidden : float2{});
+                .put_tile(warp, block, block * TILE_WIDTH + 2 * lane < width ? hidden : float2{});
         }
     }
     if (first_entry == shape.entries_at_once) publish(tile, plan, own_entry);
@@ -196,7 +201,7 @@ __global__ __launch_bounds__(THREADS, 4) void expert_output(const __grid_constan
     if (!turn && inside) prefetch(weights, op.shared_down.strip_bytes, threadIdx.x % WARP, WARP);
     const Format format = turn ? op.down.format : op.shared_down.format;
     const Codebook codebook = Codebook::copy<SET>(format, 0);
-    if (Codebook::bytes<SET>(format)) __syncthreads();
+    if (Codebook::bytes<SET>(format)) __syncthreads();  // Shows the codebook.
     wait_for_inputs();
 
     Entry entry{nullptr, (1u << operand.rows) - 1, 0};
@@ -234,7 +239,7 @@ __global__ __launch_bounds__(THREADS) void combine_experts(const __grid_constant
     }
     const float shared_weight = sigmoid(shared_logit);
     const __half* outputs = work.outputs + size_t(row) * op.active * op.width + column;
-    __syncthreads();
+    __syncthreads();  // Shows the weights.
     wait_for_inputs();
 
     __half routed[MAX_ACTIVE_EXPERTS];
@@ -251,13 +256,13 @@ __global__ __launch_bounds__(THREADS) void combine_experts(const __grid_constant
 
 }  // namespace
 
-void experts_generated(const Experts& op, Launch& launch) {
+void experts_narrow(const Experts& op, Launch& launch) {
     if (op.rows == 0) return;
     const auto shape_for = [&](uint32_t rows) {
         const auto bytes = [&](Format format) { return operand_for(format, rows, op.width).bytes(); };
         const uint32_t up_operand = max(bytes(op.gate.format), bytes(op.shared_gate.format));
         const auto end = [&](Format gate, Format up) {
-            return (is_float(gate) == is_float(up) ? 0 : up_operand) + bytes(up);
+            return (input_blocks(gate) == input_blocks(up) ? 0 : up_operand) + bytes(up);
         };
         const uint32_t codebooks =
             max(end(op.gate.format, op.up.format), end(op.shared_gate.format, op.shared_up.format));
@@ -299,7 +304,6 @@ void experts_generated(const Experts& op, Launch& launch) {
     const auto hidden_kernel = smallest_kernel<set_of(FORMAT_Q8_0), COMMONEST, COMMON>(
         set_of(op.gate.format, op.up.format, op.shared_gate.format, op.shared_up.format),
         [&]<FormatSet SET>() { return two_subblocks ? expert_hidden<SET, 2> : expert_hidden<SET, 1>; });
-    constexpr FormatSet COMMON_DOWN = set_of(FORMAT_Q2_0, FORMAT_Q4_0, FORMAT_Q5_0, FORMAT_Q8_0, FORMAT_IQ4_NL);
     const auto output_kernel = smallest_kernel<COMMON_DOWN>(set_of(op.down.format, op.shared_down.format),
                                                             [&]<FormatSet SET>() { return expert_output<SET>; });
     start(launch, hidden_kernel, {grid, two_subblocks ? 2 * THREADS : THREADS, shared_bytes}, op, work, shape);

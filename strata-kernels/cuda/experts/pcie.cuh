@@ -23,7 +23,7 @@ DEVICE void copy_over_pcie(Fetch fetch, uint32_t offset, uint32_t bytes) {
         for (int i = 0, word = first; i < PCIE_LOADS; ++i, word += WARP)
             if (word >= 0 && word < words) to[word] = loaded[i];
     }
-    __syncwarp();
+    __syncwarp();  // The lanes go on to read what the others stored.
 }
 
 /// Which of a plan's first `count` fetches brings `blob`, or null. The whole warp calls it.

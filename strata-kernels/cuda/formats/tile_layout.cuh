@@ -1,4 +1,4 @@
-// What each format's tiles hold. `src/pack.rs` writes this layout.
+// What each format's tiles hold. `src/pack/write.rs` writes this layout.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -77,6 +77,21 @@ constexpr FormatSet ALL_FORMATS = ~FormatSet(0);
 template <typename... Formats>
 __host__ __device__ constexpr FormatSet set_of(Formats... formats) {
     return (FormatSet(0) | ... | (FormatSet(1) << formats));
+}
+
+constexpr FormatSet FLOATS = set_of(FORMAT_F32, FORMAT_F16, FORMAT_BF16);
+/// The formats whose own blocks have 32 weights or fewer.
+constexpr FormatSet SHORT_BLOCKS = set_of(FORMAT_Q4_0, FORMAT_Q4_1, FORMAT_Q5_0, FORMAT_Q5_1, FORMAT_Q8_0,
+                                          FORMAT_IQ4_NL, FORMAT_MXFP4, FORMAT_NVFP4, FORMAT_NVFP4_SCALED);
+constexpr uint32_t MAX_INPUT_BLOCKS = 2;
+
+__host__ __device__ constexpr bool is_float(Format format) { return FLOATS & set_of(format); }
+
+/// How many blocks of 8-bit activations one tile of a format meets. Floats meet none, but f16. Naming a `SET` that
+/// holds the format spares a kernel the cases that it cannot have.
+template <FormatSet SET = ALL_FORMATS>
+__host__ __device__ constexpr uint32_t input_blocks(Format format) {
+    return SET & FLOATS && is_float(format) ? 0 : SET & SHORT_BLOCKS && SHORT_BLOCKS & set_of(format) ? 2 : 1;
 }
 
 /// Calls `body.operator()<F>()` with `format`, which is in `SET`, as the constant `F`, on the host or the device.

@@ -50,7 +50,7 @@ class Pipeline {
   public:
     DEVICE Pipeline(const Dense& dense, uint8_t* memory) : dense(dense), stages(align_shared(memory)) {
         if (threadIdx.x < STAGES) {
-            full(threadIdx.x).initialise(GROUP_THREADS + 1);
+            full(threadIdx.x).initialise(COPIES);
             empty(threadIdx.x).initialise(dense.warps * WARP);
         }
         __syncthreads();  // The phase barriers are initialised before any thread uses them.
@@ -60,14 +60,13 @@ class Pipeline {
     DEVICE bool take_role(uint32_t warp) {
         if (warp < DENSE_WARPS) {
             take_registers<232>();
-            wait_for_inputs();
+            if (!dense.starts_early) wait_for_inputs();
             return warp < dense.warps;
         }
         give_registers<40>();
-        wait_for_inputs();
+        if (!dense.starts_early) wait_for_inputs();
 #pragma unroll 1
         for (uint32_t index = blockIdx.x; index < dense.tasks(); index += gridDim.x) fill(dense.task(index, ROWS));
-        while (unannounced) announce<0>();
         return false;
     }
 
@@ -87,8 +86,11 @@ class Pipeline {
 
   private:
     static constexpr int STAGES = stage_count(ROWS), ROW_BYTES = ROWS * STAGE_ROW_BYTES;
+    /// What fills a stage: each strip's tile, each strip's block scales, and the rows.
+    static constexpr uint32_t COPIES = 2 * DENSE_WARPS + 1;
 
-    /// Decoding the next tile while this one is multiplied gains nothing, since the other group fills the wait.
+    /// Decoding the next tile while this one is multiplied gains nothing: with many rows the other group fills the
+    /// wait, and with few the copies take longer.
     template <Format F>
     DEVICE void multiply(const Task& task, const Strip& strip, TaskSums<ROWS>& sums) {
         const uint32_t lane = threadIdx.x % WARP, slot = ROW_BYTES + threadIdx.x / WARP * SLOT_BYTES;
@@ -111,7 +113,7 @@ class Pipeline {
         } while (++tile < task.end_tile);
     }
 
-    /// Ends a phase when the stage is filled. Each copying thread arrives for its weights, and `copy_box` for the rows.
+    /// Ends a phase when the stage is filled. One lane arrives for each of its `COPIES`.
     DEVICE PhaseBarrier& full(uint32_t stage) const {
         return reinterpret_cast<PhaseBarrier*>(stages + STAGES * stage_bytes(ROWS))[stage];
     }
@@ -119,47 +121,38 @@ class Pipeline {
     /// Ends a phase when every multiplying thread has finished with the stage.
     DEVICE PhaseBarrier& empty(uint32_t stage) const { return full(STAGES + stage); }
 
-    /// How many stages' copies may be in flight before the oldest is announced. With one more, a stage would be
-    /// announced only after both groups had freed the one before it, and each would wait for the other.
-    static constexpr int LAG = STAGES - 2;
-
-    /// Tells the multipliers that this thread's copies into the oldest unannounced stage have landed. `cp.async` could
-    /// arrive at the barrier by itself, but compute-sanitizer's racecheck cannot follow that.
-    template <int PENDING>
-    DEVICE void announce() {
-        wait_for_copies<PENDING>();
-        full(oldest.stage).arrive();
-        oldest.advance();
-        --unannounced;
-    }
-
     /// Copies a task's tiles into the ring. A slot is laid out as a strip of one tile, so the block scales that four
     /// tiles share come after it.
+    ///
+    /// Starting a stage's copies takes longer than multiplying a few rows by it, so the warps take the tiles in turn.
     DEVICE void fill(const Task& task) {
-        constexpr uint32_t STRIP_THREADS = GROUP_THREADS / DENSE_WARPS;
-        const uint32_t number = threadIdx.x % GROUP_THREADS / STRIP_THREADS, first = threadIdx.x % STRIP_THREADS * 16;
+        static_assert(STAGES >= GROUP_WARPS, "a warp two laps ahead of the multipliers would mistake the phase");
+        const uint32_t lane = threadIdx.x % WARP, number = lane % DENSE_WARPS;
+        const bool copies_scales = lane >= DENSE_WARPS;
         const Strip strip = dense.strip(task.first_strip + number);
-        uint32_t tile_bytes = 0, shared_bytes = 0;
+        uint32_t tile_bytes = 0, scale_bytes = 0;
+        // This format's factors serve the whole strip.
+        const uint32_t scale_step = strip.format != FORMAT_NVFP4_SCALED;
         dispatch_format(strip.format, [&]<Format F>() {
             if (Tile<F>::bytes <= SLOT_BYTES && number < dense.warps)
-                tile_bytes = Tile<F>::bytes, shared_bytes = 16 * layout_of(F).block_scale_bytes;
+                tile_bytes = Tile<F>::bytes, scale_bytes = STRIP_ROWS * layout_of(F).block_scale_bytes;
         });
-        const uint8_t* const shared_scales = strip.bytes + dense.tiles() * tile_bytes + first;
+        const uint32_t bytes = copies_scales ? scale_bytes : tile_bytes;
+        const uint32_t offset = ROW_BYTES + number * SLOT_BYTES + (copies_scales ? tile_bytes : 0);
+        const uint8_t* const first = strip.bytes + (copies_scales ? dense.tiles() * tile_bytes : 0);
 #pragma unroll 1
         for (uint32_t tile = task.first_tile; tile < task.end_tile; ++tile, cursor.advance()) {
+            if (++filled % GROUP_WARPS != threadIdx.x / WARP % GROUP_WARPS) continue;
             uint8_t* const stage = stages + cursor.stage * stage_bytes(ROWS);
-            uint8_t* const to = stage + ROW_BYTES + number * SLOT_BYTES + first;
-            const uint8_t* const from = strip.bytes + tile * tile_bytes + first;
             empty(cursor.stage).wait(cursor.parity ^ 1);  // The previous lap has read what this overwrites.
-            if (threadIdx.x == DENSE_THREADS)
+            if (lane == COPIES - 1)
                 copy_box(stage, dense.map, tile * TILE_WIDTH, task.first_row, ROW_BYTES, full(cursor.stage));
-#pragma unroll
-            for (uint32_t at = 0; at < SLOT_BYTES; at += 16 * STRIP_THREADS)
-                if (first + at < tile_bytes) copy_async(to + at, from + at);
-            const uint32_t block = strip.format == FORMAT_NVFP4_SCALED ? 0 : tile / 4;
-            if (first < shared_bytes) copy_async(to + tile_bytes, shared_scales + block * shared_bytes);
-            commit_copies();
-            if (++unannounced > LAG) announce<LAG>();
+            else if (lane < COPIES && bytes != 0)
+                copy_bytes(stage + offset, first + (copies_scales ? tile / 4 * scale_step : tile) * bytes, bytes,
+                           full(cursor.stage));
+            else if (lane < COPIES)
+                full(cursor.stage).arrive();
+            __syncwarp();  // Lanes that ran ahead would not share the next wait.
         }
     }
 
@@ -167,8 +160,7 @@ class Pipeline {
     uint8_t* stages;
     /// The next stage to fill or to multiply, and the next to announce.
     StageCursor<STAGES> cursor;
-    StageCursor<STAGES> oldest;
-    uint32_t unannounced = 0;
+    uint32_t filled = 0;
 };
 
 #endif

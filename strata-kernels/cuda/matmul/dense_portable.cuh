@@ -61,7 +61,7 @@ class Pipeline {
 
     /// Waits for the inputs. Every warp multiplies.
     DEVICE bool take_role(uint32_t) {
-        wait_for_inputs();
+        if (!dense.starts_early) wait_for_inputs();
         return true;
     }
 

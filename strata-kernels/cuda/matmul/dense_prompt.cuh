@@ -33,6 +33,7 @@ __global__ void DENSE_BOUNDS multiply_dense(const __grid_constant__ Dense dense,
             auto prepared = epilogue.template prepare<ROWS>(dense, task);
             TaskSums<ROWS> sums = {};
             pipeline.multiply(task, strip, sums);
+            if (dense.starts_early) wait_for_inputs();
             epilogue.template finish<ROWS>(dense, task, strip, sums, prepared);
         }
     }
@@ -79,6 +80,3 @@ void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch)
     start(launch, best->kernel, {min(dense.tasks(), resident), threads, Epilogue::SHARED_BYTES + ring_bytes}, dense,
           epilogue);
 }
-
-/// A `Project` whose inputs are cut into `splits` separate sums. Each part's output holds one after another.
-void project_split(const Project& op, uint32_t splits, Launch& launch);

@@ -44,6 +44,9 @@ struct Dense {
     /// How many separate sums the inputs are cut into. It must depend on the weights' shape alone, or a row's bits
     /// would depend on its companions.
     uint32_t splits;
+    /// Whether the input was final before the previous launch began. The product then runs beside that launch, and
+    /// waits for it only before it stores.
+    bool starts_early;
     // `start_dense` fills in the rest.
     /// The warps that take a strip of each task: all, or on Hopper perhaps one group.
     uint32_t warps;

@@ -1,18 +1,29 @@
-// The operations that multiply by weights have one set of kernels for each kind of row.
+// The operations that multiply by weights have three sets of kernels: for prompts, for narrow windows of generated
+// rows and for wide ones.
+//
+// The narrow kernels are built for latency, and take any number of rows as a stack of tiles. The wide ones take more
+// launches, and read and decode each weight once for many rows. Both give a row the same bits.
 #pragma once
 
 #include "common/launch.cuh"
 
-void project_generated(const Project& op, Launch& launch);
+void project_narrow(const Project& op, Launch& launch);
+void project_wide(const Project& op, Launch& launch);
 void project_prompt(const Project& op, Launch& launch);
 
-void mix_generated(const Mix& op, Launch& launch);
+/// A prompt's `Project` without residual sinks, whose inputs are cut into `splits` separate sums. Each part's output
+/// holds one after another. If it `starts_early`, the previous launch must not write its input.
+void project_split(const Project& op, uint32_t splits, bool starts_early, Launch& launch);
+
+void mix_narrow(const Mix& op, Launch& launch);
+void mix_wide(const Mix& op, Launch& launch);
 void mix_prompt(const Mix& op, Launch& launch);
 
-/// Takes any number of rows.
-void experts_generated(const Experts& op, Launch& launch);
+void experts_narrow(const Experts& op, Launch& launch);
+void experts_wide(const Experts& op, Launch& launch);
 void experts_prompt(const Experts& op, Launch& launch);
 
-__host__ __device__ constexpr bool is_float(Format format) {
-    return format == FORMAT_F32 || format == FORMAT_F16 || format == FORMAT_BF16;
-}
+/// Whether the wide kernels can take an operation's shapes and formats.
+bool can_widen(const Project& op, const Launch& launch);
+bool can_widen(const Mix& op, const Launch& launch);
+bool can_widen(const Experts& op, const Launch& launch);

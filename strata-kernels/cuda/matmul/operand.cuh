@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/quantise.cuh"
+#include "formats/tile_layout.cuh"
 #include "matmul/dispatch.cuh"
 
 /// Divides a block's threads between rows, a whole number of warps each, so that a thread works on one row only.
@@ -23,19 +24,20 @@ struct RowTeam {
 };
 
 struct Operand {
-    /// Blocks: scales [tile][row_room], then codes [row][tile][TILE_WIDTH]. Halves: [row][input].
+    /// Blocks: scales [tile][block][row_room], then codes [row][tile][TILE_WIDTH]. Halves: [row][input].
     uint8_t* data;
     uint32_t rows;
     uint32_t tiles;
-    bool halves;
+    /// As `input_tiles` gives them: zero for halves.
+    uint32_t blocks;
     uint32_t row_room = ROW_TILE;
 
     /// Padded, to spread rows over the banks of shared memory.
     __host__ __device__ uint32_t row_bytes() const {
-        return halves ? (tiles * TILE_WIDTH + 8) * sizeof(__half) : (tiles | 1) * TILE_WIDTH;
+        return blocks == 0 ? (tiles * TILE_WIDTH + 8) * sizeof(__half) : (tiles | 1) * TILE_WIDTH;
     }
 
-    __host__ __device__ uint32_t scale_bytes() const { return halves ? 0 : tiles * row_room * sizeof(float); }
+    __host__ __device__ uint32_t scale_bytes() const { return tiles * blocks * row_room * sizeof(float); }
 
     __host__ __device__ uint32_t bytes() const { return scale_bytes() + rows * row_bytes(); }
 
@@ -43,39 +45,33 @@ struct Operand {
 
     DEVICE uint8_t* row(uint32_t row) const { return data + (scale_bytes() + row * row_bytes()); }
 
-    /// Writes slice `index` of a row. A whole warp calls it, with the slices of each block in neighbouring lanes.
+    DEVICE QuantisedTile tile_of(uint32_t in_row, uint32_t tile) const {
+        return {row(in_row) + tile * TILE_WIDTH, scales() + tile * blocks * row_room + in_row, blocks, row_room};
+    }
+
+    /// Writes slice `index` of a row. A whole warp calls it, with the slices of each tile in neighbouring lanes.
     DEVICE void put(uint32_t to_row, uint32_t index, const Slice& slice, bool active) const {
-        if (halves) {
+        if (blocks == 0) {
             if (active) store_slice(reinterpret_cast<__half*>(row(to_row)) + 8 * index, slice);
         } else {
-            const uint32_t tile = index / BLOCK_LANES;
-            quantise(slice, row(to_row) + tile * TILE_WIDTH, scales() + tile * row_room + to_row, active);
+            quantise(slice, tile_of(to_row, index / TILE_LANES), active);
         }
     }
 
     /// Writes one tile of a row. A whole warp calls it, each lane with two values.
-    DEVICE void put_block(uint32_t to_row, uint32_t tile, float2 values) const {
-        if (halves) {
+    DEVICE void put_tile(uint32_t to_row, uint32_t tile, float2 values) const {
+        if (blocks == 0) {
             reinterpret_cast<uint32_t*>(row(to_row))[tile * WARP + threadIdx.x % WARP] =
                 pack_halves(values.x, values.y);
         } else {
-            quantise(values, row(to_row) + tile * TILE_WIDTH, scales() + tile * row_room + to_row);
+            quantise(values, tile_of(to_row, tile));
         }
-    }
-
-    /// Fills a team's row with `make(index)`, which is also called for indices a little past the last.
-    template <typename Make>
-    DEVICE void fill(const RowTeam& team, Make make) const {
-        const uint32_t slices = team.row < rows ? tiles * BLOCK_LANES : 0;
-#pragma unroll 1
-        for (uint32_t index = team.member; team.warp_start(index) < slices; index += team.size)
-            put(team.row, index, make(index), index < slices);
     }
 
     /// Fills the operand from rows of `width` activations.
     DEVICE void copy_from(const RowTeam& team, const __half* input, uint32_t width) const {
         const uint4* slices = reinterpret_cast<const uint4*>(input + team.row * width);
-        const uint32_t count = team.row < rows ? tiles * BLOCK_LANES : 0;
+        const uint32_t count = team.row < rows ? tiles * TILE_LANES : 0;
         constexpr uint32_t IN_FLIGHT = 6;
 #pragma unroll 1
         for (uint32_t first = team.member; team.warp_start(first) < count; first += IN_FLIGHT * team.size) {
@@ -92,9 +88,9 @@ struct Operand {
 };
 
 /// The shape of an operand for `format`, with no memory yet.
-__host__ __device__ inline Operand operand_for(Format format, uint32_t rows, uint32_t inputs, uint8_t* data = nullptr,
-                                               uint32_t row_room = ROW_TILE) {
-    return {data, rows, divide_up(inputs, TILE_WIDTH), is_float(format), row_room};
+template <FormatSet SET = ALL_FORMATS>
+__host__ __device__ Operand operand_for(Format format, uint32_t rows, uint32_t inputs, uint8_t* data = nullptr) {
+    return {data, rows, divide_up(inputs, TILE_WIDTH), input_blocks<SET>(format)};
 }
 
 /// How many of `rows` a block can take at a time, given the shared memory that a count of them needs. No result

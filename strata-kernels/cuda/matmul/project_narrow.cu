@@ -1,9 +1,10 @@
-// Several matrices times the same generated rows, in one launch.
+// Several matrices times the same few generated rows, in one launch. More rows go as a stack of tiles.
 //
 // There is about one block for each multiprocessor. It takes a range of one matrix's strips, sized so that all blocks
 // end together, and quantises the input for itself while its weights arrive.
 #include <span>
 
+#include "matmul/project.cuh"
 #include "matmul/strip_range.cuh"
 #include "residual/add.cuh"
 
@@ -11,9 +12,7 @@ namespace {
 
 constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP;
 
-struct Share {
-    uint32_t end_block;
-    uint32_t strips_a_block;
+struct Share : StripShare {
     /// Strips between barriers.
     uint32_t strips_a_round;
     Preloaded preloaded;
@@ -26,21 +25,19 @@ struct Plan {
 };
 
 /// Shared memory holds the operand, its codebook, the partial sums and then any preloaded strips.
-template <FormatSet SET, uint32_t SETS = 1>
+template <FormatSet SET>
 __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Project op,
                                                       const __grid_constant__ Plan plan) {
-    uint32_t index = 0, block = blockIdx.x;
-    while (blockIdx.x >= plan.shares[index].end_block) block = blockIdx.x - plan.shares[index++].end_block;
-    const Part& part = op.parts[index];
+    const OwnStrips own(op, plan.shares);
+    const Part& part = op.parts[own.part];
     const Matrix& matrix = part.weights;
-    const Share& share = plan.shares[index];
+    const Share& share = plan.shares[own.part];
 
     const uint32_t first_row = blockIdx.y * plan.rows_a_block, rows = min(plan.rows_a_block, op.rows - first_row);
-    const Operand operand = operand_for(matrix.format, rows, matrix.inputs, dynamic_shared(), SETS * ROW_TILE);
+    const Operand operand = operand_for<SET>(matrix.format, rows, matrix.inputs, dynamic_shared());
     float* partials = reinterpret_cast<float*>(operand.data + operand.bytes() + Codebook::bytes<SET>(matrix.format));
 
-    const uint32_t first_strip = block * share.strips_a_block;
-    const uint32_t strips = min(share.strips_a_block, divide_up(matrix.outputs, STRIP_ROWS) - first_strip);
+    const uint32_t first_strip = own.first, strips = own.count;
     const Codebook codebook = Codebook::copy<SET>(matrix.format, operand.bytes());
     StripRange range{matrix.data + size_t(first_strip) * matrix.strip_bytes,
                      matrix.format,
@@ -55,9 +52,9 @@ __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Pr
     operand.copy_from(team, op.input + size_t(first_row) * matrix.inputs, matrix.inputs);
 
     for (uint32_t done = 0; done < strips; done += share.strips_a_round) {
-        __syncthreads();
+        __syncthreads();  // The operand is whole, and the last round's sums have been read.
         range.strips = min(share.strips_a_round, strips - done);
-        range.multiply<SET, WARPS, SETS>(operand, partials);
+        range.multiply<SET, WARPS>(operand, partials);
         range.data += range.strips * matrix.strip_bytes;
 
         const uint32_t first_output = (first_strip + done) * STRIP_ROWS;
@@ -84,27 +81,9 @@ double tile_cost(Format format) {
     return layout.coding == Coding::LEVELS || format == FORMAT_Q3_K ? max(reading, 150.) : reading;
 }
 
-/// Gives each part its blocks, so that the busiest has as little to do as `blocks` allow.
-void share_out(Plan& plan, const Project& op, uint32_t blocks) {
-    double total = 0;
-    for (uint32_t i = 0; i < op.part_count; ++i)
-        total += tile_cost(op.parts[i].weights.format) * divide_up(op.parts[i].weights.outputs, STRIP_ROWS);
-    for (double budget = total / blocks;; budget *= 1.01) {
-        uint32_t used = 0;
-        for (uint32_t i = 0; i < op.part_count; ++i) {
-            const Matrix& matrix = op.parts[i].weights;
-            const uint32_t all = divide_up(matrix.outputs, STRIP_ROWS);
-            const uint32_t count = divide_up(all, max(uint32_t(budget / tile_cost(matrix.format)), 1u));
-            plan.shares[i] = {used += count, divide_up(all, count)};
-        }
-        if (used <= blocks) return;
-    }
-}
-
 /// The shared memory for a matrix's operand and codebook, and for the partial sums of so many strips.
 uint32_t working_bytes(const Matrix& matrix, uint32_t rows, uint32_t strips) {
-    const Operand operand =
-        operand_for(matrix.format, rows, matrix.inputs, nullptr, divide_up(rows, ROW_TILE) * ROW_TILE);
+    const Operand operand = operand_for(matrix.format, rows, matrix.inputs);
     return operand.bytes() + Codebook::bytes(matrix.format) + StripRange::partial_bytes(strips, operand.tiles, rows);
 }
 
@@ -112,7 +91,11 @@ uint32_t working_bytes(const Matrix& matrix, uint32_t rows, uint32_t strips) {
 /// that each quantises once and they share weights through L2.
 Plan make_plan(const Project& op, const Launch& launch, uint32_t rows, uint32_t limit) {
     Plan plan{.rows_a_block = rows};
-    share_out(plan, op, max(launch.multiprocessors / divide_up(op.rows, max(rows, ROW_TILE)), op.part_count));
+    // A wide window's router leaves some room, in which the launch that routes its rows can start early.
+    const uint32_t tiles = divide_up(op.rows, ROW_TILE),
+                   room = launch.multiprocessors - (tiles > 2 ? launch.multiprocessors / 16 : 0);
+    share_out(plan.shares, op, room / tiles,
+              [&](uint32_t part, uint32_t strips) { return strips * tile_cost(op.parts[part].weights.format); });
     for (uint32_t i = 0; i < op.part_count; ++i) {
         const Matrix& matrix = op.parts[i].weights;
         Share& share = plan.shares[i];
@@ -133,42 +116,19 @@ Plan make_plan(const Project& op, const Launch& launch, uint32_t rows, uint32_t 
     return plan;
 }
 
-/// Two tiles of rows in a block decode each weight half as often. That repays quantising twice as much only if the
-/// block has many strips, and room to take several at a time.
-bool repays_two_tiles(const Plan& plan, uint32_t parts) {
-    bool repays = false;
-    for (const Share& share : std::span(plan.shares, parts)) {
-        if (share.strips_a_round < min(share.strips_a_block, 4u)) return false;
-        repays |= share.strips_a_block >= 6;
-    }
-    return repays;
-}
-
 }  // namespace
 
-void project_generated(const Project& op, Launch& launch) {
+void project_narrow(const Project& op, Launch& launch) {
     if (op.rows == 0) return;
     const std::span parts(op.parts, op.part_count);
-    const auto run = [&](auto kernel, const Plan& plan) {
-        const dim3 grid(plan.shares[op.part_count - 1].end_block, divide_up(op.rows, plan.rows_a_block));
-        start(launch, kernel, {grid, THREADS, plan.shared_bytes}, op, plan);
-    };
-    FormatSet formats = 0;
-    for (const Part& part : parts) formats |= set_of(part.weights.format);
-    constexpr FormatSet PLAIN = set_of(FORMAT_F16, FORMAT_Q8_0), SMALL = set_of(FORMAT_F16) | COMMONEST;
-    constexpr FormatSet MEDIUM = SMALL | COMMON, LARGE = MEDIUM | set_of(FORMAT_IQ3_S);
-    if (op.rows > ROW_TILE && !(formats & ~(LARGE | PLAIN))) {
-        constexpr uint32_t HOPPER_LIMIT = 200 * 1024;
-        const uint32_t limit = launch.architecture == 90 ? HOPPER_LIMIT : portable_shared_bytes(launch);
-        if (const Plan plan = make_plan(op, launch, min(op.rows, 2 * ROW_TILE), limit);
-            plan.shared_bytes <= limit && repays_two_tiles(plan, op.part_count))
-            return run(project < LARGE | PLAIN, 2 >, plan);
-    }
     const uint32_t rows = rows_that_fit(launch, op.rows, [&](uint32_t rows) {
         uint32_t most = 0;
         for (const Part& part : parts) most = max(most, working_bytes(part.weights, rows, 1));
         return most;
     });
     const Plan plan = make_plan(op, launch, rows, portable_shared_bytes(launch));
-    run(smallest_kernel<PLAIN, SMALL, MEDIUM, LARGE>(formats, [&]<FormatSet SET>() { return project<SET>; }), plan);
+    const auto kernel =
+        smallest_kernel<PLAIN, SMALL, MEDIUM, LARGE>(formats_of(op), [&]<FormatSet SET>() { return project<SET>; });
+    const dim3 grid(plan.shares[op.part_count - 1].end_block, divide_up(op.rows, rows));
+    start(launch, kernel, {grid, THREADS, plan.shared_bytes}, op, plan);
 }

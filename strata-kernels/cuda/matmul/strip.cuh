@@ -5,23 +5,10 @@
 // of a fixed length, whose addresses are constants and whose work interleaves.
 #pragma once
 
+#include "formats/sets.cuh"
 #include "matmul/operand.cuh"
 #include "matmul/preload.cuh"
 #include "matmul/product.cuh"
-
-/// What the dense matrices of published files are mostly in, and what nearly all of them are in.
-constexpr FormatSet COMMONEST = set_of(FORMAT_Q2_0, FORMAT_Q3_K, FORMAT_Q4_K, FORMAT_IQ4_XS);
-constexpr FormatSet COMMON = COMMONEST | set_of(FORMAT_Q5_K, FORMAT_Q6_K);
-
-/// Gives `kernel_for.operator()<SET>()` for the first of `SETS` that has all of `formats`, or else for all formats.
-/// Each step of a window starts with its code cold, and a kernel for all formats then takes up to 3 microseconds
-/// longer than a small one, even to run the same instructions.
-template <FormatSet... SETS, typename KernelFor>
-auto smallest_kernel(FormatSet formats, KernelFor kernel_for) {
-    decltype(kernel_for.template operator()<ALL_FORMATS>()) kernel = nullptr;
-    (void)(... || (formats& ~SETS ? nullptr : kernel = kernel_for.template operator()<SETS>()));
-    return kernel ? kernel : kernel_for.template operator()<ALL_FORMATS>();
-}
 
 /// One lane's sums for a strip of format `F`, and its places in an operand with room for `SETS` tiles of rows.
 template <Format F, uint32_t SETS = 1>
@@ -39,10 +26,10 @@ struct StripProduct {
     DEVICE StripProduct(const Operand& operand, Codebook codebook, uint32_t rows)
         : codebook(codebook), rows(rows), totals{} {
         const uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
-        const Operand known{operand.data, operand.rows, operand.tiles, Tile<F>::is_float, ROW_ROOM};
+        const Operand known{operand.data, operand.rows, operand.tiles, input_blocks(F), ROW_ROOM};
 #pragma unroll
         for (uint32_t set = 0, row = g; set < SETS; ++set, row += ROW_TILE)
-            inputs[set] = known.row(rows >> row & 1 ? row : __ffs(rows) - 1) + t * (known.halves ? 4 : 16);
+            inputs[set] = known.row(rows >> row & 1 ? row : __ffs(rows) - 1) + t * (Tile<F>::is_float ? 4 : 16);
         scales = known.scales() + 2 * t;
     }
 
@@ -70,7 +57,8 @@ struct StripProduct {
     template <int LENGTH>
     DEVICE void add(const Run<LENGTH>& run, uint32_t first) {
         const uint32_t lane = threadIdx.x % WARP;
-        const float2* pairs = reinterpret_cast<const float2*>(scales + first * ROW_ROOM);
+        constexpr uint32_t TILE_SCALES = input_blocks(F) * ROW_ROOM;
+        const float* own_scales = scales + first * TILE_SCALES;
         // A second chain of MMAs halves the wait for their results.
         float others[SETS][4] = {};
 #pragma unroll
@@ -90,9 +78,10 @@ struct StripProduct {
                 const Codes weights = Tile<F>::decode(run.raw[i], i, lane, codebook);
 #pragma unroll
                 for (uint32_t set = 0; set < SETS; ++set)
-                    accumulate<F>(totals[set], weights,
-                                  *reinterpret_cast<const uint4*>(inputs[set] + first * TILE_WIDTH + i * TILE_WIDTH),
-                                  pairs[(i * SETS + set) * ROW_TILE / 2]);
+                    accumulate<F, SETS == 1, ROW_ROOM>(
+                        totals[set], weights,
+                        *reinterpret_cast<const uint4*>(inputs[set] + first * TILE_WIDTH + i * TILE_WIDTH),
+                        own_scales + (i * TILE_SCALES + set * ROW_TILE));
             }
         }
 #pragma unroll
@@ -124,7 +113,7 @@ struct StripProduct {
 
 /// One warp's product of a whole strip, as a single segment, in runs of `PREFERRED` tiles, or fewer if the
 /// format needs more registers.
-template <FormatSet SET, int PREFERRED, typename Place>
+template <FormatSet SET, int PREFERRED, uint32_t SETS = 1, typename Place>
 DEVICE void multiply_strip(const uint8_t* strip, Format format, Codebook codebook, const Operand& operand,
                            uint32_t rows, Place place) {
     dispatch_format<SET>(format, [&]<Format F>() {
@@ -132,12 +121,12 @@ DEVICE void multiply_strip(const uint8_t* strip, Format format, Codebook codeboo
                                : Tile<F>::has_block_scales           ? 4
                                : sizeof(typename Tile<F>::Raw) <= 12 ? PREFERRED
                                                                      : PREFERRED / 2;
-        StripProduct<F> product(operand, codebook, rows);
+        StripProduct<F, SETS> product(operand, codebook, rows);
         const uint32_t tiles = operand.tiles;
         uint32_t first = 0;
 #pragma unroll 1
         for (; first + LENGTH <= tiles; first += LENGTH)
-            product.add(StripProduct<F>::template load<LENGTH>(strip, first, tiles), first);
+            product.add(product.template load<LENGTH>(strip, first, tiles), first);
         product.add_singly(strip, first, tiles);
         product.store(place);
     });
@@ -185,9 +174,9 @@ DEVICE void multiply_strip_through_ring(const uint8_t* strip, Format format, Cod
 #pragma unroll 1
             for (uint32_t run = 0; run < runs; ++run) {
                 wait_for_copies<STAGES - 1>();
-                __syncwarp();
+                __syncwarp();  // Shows the other lanes' copies.
                 const auto loaded = StripProduct<F>::template load<LENGTH>(stage, stage + RUN_BYTES);
-                __syncwarp();
+                __syncwarp();  // Every lane has read the stage that is filled next.
                 start_copy(run + STAGES, stage);
                 if (run + STAGES == runs) on_all_sent();
                 product.add(loaded, run * LENGTH);

@@ -1,7 +1,7 @@
 // A block's share of a dense matrix, times an operand of generated rows.
 #pragma once
 
-#include "matmul/strip.cuh"
+#include "matmul/project.cuh"
 
 /// Adds `count` values that are `step` apart, with their loads in flight together.
 DEVICE float sum_in_order(const float* from, uint32_t count, uint32_t step) {
@@ -14,11 +14,8 @@ DEVICE float sum_in_order(const float* from, uint32_t count, uint32_t step) {
     return total;
 }
 
-/// Consecutive strips, which a block's warps share a segment at a time. A segment is four tiles, and
-/// segments add in order, so a row's sums never depend on the grid or on other rows.
+/// Consecutive strips, which a block's warps share a segment at a time.
 struct StripRange {
-    static constexpr uint32_t SEGMENT = 4;
-
     const uint8_t* data;
     Format format;
     Codebook codebook;
@@ -31,11 +28,11 @@ struct StripRange {
     }
 
     /// Writes every segment's sums, and waits for the whole block.
-    template <FormatSet SET, uint32_t WARPS, uint32_t SETS>
+    template <FormatSet SET, uint32_t WARPS>
     DEVICE void multiply(const Operand& operand, float* partials) const {
         const uint32_t warp = warp_index(), span = divide_up(operand.tiles, SEGMENT) * SEGMENT;
         dispatch_format<SET>(format, [&]<Format F>() {
-            using Product = StripProduct<F, SETS>;
+            using Product = StripProduct<F>;
             Product product(operand, codebook, (1u << operand.rows) - 1);
             float* sums = partials + warp * operand.rows * STRIP_ROWS;
             // Quantised segments are loaded a turn ahead. Floats have no registers for that, and little to decode.
@@ -75,7 +72,7 @@ struct StripRange {
                 sums += WARPS * operand.rows * STRIP_ROWS;
             }
         });
-        __syncthreads();
+        __syncthreads();  // Any thread may add up any of the sums.
     }
 
     /// The product for one of the outputs that `multiply` made.

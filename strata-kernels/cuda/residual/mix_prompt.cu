@@ -159,7 +159,7 @@ void mix_prompt(const Mix& op, Launch& launch) {
                    .input = normalised,
                    .parts = {{op.down, SINK_FLOATS, down}, {op.inject, SINK_FLOATS, inject}},
                    .part_count = op.inject.outputs ? 2u : 1u},
-                  splits, launch);
+                  splits, false, launch);
     start(launch, activate, {uint32_t(divide_up(rows * (bottleneck + op.inject.outputs), 4 * THREADS)), THREADS}, op,
           down, inject, splits, bottleneck_values);
     start_dense({.input = bottleneck_values, .rows = op.rows, .parts = {op.up}, .part_count = 1, .splits = 1},

@@ -2,7 +2,7 @@
 
 #[doc = " Outputs in one strip of a pack."]
 pub const STRIP_ROWS: u32 = 16;
-#[doc = " Inputs in one tile of a strip, which is also the length of a block of 8-bit activations."]
+#[doc = " Inputs in one tile of a strip. As 8-bit activations they form one block or two."]
 pub const TILE_WIDTH: u32 = 64;
 #[doc = " Generated rows are multiplied this many at a time. It is also the longest run of one sequence among them."]
 pub const ROW_TILE: u32 = 8;
@@ -513,7 +513,7 @@ impl Default for Place {
         }
     }
 }
-#[doc = " Routes each row, runs its experts, and adds them and the shared expert to the residual.\n\n A routed expert of quantised formats gives the same bits for both kinds of row, on the CPU and on CUDA."]
+#[doc = " Routes each row, runs its experts, and adds them and the shared expert to the residual.\n\n A routed expert of quantised formats gives the same bits for both kinds of row, on the CPU and on CUDA. The\n operation just before, which is usually the router, must not write the input."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Experts {

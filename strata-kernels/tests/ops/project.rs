@@ -120,28 +120,39 @@ fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
     }
 }
 
-/// A GPU takes two tiles of generated rows at once only where each multiprocessor has many strips.
+/// The shapes make a GPU's blocks take several passes, or one, or several segments of a strip at once.
 fn wide_windows_give_the_bits_of_narrow_ones(rig: &Rig) {
     use Format::*;
-    let outputs = 100 * rig.device.gpu().map_or(1, |gpu| gpu.multiprocessors as usize);
-    for (format, inputs) in [(Q3_K, 2560), (Q2_0, 320), (Q4_K, 512), (Q6_K, 256), (IQ3_S, 256), (Q8_0, 96), (F16, 328)]
-    {
-        let weights = Weights::random(rig, format, inputs, outputs);
-        let input = rig.random(35 * inputs, 1.0);
-        let product = |input| floats(rig, RowKind::Generated, &weights, input);
-        let narrow: Vec<_> = input.chunks(7 * inputs).flat_map(product).collect();
-        for rows in [9, 16, 17, 35] {
-            assert_same(
-                &product(&input[..rows * inputs]),
-                &narrow[..rows * outputs],
-                &format!("{format}, {rows} rows"),
-            );
+    let scale = rig.device.gpu().map_or(1, |gpu| gpu.multiprocessors as usize);
+    for (formats, inputs, outputs) in [
+        (&[Q3_K, Q4_K, F16, Q2_0][..], 2560, 30),
+        (&[IQ4_XS, Q8_0], 6144, 10),
+        (&[Q5_K, Q6_K, IQ3_S], 768, 130),
+        (&[Q2_0, Q8_0, F16], 320, 17),
+    ] {
+        let outputs = outputs * scale + 1;
+        let matrices: Vec<_> =
+            formats.iter().map(|&format| Weights::random(rig, format, inputs, outputs).upload(rig)).collect();
+        let products = |input: &[f32]| {
+            let count = input.len() / inputs * outputs;
+            let part = |&weights| Part { weights, sink: Sink::Floats, output: rig.poisoned::<f32>(count).cast() };
+            let parts: Vec<_> = matrices.iter().map(part).collect();
+            rig.run(&[operation(rig, RowKind::Generated, input, &parts).into()]);
+            parts.iter().map(|part| rig.read(part.output.cast::<f32>(), count)).collect::<Vec<_>>()
+        };
+        let input = rig.random(128 * inputs, 1.0);
+        let narrow: Vec<_> = input.chunks(7 * inputs).map(products).collect();
+        for rows in [9, 16, 35, 64, 128] {
+            for (part, wide) in products(&input[..rows * inputs]).iter().enumerate() {
+                let narrow: Vec<_> = narrow.iter().flat_map(|parts| parts[part].clone()).collect();
+                assert_same(wide, &narrow[..rows * outputs], &format!("{}, {rows} rows", formats[part]));
+            }
         }
     }
 }
 
-/// A GPU cuts a prompt's product into taller patches only if they still fill it, and each height has its own kernel.
-fn patches_of_every_height_give_the_same_bits(rig: &Rig) {
+/// A GPU cuts a prompt's product into taller tasks only if they still fill it, and each height has its own kernel.
+fn tasks_of_every_height_give_the_same_bits(rig: &Rig) {
     let (inputs, outputs) = (256, 128 * rig.device.gpu().map_or(1, |gpu| gpu.multiprocessors as usize));
     for format in [Format::Q3_K, Format::IQ3_S, Format::F32] {
         let weights = Weights::random(rig, format, inputs, outputs);
@@ -200,7 +211,7 @@ crate::on_both_devices!(
     tall_and_wide_matrices_match_the_reference,
     parts_mix_formats_and_sinks,
     a_row_does_not_depend_on_its_companions,
-    patches_of_every_height_give_the_same_bits,
+    tasks_of_every_height_give_the_same_bits,
     wide_windows_give_the_bits_of_narrow_ones,
     fused_quantising_equals_the_plain_steps,
 );

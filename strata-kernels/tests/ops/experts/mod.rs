@@ -8,6 +8,7 @@ use strata_kernels::Format;
 use strata_kernels::ops::RowKind;
 
 use crate::kit::{Rig, assert_same};
+use crate::weights::Weights;
 use crate::weights::formats;
 
 fn every_format_matches_the_reference_at_real_widths(rig: &Rig) {
@@ -87,6 +88,24 @@ fn cuda_gives_routed_experts_the_bits_of_the_cpu() {
     }
 }
 
+/// A GPU groups a wide window's rows by expert. These give an expert from none to several batches of them.
+fn wide_windows_give_the_bits_of_narrow_ones(rig: &Rig) {
+    use Format::*;
+    for (formats, width, count) in [
+        ([Q2_0, Q2_0, Q2_0, Q8_0], 512, 100),
+        ([IQ3_S, IQ2_XS, IQ4_NL, Q5_0], 2560, 6),
+        ([Q8_0, Q4_1, Q2_0, Q4_0], 160, 20),
+    ] {
+        let mut case = Case::random(rig, formats, Sizes { width, hidden: 192, count, active: 3, rows: 70 });
+        case.shared_up = Weights::random(rig, formats[3], width, case.shared_up.outputs);
+        let run = |rows| case.run(rig, RowKind::Generated, rows);
+        let narrow: Vec<_> = (0..70).step_by(7).flat_map(|first| run(first..first + 7)).collect();
+        for rows in [9, 24, 70] {
+            assert_same(&run(0..rows), &narrow[..rows * 4 * width], &format!("{formats:?}, {rows} rows"));
+        }
+    }
+}
+
 /// Both experts take every row, so the row count is the height of their batches.
 fn batches_of_every_height_give_the_same_bits(rig: &Rig) {
     use Format::*;
@@ -107,5 +126,6 @@ crate::on_both_devices!(
     every_format_matches_the_reference_at_real_widths,
     odd_sizes_and_mixed_formats_match_the_reference,
     a_row_does_not_depend_on_its_companions,
+    wide_windows_give_the_bits_of_narrow_ones,
     routed_experts_give_the_bits_of_the_host,
 );

@@ -50,6 +50,23 @@ fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
     }
 }
 
+fn wide_windows_give_the_bits_of_narrow_ones(rig: &Rig) {
+    for (width, bottleneck, inject) in [(2560, 320, Some(Format::F16)), (168, 40, None), (2816, 64, Some(Format::F16))]
+    {
+        let mixer = Mixer::random(rig, width, bottleneck, Format::F16, inject);
+        let streams = mixer.streams(rig, 100);
+        let run = |streams| mixer.run(rig, RowKind::Generated, streams);
+        let (output, gates): (Vec<_>, Vec<_>) = streams.chunks(7 * 4 * width).map(run).unzip();
+        for rows in [9, 33, 100] {
+            let (wide, what) = (run(&streams[..rows * 4 * width]), format!("{rows} rows of {width}"));
+            assert_same(&wide.0, &output.concat()[..rows * width], &what);
+            if inject.is_some() {
+                assert_same(&wide.1, &gates.concat()[..rows * 4], &what);
+            }
+        }
+    }
+}
+
 fn a_norm_taken_by_the_last_write_changes_nothing(rig: &Rig) {
     let (kind, rows) = (RowKind::Prompt, 5);
     for (width, experts) in [(96, None), (4168, None), (96, Some(Format::Q8_0)), (96, Some(Format::F16))] {
@@ -80,5 +97,6 @@ fn a_norm_taken_by_the_last_write_changes_nothing(rig: &Rig) {
 crate::on_both_devices!(
     matches_the_reference,
     a_row_does_not_depend_on_its_companions,
+    wide_windows_give_the_bits_of_narrow_ones,
     a_norm_taken_by_the_last_write_changes_nothing
 );
