@@ -7,6 +7,7 @@
 mod backend;
 mod cache;
 mod limits;
+mod slicing;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub(crate) use backend::Backend;
 use backend::Result;
 use cache::{Mark, PrefixCache};
 pub(crate) use limits::Limits;
+use slicing::Slicer;
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 pub(crate) use task::{End, Job, Tokens, Update};
 use task::{State, Task};
@@ -28,8 +30,9 @@ use crate::prompt::Prompt;
 use crate::runner::{Run, RunnerError};
 use crate::{Error, Stats};
 
-/// The windows that follow a slice of a prompt with more to come. After a prompt's last slice there is one.
-const WINDOWS_PER_SLICE: usize = 8;
+/// The windows that follow a slice of a prompt with more to come. After a prompt's last slice there is one, and so
+/// there is while other prompts wait.
+const WINDOWS_PER_SLICE: usize = 4;
 /// The most finished answers that wait to be read again.
 const MAX_HISTORIES: usize = 32;
 
@@ -79,6 +82,11 @@ pub(crate) struct Scheduler<'a, B: Backend> {
     oldest_next: bool,
     /// Whether the device may still be prefilling, which would spoil the next window's time.
     just_prefilled: bool,
+    slicer: Slicer,
+    /// The tokens and the start of a slice that replies are waiting for. The next window's end tells its time.
+    awaited_slice: Option<(usize, Instant)>,
+    /// The time of the latest window that followed no slice.
+    window_time: Duration,
     totals: Stats,
     published: SharedStats,
 }
@@ -96,6 +104,9 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             windows_owed: 0,
             oldest_next: true,
             just_prefilled: false,
+            slicer: Slicer::new(&limits),
+            awaited_slice: None,
+            window_time: Duration::ZERO,
             totals: Stats::default(),
             published,
         }
@@ -122,6 +133,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         self.retire()?;
         self.publish();
         if self.tasks.is_empty() {
+            self.awaited_slice = None;
             self.published.set_moving(true);
             let has_worked = self.prefill_history()? || self.cache.tidy(self.backend)?;
             self.published.set_moving(has_worked);
@@ -246,16 +258,19 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         let task = &mut self.tasks[index];
         let Some(mut sequence) = task.take_sequence() else { return Ok(()) };
         let mark = task.marks[0];
-        let end = mark.length.min(task.length + if awaited { self.limits.slice } else { self.limits.chunk });
+        let left = mark.length - task.length;
+        let end = task.length + if awaited { self.slicer.next(left) } else { left.min(self.limits.chunk) };
         // The tower borrows memory, and its lack fails only this request. A real fault shows again at the next step.
         if let Err(error) = task.encode_pictures(self.backend, end) {
             task.fail(error.into());
             return Ok(());
         }
+        let started = Instant::now();
         let end = match task.prefill(self.backend, &mut sequence, end) {
             Ok(end) => end,
             Err(error) => return interrupt([task], error),
         };
+        self.awaited_slice = awaited.then_some((end - task.length, started));
         task.pictures.retain(|picture| end < picture.end());
         task.length = end;
         self.published.set_moving(true);
@@ -267,7 +282,8 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         }
         task.run(sequence);
         task.report_progress();
-        self.windows_owed = if end == mark.length { 1 } else { WINDOWS_PER_SLICE };
+        let prompts = self.tasks.iter().filter(|task| matches!(task.state, State::Queued | State::Prefilling(_)));
+        self.windows_owed = if end == mark.length || prompts.count() > 1 { 1 } else { WINDOWS_PER_SLICE };
         self.just_prefilled = true;
         self.share_prefill(index)
     }
@@ -364,8 +380,12 @@ impl<'a, B: Backend> Scheduler<'a, B> {
 
         self.published.set_moving(true);
         if !std::mem::take(&mut self.just_prefilled) {
+            self.window_time = started.elapsed();
             let drafts = inputs.iter().map(|tokens| tokens.len() - 1).sum();
-            self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, started.elapsed());
+            self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, self.window_time);
+        }
+        if let Some((tokens, started)) = self.awaited_slice.take() {
+            self.slicer.observe(tokens, started.elapsed().saturating_sub(self.window_time));
         }
         let mut updates = Vec::new();
         for ((task, outcome), tokens) in tasks.into_iter().zip(outcomes).zip(&inputs) {
