@@ -22,7 +22,7 @@ use crate::cases::Case;
 use crate::measure::{Bench, Target};
 use crate::report::Row;
 
-/// Measure each architecture, storage type and interface on synthetic models, and print a Markdown table
+/// Measure each architecture, storage type and interface on synthetic models, and print the results as CSV
 #[derive(Parser)]
 struct Args {
     /// The `strata` binary
@@ -81,7 +81,8 @@ fn supervise(args: &Args, cases: &[Case]) -> Result<()> {
         for line in BufReader::new(worker.stdout.take().context("no pipe")?).lines() {
             match serde_json::from_str(&line?)? {
                 Message::Peaks(peaks) if next == 0 => {
-                    println!("{peaks}\nTokens a second (share of the limit):\n\n{}", report::HEADER)
+                    eprint!("{peaks}");
+                    println!("{}", report::HEADER);
                 }
                 Message::Peaks(_) => {}
                 Message::Row(row) => {
@@ -95,12 +96,12 @@ fn supervise(args: &Args, cases: &[Case]) -> Result<()> {
         let status = worker.wait()?;
         ensure!(has_devices, "a device cannot be used; choose others with --devices");
         if let Some(case) = cases.get(next) {
-            println!("| {} | | failed, {status} | | | | |", case.name());
+            eprintln!("{} failed: {status}", case.name());
             failed.push(case.name());
             next += 1;
         }
     }
-    args.devices.iter().for_each(|device| println!("\n{}", report::worst(&rows, device)));
+    args.devices.iter().for_each(|device| eprintln!("{}", report::worst(&rows, device)));
     eprintln!("The table took {:.0} s.", started.elapsed().as_secs_f64());
     ensure!(failed.is_empty(), "these cases failed: {}", failed.join(", "));
     Ok(())

@@ -1,11 +1,12 @@
-//! The table's rows, and their Markdown.
+//! The table's rows, as lines of CSV. No field holds a comma or a quotation mark.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub const HEADER: &str = "| Case | Device | Sizes | Decoding, small | Decoding, large | Prompt, small | Prompt, large |\n\
-                          |---|---|---|--:|--:|--:|--:|";
+pub const HEADER: &str = "case,device,small_tokens,large_tokens,\
+                          decode_small,decode_small_percent,decode_large,decode_large_percent,\
+                          prefill_small,prefill_small_percent,prefill_large,prefill_large_percent";
 /// How many rows of each device are listed as its worst.
 const WORST: usize = 6;
 
@@ -40,10 +41,16 @@ impl Row {
 
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let sizes: Vec<_> = self.prompts.iter().map(|figure| figure.size.to_string()).collect();
-        write!(f, "| {} | {} | {} |", self.case, self.device, sizes.join(", "))?;
-        self.figures()
-            .try_for_each(|figure| write!(f, " {:.0} ({:.0}%) |", figure.tokens_per_second, 100.0 * figure.share))
+        write!(f, "{},{}", self.case, self.device)?;
+        self.prompts.iter().try_for_each(|figure| write!(f, ",{}", figure.size))?;
+        for figure in self.figures() {
+            write!(f, ",{:.0},", figure.tokens_per_second)?;
+            // A rate above the limit shows that the limit was wrong for this case, so its share would mean nothing.
+            if figure.share <= 1.0 {
+                write!(f, "{:.0}", 100.0 * figure.share)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -54,4 +61,22 @@ pub fn worst(rows: &[Row], device: &str) -> String {
     let named: Vec<_> =
         rows.iter().take(WORST).map(|row| format!("{} ({:.0}%)", row.case, 100.0 * row.mean_share())).collect();
     format!("Worst on {device}, by the harmonic mean of a row's shares: {}.", named.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_fills_the_columns_and_gives_no_share_above_the_limit() {
+        let figure = |size, tokens_per_second, share| Figure { size, tokens_per_second, share };
+        let row = Row {
+            case: "dense BF16".into(),
+            device: "cpu".into(),
+            decoding: vec![figure(23, 537.2, 1.0), figure(211, 753.0, 1.4)],
+            prompts: vec![figure(23, 3168.0, 0.404), figure(211, 5259.0, 0.67)],
+        };
+        assert_eq!(row.to_string(), "dense BF16,cpu,23,211,537,100,753,,3168,40,5259,67");
+        assert_eq!(row.to_string().split(',').count(), HEADER.split(',').count());
+    }
 }
