@@ -53,8 +53,8 @@ pub enum ServerError {
     /// The engine could not be loaded.
     #[error(transparent)]
     Load(LoadError),
-    /// The device failed. Only a new process can use it again.
-    #[error("the device failed, so the server ends and must be restarted: {0}")]
+    /// The device failed, or a file of the model changed. Only a new process can serve again.
+    #[error("the engine failed, so the server ends and must be restarted: {0}")]
     Fault(String),
     /// The system refused a thread, a signal handler or a socket option.
     #[error(transparent)]

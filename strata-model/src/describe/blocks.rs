@@ -221,6 +221,11 @@ impl Describer<'_> {
         let (blobs, formats) = pack::blob_names(prefix);
         if self.tensors.has(&blobs) {
             pack::check_version(self.metadata)?;
+            // Blobs hold their own scales, so one that lies beside them was never applied.
+            let scales = ["gate", "up", "gate_up", "down"].map(|name| format!("{prefix}ffn_{name}_exps.scale"));
+            if let Some(scale) = scales.iter().find(|scale| self.tensors.has(scale)) {
+                return Err(Error::BadPack(format!("the pack's experts were packed without {scale}")));
+            }
             let known: Vec<_> =
                 self.metadata.require::<Vec<u32>>(&formats)?.into_iter().filter_map(Format::from_pack_id).collect();
             let formats =

@@ -18,7 +18,7 @@ on_each_device!(
 const VOCABULARY: usize = 533;
 
 /// A `qwen4exp` in which no two sizes coincide.
-const MIXED: Shape = Shape {
+pub const MIXED: Shape = Shape {
     architecture: Architecture::Qwen4Exp,
     layers: 3,
     width: 512,
@@ -35,7 +35,7 @@ const MIXED: Shape = Shape {
 };
 
 /// Makes weights, giving each matrix the next of `formats` that its rows are whole blocks of.
-fn random_model(shape: Shape, formats: &[Format]) -> Checkpoint {
+pub fn random_model(shape: Shape, formats: &[Format]) -> Checkpoint {
     let (folder, mut formats) = (tempfile::tempdir().unwrap(), formats.to_vec());
     let next_format = |_, inputs: usize| {
         let next = formats.iter().position(|format| inputs.is_multiple_of(format.block_weights())).unwrap();

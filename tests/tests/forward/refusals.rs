@@ -2,11 +2,14 @@
 
 use std::path::Path;
 
+use strata_kernels::Format;
 use strata_model::gguf::{Header, Value};
 use strata_model::{Draft, Error, Model, Outline, Vision};
 use strata_tests::{Checkpoint, Weights, fixture};
+use strata_twin::Shape;
 
 use crate::kit::*;
+use crate::random::{MIXED, random_model};
 
 const QWEN35: &str = "conformance/qwen35.gguf";
 
@@ -64,6 +67,34 @@ fn a_draft_layer_that_is_left_out_is_no_stray() {
     model.tensors.extend(Checkpoint::read(&fixture(MINI_NEXT)).tensors);
     model.write(&folder.path().join("model.gguf"));
     assert!(Model::open_with(folder.path(), Draft::None).unwrap().draft.is_none());
+}
+
+#[test]
+fn a_scale_that_cannot_be_applied_to_nvfp4_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    let plain = random_model(Shape { layers: 1, hidden: 192, rank: 64, ..MIXED }, &[Format::NVFP4]);
+    let write = |mut model: Checkpoint, name: &str, values: &[f32]| {
+        model.tensors.insert(name.into(), Weights::floats(&[values.len()], values.iter().copied()));
+        model.write(&path);
+    };
+    for (name, values) in [
+        ("token_embd.scale", &[2.0][..]),
+        ("per_layer_token_embd.scale", &[2.0]),
+        ("blk.0.ffn_down_exps.scale", &[2.0]),
+        ("blk.0.ssm_out.scale", &[2.0, 2.0]),
+        ("output.scale", &[f32::NAN]),
+    ] {
+        write(plain.clone(), name, values);
+        assert_refused(&path, name);
+    }
+
+    // Version 0.1.0 copied the experts' scales into a pack, and left them out of its blobs.
+    let pack = folder.path().join("pack.gguf");
+    plain.write(&path);
+    Model::open(&path).unwrap().write_pack(&pack, &|_, _| {}).unwrap();
+    write(Checkpoint::read(&pack), "blk.0.ffn_up_exps.scale", &[2.0; MIXED.experts.count]);
+    assert!(matches!(Model::open(&path), Err(Error::BadPack(message)) if message.contains("ffn_up_exps.scale")));
 }
 
 #[test]
