@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::suites::{self, DOWNLOADS, GPU, REFERENCE};
-use crate::{cargo, codegen, setup, windows};
+use crate::{cargo, codegen, real_files, setup, windows};
 
 /// Formatters change their minds between releases, so these are pinned.
 const FORMATTERS: [&str; 2] = ["clang-format==19.1.7", "ruff==0.17.8"];
@@ -42,6 +42,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     let reference = sh.var_os("STRATA_REFERENCE_DIR").map(|_| REFERENCE);
     cmd!(sh, "cargo test --workspace --tests --no-fail-fast -- --ignored --skip {GPU} {DOWNLOADS} {reference...}")
         .run()?;
+    real_files::test_templates(sh, &[])?;
     test_clients(sh, &cargo::find_strata(&programs)?, &[])
 }
 

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
+use crate::real_files::{self, SMOLLM2_CUT};
 use crate::{cargo, dist, setup, suites};
 
 const NAME: &str = "strata-gpu-tests";
@@ -38,6 +39,7 @@ pub struct Args {
 pub fn run(sh: &Shell, Args { pack, ptx, sanitize, arguments }: Args) -> Result<()> {
     let folder = dist::empty_folder(sh, NAME)?;
     let mut script = String::from("#!/bin/sh\ncd \"$(dirname \"$0\")\" || exit\ntop=$PWD\nstatus=0\n");
+    writeln!(script, "export STRATA_SMOLLM2_CUT=\"$top/../{SMOLLM2_CUT}\"")?;
     let mut prefixes = vec![String::new()];
     if !sanitize.is_empty() {
         let sanitizer = setup::sanitizer(sh)?;
@@ -47,6 +49,10 @@ pub fn run(sh: &Shell, Args { pack, ptx, sanitize, arguments }: Args) -> Result<
     }
     // An archive's GPU is elsewhere, so the local one says nothing about it.
     let own = sh.var("STRATA_CUDA_ARCHS").ok().or(pack.then(|| "all".to_owned()));
+    if sanitize.is_empty() {
+        let _code = own.as_ref().map(|code| sh.push_env("STRATA_CUDA_ARCHS", code));
+        real_files::cut_smollm2(sh, Path::new("dist"))?;
+    }
     let older = ptx.unwrap_or_else(|| if pack { Vec::new() } else { older_than_local_card(sh) });
     for older in [None].into_iter().chain(older.into_iter().map(Some)) {
         let build = older.map_or("own".to_owned(), |architecture| format!("{architecture}-ptx"));
@@ -67,7 +73,7 @@ pub fn run(sh: &Shell, Args { pack, ptx, sanitize, arguments }: Args) -> Result<
     cmd!(sh, "cp -r tests/fixtures {folder}/tests").run()?;
     if pack {
         dist::archive(sh, &folder)?;
-        println!("Unpack it on the GPU's machine and run: sh {NAME}/run.sh");
+        println!("Unpack it on the GPU's machine, beside a copy of dist/{SMOLLM2_CUT}, and run: sh {NAME}/run.sh");
         return Ok(());
     }
     Ok(cmd!(sh, "sh {folder}/run.sh {arguments...}").run()?)

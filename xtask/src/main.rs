@@ -6,6 +6,7 @@ mod ci;
 mod codegen;
 mod dist;
 mod gpu_tests;
+mod real_files;
 mod setup;
 mod suites;
 mod windows;
@@ -45,6 +46,11 @@ enum Chore {
     },
     /// Send the server thousands of mixed requests, and check its answers and memory (takes minutes)
     Soak,
+    /// Compare real chat templates' prompts with those of transformers (needs Python)
+    Templates {
+        /// More folders of .jinja files, besides those of the package trl
+        folders: Vec<PathBuf>,
+    },
     /// Check that the workspace compiles for Windows
     Windows,
     /// Run every check that needs no GPU
@@ -67,6 +73,10 @@ fn main() -> Result<()> {
         Chore::Bench(args) => bench::run(&here, &root, args),
         Chore::Clients { arguments } => ci::test_clients(&root, &cargo::strata(&root, "dev")?, &arguments),
         Chore::Soak => suites::soak(&root),
+        Chore::Templates { folders } => {
+            let folders: Vec<_> = folders.iter().map(|folder| here.current_dir().join(folder)).collect();
+            real_files::test_templates(&root, &folders)
+        }
         Chore::Windows => windows::check(&root),
         Chore::Ci => ci::run(&root),
         Chore::Dist => dist::run(&root),

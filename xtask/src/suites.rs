@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::cargo::Program;
+use crate::real_files::TEMPLATES;
 
 /// In the name of a test that `cargo xtask gpu-tests` runs.
 pub const GPU: &str = "cuda";
@@ -14,7 +15,7 @@ pub const REFERENCE: &str = "reference";
 /// In the name of one that `cargo xtask soak` runs.
 pub const SOAK: &str = "soak";
 
-const ALL: [&str; 4] = [GPU, DOWNLOADS, REFERENCE, SOAK];
+const ALL: [&str; 5] = [GPU, DOWNLOADS, REFERENCE, SOAK, TEMPLATES];
 
 /// The names of a test program's ignored tests.
 pub fn ignored(sh: &Shell, program: &Program) -> Result<Vec<String>> {

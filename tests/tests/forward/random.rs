@@ -34,6 +34,10 @@ pub const MIXED: Shape = Shape {
     table: Table { layer: 0, heads: 4, rows: 20, width: 64 },
 };
 
+/// It selects every expert and, up to 128 tokens, every block, so there is no near-tie to excuse a row.
+const SELECTS_ALL: Shape =
+    Shape { experts: Experts { count: MIXED.experts.active, ..MIXED.experts }, indexer: (2, 128), ..MIXED };
+
 /// Makes weights, giving each matrix the next of `formats` that its rows are whole blocks of.
 pub fn random_model(shape: Shape, formats: &[Format]) -> Checkpoint {
     let (folder, mut formats) = (tempfile::tempdir().unwrap(), formats.to_vec());
@@ -115,9 +119,7 @@ fn safetensors(model: &Checkpoint) -> Vec<u8> {
 
 fn a_mix_of_storage_types_matches_its_decoded_weights(device: DeviceChoice) {
     check_against_decoded(MIXED, Tolerance::INT8.excusing_near_ties(), device);
-    // With every expert and every block selected, there is no tie to excuse a row.
-    let experts = Experts { count: MIXED.experts.active, ..MIXED.experts };
-    check_against_decoded(Shape { experts, indexer: (2, 128), ..MIXED }, Tolerance::INT8, device);
+    check_against_decoded(SELECTS_ALL, Tolerance::INT8, device);
 }
 
 fn check_against_decoded(shape: Shape, tolerance: Tolerance, device: DeviceChoice) {
@@ -135,12 +137,8 @@ fn check_against_decoded(shape: Shape, tolerance: Tolerance, device: DeviceChoic
 }
 
 fn scales_multiply_nvfp4_matrices_and_experts_in_files_and_packs(device: DeviceChoice) {
-    // Every expert is chosen, so that no row is moved by a near-tie.
-    let experts = Experts { count: 5, active: 5, hidden: 256 };
-    let (folder, mut scaled) = (
-        tempfile::tempdir().unwrap(),
-        random_model(Shape { hidden: 192, rank: 128, experts, ..MIXED }, &[Format::NVFP4]),
-    );
+    let (folder, mut scaled) =
+        (tempfile::tempdir().unwrap(), random_model(Shape { hidden: 192, rank: 128, ..SELECTS_ALL }, &[Format::NVFP4]));
     let (mut decoded, mut random) = (scaled.clone(), fastrand::Rng::with_seed(2));
     for (name, weights) in &mut decoded.tensors {
         let mut values = weights.values();
