@@ -19,6 +19,8 @@ fn engine_cure(error: &Error) -> Option<String> {
         Error::ContextOverflow { .. } => "shorten it or raise --max-context".into(),
         Error::OutOfMemory { .. } => "or lower --max-context".into(),
         Error::OptionOutOfRange { name, .. } => format!("change --{}", name.replace('_', "-")),
+        Error::CacheFolder { .. } => "choose another with --cache-dir".into(),
+        Error::CacheRamTooSmall { .. } => "raise --cache-ram, or leave --cache-dir out".into(),
         Error::NoVisionTower => "give the tower's file with --mmproj".into(),
         Error::NoChatTemplate => "use `strata run --raw`".into(),
         Error::Runner(error) => return runner_cure(error),

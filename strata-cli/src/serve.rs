@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -45,6 +46,12 @@ pub struct Args {
     /// RAM for the prefix cache; 0 turns it off
     #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "8GiB")]
     cache_ram: usize,
+    /// Keep the prefix cache in this folder too, so that conversations outlast a restart. It reveals what users wrote
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// The most that the files of --cache-dir may take
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "32GiB", requires = "cache_dir")]
+    cache_disk: usize,
     /// RAM for the bodies and replies of requests in progress; further ones get a 429
     #[arg(long, value_name = "SIZE", value_parser = parse_request_ram, default_value = "1GiB")]
     request_ram: usize,
@@ -88,6 +95,8 @@ pub fn run(args: Args) -> Result<()> {
     prepared.options.parallel = args.parallel;
     prepared.options.max_queue = args.max_queue;
     prepared.options.cache_bytes = args.cache_ram;
+    prepared.options.cache_dir = args.cache_dir;
+    prepared.options.cache_disk_bytes = args.cache_disk;
     let has_key = args.api_key.is_some();
     let chat = args.reply.chat();
     let (system, thinking) = (chat.messages.first().map(|message| message.text()), chat.thinking);

@@ -66,6 +66,11 @@ impl Device {
         self.queue().map(|gpu| &gpu.info)
     }
 
+    /// The compute capability that the GPU's kernels were compiled for, which may be below the card's own.
+    pub fn code_architecture(&self) -> Option<u32> {
+        self.queue().map(|gpu| gpu.code_architecture)
+    }
+
     pub(crate) fn queue(&self) -> Option<&Gpu> {
         match &self.backend {
             Backend::Cpu(_) => None,

@@ -16,7 +16,7 @@ pub(crate) struct Gpu {
     pub(crate) info: GpuInfo,
     stream: Arc<CudaStream>,
     counters: CudaSlice<u32>,
-    code_architecture: u32,
+    pub(crate) code_architecture: u32,
 }
 
 impl Gpu {

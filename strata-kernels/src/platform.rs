@@ -1,12 +1,15 @@
-//! Hints to the system about pages of memory. This is the only code in the workspace that differs between systems:
-//! all else goes through portable libraries.
+//! Hints to the system about pages of memory, and files for the user alone. This is the only code in the workspace that
+//! differs between systems: all else goes through portable libraries.
 //!
 //! No result depends on a hint, so one that a system lacks or refuses is dropped.
 
 #![cfg_attr(not(target_os = "linux"), allow(unused_variables))]
 
-use std::fs::File;
+use std::fs::{self, File, Metadata, OpenOptions};
 use std::io;
+#[cfg(unix)]
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
 
 use memmap2::MmapMut;
 
@@ -29,4 +32,30 @@ pub fn forget_cached(file: &File) -> io::Result<bool> {
     #[cfg(target_os = "linux")]
     rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
     Ok(cfg!(target_os = "linux"))
+}
+
+/// Makes a folder if there is none, and closes it to other users. On Windows it has the rights of its parent.
+pub fn create_private_folder(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path)?;
+    #[cfg(unix)]
+    fs::set_permissions(path, fs::Permissions::from_mode(0o700))?;
+    Ok(())
+}
+
+/// Options for writing a file which, if it is new, only the user can read. On Windows it has the rights of its folder.
+pub fn private_file() -> OpenOptions {
+    let mut options = File::options();
+    options.write(true);
+    #[cfg(unix)]
+    options.mode(0o600);
+    options
+}
+
+/// A file's status change time in seconds and nanoseconds, where the system has one. Unlike the modification time, no
+/// program can set it back.
+pub fn change_time(metadata: &Metadata) -> Option<(i64, i64)> {
+    #[cfg(unix)]
+    return Some((metadata.ctime(), metadata.ctime_nsec()));
+    #[cfg(not(unix))]
+    None
 }

@@ -17,7 +17,7 @@ use crate::error::{Error, Result, ensure};
 pub(crate) struct MappedFile {
     pub path: PathBuf,
     pub bytes: Mmap,
-    file: File,
+    pub file: File,
     opened_as: Stamp,
 }
 

@@ -1,5 +1,6 @@
 //! A whole model: opening it from its files, and what it is made of.
 
+use std::fs::File;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -204,6 +205,11 @@ impl Model {
     /// Every file of weights that the model reads: [`Description::files`], and its draft layer's and tower's.
     pub fn all_files(&self) -> impl Iterator<Item = &Path> {
         self.mapped_files().map(|file| file.path.as_path())
+    }
+
+    /// The same files as they were opened, whatever their paths have come to name since.
+    pub fn open_files(&self) -> impl Iterator<Item = &File> {
+        self.mapped_files().map(|mapped| &mapped.file)
     }
 
     /// Gives [`Error::Changed`](crate::Error::Changed) if any of those files has been written to since it was opened.

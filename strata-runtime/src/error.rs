@@ -34,6 +34,20 @@ pub enum Error {
         /// The most that it may be.
         most: usize,
     },
+    /// The folder for the prefix cache cannot be used.
+    #[error("cannot keep conversations in {}: {cause}", path.display())]
+    CacheFolder {
+        /// The folder.
+        path: std::path::PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// The prefix cache has a folder, but too little RAM to use it.
+    #[error("to keep conversations on disk, the prefix cache needs at least {} MiB of RAM", least >> 20)]
+    CacheRamTooSmall {
+        /// The least that it needs, in bytes.
+        least: usize,
+    },
     /// The chat has a picture, which the model cannot read.
     #[error("this model has no vision tower, so it takes no pictures")]
     NoVisionTower,

@@ -129,6 +129,14 @@ pub struct Stats {
     pub checkpoints: usize,
     /// RAM held by parked checkpoints and requests.
     pub parked_bytes: usize,
+    /// Checkpoints that are still to be written to the disk.
+    pub unsaved_checkpoints: usize,
+    /// Bytes of checkpoints written to the disk.
+    pub disk_written_bytes: u64,
+    /// Bytes of checkpoints read from the disk.
+    pub disk_read_bytes: u64,
+    /// The time that reading those took, from finding memory for them until they were on the device.
+    pub disk_read_time: Duration,
     /// Prompt tokens of all requests that have left the queue.
     pub prompt_tokens: u64,
     /// Those that came from the prefix cache.

@@ -25,6 +25,7 @@ struct LibraryGuide;
 
 pub mod bench;
 mod constraint;
+mod disk;
 mod drafting;
 mod engine;
 mod error;

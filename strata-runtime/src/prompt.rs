@@ -29,7 +29,7 @@ pub(crate) struct Prompt {
 pub(crate) struct Placed {
     pub start: usize,
     cells: usize,
-    digest: Digest,
+    pub digest: Digest,
     /// Only a request's own prompt has it. What the prefix cache keeps of a picture is its digest.
     source: Option<Source>,
 }

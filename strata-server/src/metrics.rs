@@ -79,6 +79,7 @@ impl Metrics {
             ("vllm:kv_cache_usage_perc", "Share of the memory for sequences in use, 0 to 1", stats.memory_used),
             ("strata:model_loaded", "Whether the model is loaded", f64::from(engine.is_some())),
             ("strata:checkpoints", "Checkpoints in the prefix cache", stats.checkpoints as f64),
+            ("strata:unsaved_checkpoints", "Those still to be written to disk", stats.unsaved_checkpoints as f64),
             ("strata:parked_bytes", "RAM held by the prefix cache and parked requests", stats.parked_bytes as f64),
             ("strata:request_bytes", "RAM set aside for requests in progress", app.budget.used() as f64),
             ("strata:stored_response_bytes", "RAM held by stored responses", app.store.bytes() as f64),
@@ -96,11 +97,15 @@ impl Metrics {
             ("vllm:spec_decode_num_draft_tokens", "Draft tokens checked", stats.drafts_offered),
             ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right", stats.drafts_accepted),
             ("vllm:num_preemptions", "Requests moved to RAM for a while", stats.preemptions),
+            ("strata:cache_written_bytes", "Checkpoints written to disk", stats.disk_written_bytes),
+            ("strata:cache_read_bytes", "Checkpoints read from disk", stats.disk_read_bytes),
             ("strata:expert_cache_queries", "Experts looked up", experts.cached + experts.fetched + experts.on_host),
             ("strata:expert_cache_hits", "Experts found in the GPU's cache", experts.cached),
         ] {
             registry.register(name, help, ConstCounter::new(value));
         }
+        let read_time = ConstCounter::new(stats.disk_read_time.as_secs_f64());
+        registry.register("strata:cache_read_seconds", "Time spent reading checkpoints from disk", read_time);
         registry.register("vllm:request_success", "Requests answered to their end", self.finished.clone());
         registry.register("strata:request_errors", "Requests refused or failed, by HTTP status", self.errors.clone());
         for (histogram, (name, help, _)) in self.latencies.iter().zip(LATENCIES) {

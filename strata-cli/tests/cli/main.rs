@@ -5,6 +5,7 @@ mod commands;
 mod downloads;
 mod errors;
 mod habits;
+mod kills;
 mod mock_hub;
 mod overwriting;
 mod servers;

@@ -9,13 +9,13 @@ use serde_json::{Value, json};
 use crate::{Outcome, Sandbox, mini_next};
 
 /// `strata serve` on a free port, which is killed when this is dropped.
-struct Served {
+pub struct Served {
     child: Child,
-    url: String,
+    pub url: String,
 }
 
 impl Served {
-    fn start(sandbox: &Sandbox, flags: &[&str]) -> Self {
+    pub fn start(sandbox: &Sandbox, flags: &[&str]) -> Self {
         let mut command =
             sandbox.command(&["serve", &mini_next(), "--port", "0", "--device", "cpu", "--max-context", "2k"]);
         let mut child = command.args(flags).spawn().unwrap();

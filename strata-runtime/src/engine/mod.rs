@@ -7,6 +7,7 @@ mod rules;
 
 use std::iter::repeat_n;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
@@ -18,6 +19,7 @@ use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 use strata_model::{Chat, Model, Pixels, ReplyOptions, ReplyParser, Tokenizer};
 
 use crate::constraint::Constraint;
+use crate::disk::DiskCache;
 use crate::drafting::Drafter;
 use crate::error::invalid;
 use crate::prompt::Prompt;
@@ -43,6 +45,10 @@ pub struct EngineOptions {
     pub max_queue: usize,
     /// The RAM that the prefix cache may take. Zero turns the cache off.
     pub cache_bytes: usize,
+    /// A folder in which the prefix cache also keeps conversations, for later engines. They reveal what users wrote.
+    pub cache_dir: Option<PathBuf>,
+    /// The most that its files may take, together with those of other engines and models.
+    pub cache_disk_bytes: usize,
     /// Larger pictures are shrunk to this many pixels, of which 1,024 make a token.
     pub max_picture_pixels: usize,
 }
@@ -56,6 +62,8 @@ impl Default for EngineOptions {
             parallel: 32,
             max_queue: 256,
             cache_bytes: 8 << 30,
+            cache_dir: None,
+            cache_disk_bytes: 32 << 30,
             max_picture_pixels: Pixels::USUAL,
         }
     }
@@ -80,6 +88,7 @@ impl EngineOptions {
 /// A loaded model that serves requests, many at once.
 ///
 /// Dropping it ends the requests that are left with [`Error::Stopped`], and frees the device before it returns.
+/// With a [`EngineOptions::cache_dir`], it first writes the conversations that are not there yet.
 pub struct Engine {
     shared: Arc<Shared>,
     info: RunnerInfo,
@@ -120,6 +129,7 @@ impl Engine {
     /// Like [`Self::new`], and reports how far it has come.
     pub fn load(model: &Model, options: &EngineOptions, progress: LoadProgress) -> Result<Self> {
         options.check()?;
+        let folder = DiskCache::open_folder(options)?;
         let (frontend, runner) = thread::scope(|scope| {
             let frontend = scope.spawn(|| Frontend::new(model, options.max_picture_pixels));
             let runner = Runner::load(model, &options.runner, progress);
@@ -128,6 +138,7 @@ impl Engine {
         let (frontend, mut runner) = (frontend?, runner?);
         let info = runner.info().clone();
         let limits = Limits::new(&info, options);
+        let disk = folder.map(|folder| DiskCache::new(folder, &runner, options)).transpose()?;
 
         let (commands, inbox) = flume::unbounded();
         let shared = Arc::new(Shared {
@@ -141,6 +152,7 @@ impl Engine {
         let for_thread = shared.clone();
         let work = move || {
             let mut scheduler = Scheduler::new(&mut runner, limits, for_thread.stats.clone());
+            scheduler.use_disk(disk);
             let fault = match catch_unwind(AssertUnwindSafe(|| drive(&mut scheduler, &inbox))) {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) => error.to_string(),
@@ -321,12 +333,22 @@ impl Shared {
 fn drive(scheduler: &mut Scheduler<Runner>, inbox: &flume::Receiver<Command>) -> Result<(), RunnerError> {
     loop {
         let busy = scheduler.step()?;
-        let awaited = if busy { None } else { inbox.recv().ok() };
+        let awaited = match scheduler.tend_disk()? {
+            _ if busy => None,
+            Some(pause) => inbox.recv_timeout(pause).ok(),
+            None => inbox.recv().ok(),
+        };
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             match command {
                 Command::Start(jobs) => jobs.into_iter().for_each(|job| scheduler.add(job)),
                 Command::Remember(history) => scheduler.remember(history),
-                Command::Stop => return Ok(()),
+                Command::Stop => {
+                    // A fault here must not be taken for one after which a stop is still to come.
+                    scheduler
+                        .flush()
+                        .unwrap_or_else(|error| tracing::warn!("some conversations were not saved: {error}"));
+                    return Ok(());
+                }
             }
         }
     }

@@ -58,6 +58,7 @@ pub use self::prefill::Picture;
 use self::prefill::{OnLogits, Prefill};
 pub use self::ram::Ram;
 pub use self::sampling::{Logprobs, MAX_LOGIT_BIAS, Sampling};
+pub(crate) use self::sequences::image::{Image, Lane};
 pub use self::sequences::sequence::{Parked, Sequence};
 use self::sequences::store::SequenceStore;
 use self::shard::Shard;
@@ -233,6 +234,21 @@ impl Runner {
     /// Where the experts that windows chose were found so far, if they are cached. Chunks that prefetch do not count.
     pub fn expert_counts(&self) -> Option<TierCounts> {
         self.shard.experts.cache().map(|cache| cache.counts)
+    }
+}
+
+/// What the prefix cache's tier on disk needs.
+impl Runner {
+    pub(crate) fn image(&self, sequence: &Sequence, length: usize) -> Result<Image> {
+        self.store.image(sequence, length)
+    }
+
+    pub(crate) fn lanes(&self, count: usize, bytes: usize) -> Result<Vec<Lane>> {
+        Lane::several(&self.shard.device, count, bytes)
+    }
+
+    pub(crate) fn code_architecture(&self) -> Option<u32> {
+        self.shard.device.code_architecture()
     }
 }
 

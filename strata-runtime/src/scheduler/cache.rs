@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::Limits;
 use super::backend::{Backend, Result};
+use super::disk::{Backup, DiskTier};
 use crate::prompt::Prompt;
 
 /// Idle time parks checkpoints while more than this share of the memory for sequences is taken, so that requests
@@ -27,16 +28,18 @@ pub(super) struct Mark {
     pub shared: bool,
 }
 
-enum Place<B: Backend> {
+pub(super) enum Place<B: Backend> {
     Device(B::Sequence),
     Host(B::Parked),
 }
 
-struct Checkpoint<B: Backend> {
-    prompt: Arc<Prompt>,
-    mark: Mark,
-    place: Place<B>,
-    used: u64,
+pub(super) struct Checkpoint<B: Backend> {
+    pub prompt: Arc<Prompt>,
+    pub mark: Mark,
+    /// Before the place, so that a write ends before its memory is freed.
+    pub backup: Backup,
+    pub place: Place<B>,
+    pub used: u64,
 }
 
 impl<B: Backend> Checkpoint<B> {
@@ -52,7 +55,9 @@ impl<B: Backend> Checkpoint<B> {
 
 pub(super) struct PrefixCache<B: Backend> {
     /// Shortest first.
-    checkpoints: Vec<Checkpoint<B>>,
+    pub checkpoints: Vec<Checkpoint<B>>,
+    /// After the checkpoints, whose writes must be cut short before it waits for its threads.
+    pub disk: Option<DiskTier>,
     limits: Limits,
     clock: u64,
     /// The size of the checkpoints' prompts, as of the last trim.
@@ -61,7 +66,7 @@ pub(super) struct PrefixCache<B: Backend> {
 
 impl<B: Backend> PrefixCache<B> {
     pub(super) fn new(limits: Limits) -> Self {
-        Self { checkpoints: Vec::new(), limits, clock: 0, id_bytes: 0 }
+        Self { checkpoints: Vec::new(), disk: None, limits, clock: 0, id_bytes: 0 }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -149,7 +154,8 @@ impl<B: Backend> PrefixCache<B> {
             None => return Ok(()),
         };
         let index = self.checkpoints.partition_point(|old| old.mark.length <= mark.length);
-        self.checkpoints.insert(index, Checkpoint { prompt: prompt.without_files(), mark, place, used: 0 });
+        let (prompt, backup) = (prompt.without_files(), Backup::default());
+        self.checkpoints.insert(index, Checkpoint { prompt, mark, backup, place, used: 0 });
         self.touch(index);
         self.trim(backend);
         Ok(())
@@ -209,6 +215,7 @@ impl<B: Backend> PrefixCache<B> {
     fn touch(&mut self, index: usize) {
         self.clock += 1;
         self.checkpoints[index].used = self.clock;
+        self.checkpoints[index].backup.touch();
     }
 
     fn oldest(&self, eligible: impl Fn(&Checkpoint<B>) -> bool) -> Option<usize> {
@@ -219,6 +226,7 @@ impl<B: Backend> PrefixCache<B> {
     /// Parks the least recently used checkpoint on the device, and says whether there was one.
     fn evict(&mut self, backend: &mut B) -> Result<bool> {
         let Some(index) = self.oldest(Checkpoint::is_resident) else { return Ok(false) };
+        self.checkpoints[index].backup.recall();
         match &self.checkpoints[index] {
             Checkpoint { place: Place::Device(sequence), mark, .. } if mark.length >= self.limits.least_parked => {
                 self.checkpoints[index].place = Place::Host(backend.park(sequence)?);
@@ -229,9 +237,9 @@ impl<B: Backend> PrefixCache<B> {
         Ok(true)
     }
 
-    /// The RAM that counts toward the budget: what is parked, and the token ids by which checkpoints are found.
+    /// The RAM that counts toward the budget: what is parked, the checkpoints' token ids, and the disk's buffers.
     pub(super) fn ram_bytes(&self, backend: &B) -> usize {
-        backend.parked_bytes() + self.id_bytes
+        backend.parked_bytes() + self.id_bytes + self.disk.as_ref().map_or(0, DiskTier::ram_bytes)
     }
 
     /// Drops the least recently used checkpoints until the cache is within its limits.
@@ -263,7 +271,10 @@ impl<B: Backend> PrefixCache<B> {
             if mark.shared {
                 self.touch(index);
             } else if rank + RECENT < earlier.len() && above - below <= length - above {
-                self.checkpoints.remove(index);
+                let old = self.checkpoints.remove(index);
+                if let Some(disk) = self.disk.as_mut().filter(|_| mark.length >= self.limits.least_parked) {
+                    disk.superseded.push((old.prompt, mark.length));
+                }
                 continue;
             }
             above = mark.length;

@@ -6,6 +6,7 @@
 
 mod backend;
 mod cache;
+mod disk;
 mod limits;
 mod slicing;
 mod task;
@@ -116,7 +117,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         self.policy.introduce(&mut job.drafter);
         // The request has overtaken the reading of its own history.
         self.histories.retain(|history| !job.prompt.tokens.starts_with(&history.tokens));
-        self.tasks.push(Task::new(job));
+        self.tasks.push(Task { on_disk: self.find_on_disk(&job), ..Task::new(job) });
         self.published.lock().moved.get_or_insert_with(Instant::now);
     }
 
@@ -216,6 +217,8 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         let prefilling = tasks().filter(|(_, task)| matches!(task.state, State::Prefilling(_)));
         let is_led = |task: &Task<B>| prefilling.clone().any(|(_, leader)| task.follows(leader));
         let queued = tasks().filter(|(_, task)| matches!(task.state, State::Queued) && !is_led(task)).take(places);
+        // A request that waits for the disk keeps its place.
+        let queued = queued.filter(|(_, task)| task.on_disk.is_none());
         let priority = |task: &Task<B>| match task.state {
             _ if self.oldest_next => 0,
             State::Queued => task.job.prompt.tokens.len() - self.cache.cached_length(&task.job.prompt),
@@ -234,7 +237,13 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             true => self.cache.resume(self.backend, prompt)?.unzip(),
             false => (self.cache.allocate(self.backend, B::open)?, None),
         };
-        let (cached, total) = (cached.unwrap_or(0), prompt.tokens.len());
+        self.start(index, sequence, cached.unwrap_or(0))
+    }
+
+    /// Starts a queued request on a sequence that holds so many tokens of its prompt.
+    fn start(&mut self, index: usize, sequence: Option<B::Sequence>, cached: usize) -> Result<()> {
+        let task = &mut self.tasks[index];
+        let (prompt, total) = (&task.job.prompt, task.job.prompt.tokens.len());
         task.marks = self.cache.marks(prompt, cached);
         task.marks.retain(|mark| mark.length > cached);
         (task.length, task.cached) = (cached, cached);
@@ -317,6 +326,8 @@ impl<'a, B: Backend> Scheduler<'a, B> {
                 let Some(youngest) = self.tasks.iter_mut().rfind(|task| task.is_running()) else { break };
                 if alone {
                     youngest.fail(Error::OutOfMemory { tokens });
+                } else if matches!(youngest.state, State::Fetching(_)) {
+                    self.requeue_fetch();
                 } else if let Some(sequence) = youngest.take_sequence() {
                     youngest.state = State::Parked(self.backend.park(&sequence)?);
                     self.cache.trim(self.backend);

@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use super::backend::{Backend, Result};
 use super::cache::Mark;
+use super::disk::Fetch;
 use crate::constraint::Constraint;
+use crate::disk::Entry;
 use crate::drafting::Drafter;
 use crate::prompt::Prompt;
 use crate::runner::{Logprobs, Outcome, Picture, Sampling};
@@ -59,6 +61,8 @@ pub(crate) enum End {
 
 pub(super) enum State<B: Backend> {
     Queued,
+    /// Its sequence is being filled from a checkpoint on the disk.
+    Fetching(Fetch<B>),
     Prefilling(B::Sequence),
     Generating(B::Sequence),
     /// Moved to RAM, so that older requests can go on.
@@ -72,6 +76,8 @@ pub(super) struct Task<B: Backend> {
     /// The tokens in the sequence.
     pub length: usize,
     pub cached: usize,
+    /// The checkpoint on the disk that it waits for while it is queued.
+    pub on_disk: Option<Entry>,
     /// The checkpoints still to leave, nearest first.
     pub marks: Vec<Mark>,
     /// The encoded pictures that the reading has reached and not yet passed.
@@ -89,6 +95,7 @@ impl<B: Backend> Task<B> {
             state: State::Queued,
             length: 0,
             cached: 0,
+            on_disk: None,
             marks: Vec::new(),
             pictures: Vec::new(),
             pending,
@@ -114,7 +121,7 @@ impl<B: Backend> Task<B> {
     }
 
     pub(super) fn is_running(&self) -> bool {
-        matches!(self.state, State::Prefilling(_) | State::Generating(_))
+        matches!(self.state, State::Fetching(_) | State::Prefilling(_) | State::Generating(_))
     }
 
     /// The state of a task whose sequence is on the device.

@@ -2,6 +2,7 @@
 
 mod calls;
 mod constraints;
+mod disk;
 mod drawn_schemas;
 mod evaluation;
 mod exactness;

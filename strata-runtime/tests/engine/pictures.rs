@@ -10,11 +10,11 @@ use strata_tests::{seeing_mini_next, write_seeing_model};
 use super::exactness::run;
 use super::*;
 
-fn file(name: &str) -> Arc<[u8]> {
+pub(super) fn file(name: &str) -> Arc<[u8]> {
     std::fs::read(fixture("conformance").join(name)).unwrap().into()
 }
 
-fn showing(files: &[Arc<[u8]>]) -> Chat {
+pub(super) fn showing(files: &[Arc<[u8]>]) -> Chat {
     let parts = files.iter().cloned().map(Part::Picture).chain([Part::Text("What is this?".into())]).collect();
     Chat { messages: vec![Message::with_parts(Role::User, parts)], thinking: Some(false), ..Chat::default() }
 }

@@ -1,5 +1,6 @@
 //! What the model remembers of each text: its recurrent state and its KV cache.
 
+pub(super) mod image;
 pub(super) mod layout;
 pub(super) mod pages;
 pub(super) mod sequence;

@@ -24,7 +24,7 @@ pub struct Sequence {
 /// A copy of a sequence in RAM. Copies of one conversation share their full pages.
 pub struct Parked {
     pub(super) cursor: Cursor,
-    pub(super) header: HostBytes,
+    pub(super) header: Arc<HostBytes>,
     pub(super) pages: Vec<Arc<Paired<HostBytes, PageMemory>>>,
 }
 
@@ -98,6 +98,12 @@ impl Sequence {
         self.len() == 0
     }
 
+    /// Records that its memory has been filled with the state after this prompt, of which it held the start.
+    pub(crate) fn advance_to(&mut self, prompt: &[u32], position: u32) {
+        self.cursor.push(&prompt[self.len()..]);
+        self.cursor.position = position;
+    }
+
     /// The tokens that its pages have room for.
     pub(crate) fn capacity(&self) -> usize {
         self.pages.len() * PAGE_TOKENS as usize
@@ -117,6 +123,6 @@ impl Parked {
 
     /// The recurrent state and then each page, as the device holds them.
     pub fn contents(&self) -> impl Iterator<Item = &[u8]> {
-        [&self.header].into_iter().chain(self.pages.iter().map(|page| &page.memory)).map(|host| &host.bytes[..])
+        [&*self.header].into_iter().chain(self.pages.iter().map(|page| &page.memory)).map(|host| &host.bytes[..])
     }
 }

@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use strata_kernels::ops::{Page, Row};
+use strata_kernels::ops::{PAGE_TOKENS, Page, Row};
 use strata_kernels::{Buffer, Device};
 
+use super::image::{Image, Part};
 use super::layout::{Layout, pages_for};
 use super::pages::{OffloadedPages, PageMemory, PageSwap};
 use super::sequence::{Cursor, HostBytes, Paired, Parked, Sequence};
@@ -82,7 +83,7 @@ impl SequenceStore {
             }
             pages.push(copy);
         }
-        let header = self.download(&[self.used_header(sequence)])?;
+        let header = self.download(&[self.used_header(sequence)])?.into();
         Ok(Parked { cursor: sequence.cursor.clone(), header, pages })
     }
 
@@ -108,6 +109,16 @@ impl SequenceStore {
         }
         self.upload(&[self.used_header(&sequence)], &parked.header)?;
         Ok(Some(sequence))
+    }
+
+    /// The memory that a sequence uses at this length, which is its own or one that it has reserved room for.
+    pub fn image(&self, sequence: &Sequence, length: usize) -> Result<Image> {
+        self.check(sequence)?;
+        let header = Part::Device(sequence.header.memory.slice(..self.layout.used_header_bytes(length)));
+        let pages = sequence.pages[..pages_for(length)].iter();
+        let pages = pages.map(|page| page.memory.parts(&self.layout).map(Part::Device).into()).collect();
+        let (position, ready) = (sequence.cursor.position, Some(self.device.fence()?));
+        Ok(Image::new(header, pages, length / PAGE_TOKENS as usize, position, ready))
     }
 
     /// Lengthens a sequence without running anything. Its new pages are copies of its full ones, in turn.

@@ -1,0 +1,132 @@
+//! A sequence's memory as bytes that other threads can copy, while the device goes on with other work.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use strata_kernels::{Buffer, Device, Fence};
+
+use super::sequence::{HostBytes, Paired, Parked};
+use crate::runner::error::Result;
+
+/// The *pieces* of a sequence: each full page, and last the header followed by any page that is partly filled.
+///
+/// It does not hold the sequence's leases, so it must not be used once the sequence has been dropped.
+pub(crate) struct Image {
+    /// The next token's position.
+    pub position: u32,
+    pieces: Vec<Vec<Part>>,
+    /// The end of the device's work on this memory.
+    ready: Option<Fence>,
+}
+
+pub(super) enum Part {
+    Device(Buffer),
+    Host(Arc<dyn AsRef<[u8]> + Send + Sync>),
+}
+
+/// One thread's way to and from an image: a staging buffer, and a queue that is not the one of the windows.
+pub(crate) struct Lane {
+    queue: Device,
+    buffer: Buffer,
+}
+
+impl Image {
+    /// `pages` ends with the partly filled one, if there are more than `full_pages`.
+    pub(super) fn new(
+        header: Part,
+        mut pages: Vec<Vec<Part>>,
+        full_pages: usize,
+        position: u32,
+        ready: Option<Fence>,
+    ) -> Self {
+        let last = [header].into_iter().chain(pages.drain(full_pages..).flatten()).collect();
+        pages.push(last);
+        Self { position, pieces: pages, ready }
+    }
+
+    pub fn of_parked(parked: &Parked) -> Self {
+        let pages = parked.pages.iter().map(|page| vec![Part::Host(page.clone())]).collect();
+        Self::new(Part::Host(parked.header.clone()), pages, parked.cursor.full_pages(), parked.cursor.position, None)
+    }
+
+    /// The size of each piece.
+    pub fn sizes(&self) -> Vec<usize> {
+        self.pieces.iter().map(|parts| parts.iter().map(Part::bytes).sum()).collect()
+    }
+
+    /// Copies a range of a piece to the start of the lane's buffer.
+    pub fn download(&self, piece: usize, range: Range<usize>, lane: &mut Lane) -> Result<()> {
+        self.copy(piece, range, lane, |lane, offset, part, range| {
+            match part {
+                Part::Device(memory) => {
+                    lane.queue.copy(&lane.buffer.part(offset, range.len()), &memory.slice(range))?
+                }
+                Part::Host(host) => lane.bytes()[offset..][..range.len()].copy_from_slice(&(**host).as_ref()[range]),
+            }
+            Ok(())
+        })
+    }
+
+    /// Fills a range of a piece from the start of the lane's buffer. Panics if the image is of a parked sequence.
+    pub fn upload(&self, piece: usize, range: Range<usize>, lane: &mut Lane) -> Result<()> {
+        self.copy(piece, range, lane, |lane, offset, part, range| {
+            let Part::Device(memory) = part else { panic!("a parked sequence is never written") };
+            Ok(lane.queue.copy(&memory.slice(range.clone()), &lane.buffer.part(offset, range.len()))?)
+        })
+    }
+
+    /// Calls `each` with an offset in the lane and the range of a part that belongs there, and waits for its copies.
+    fn copy(
+        &self,
+        piece: usize,
+        range: Range<usize>,
+        lane: &mut Lane,
+        each: impl Fn(&mut Lane, usize, &Part, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        self.ready.iter().try_for_each(|fence| lane.queue.wait_for(fence))?;
+        let mut start = 0;
+        for part in &self.pieces[piece] {
+            let (first, end) = (range.start.max(start), range.end.min(start + part.bytes()));
+            if first < end {
+                each(lane, first - range.start, part, first - start..end - start)?;
+            }
+            start += part.bytes();
+        }
+        Ok(lane.queue.fence()?.wait()?)
+    }
+}
+
+impl Part {
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Device(memory) => memory.bytes(),
+            Self::Host(host) => (**host).as_ref().len(),
+        }
+    }
+}
+
+impl Lane {
+    /// So many lanes of `bytes` each, which share a new queue of `device`.
+    pub fn several(device: &Device, count: usize, bytes: usize) -> Result<Vec<Self>> {
+        let queue = device.second_queue()?;
+        (0..count).map(|_| Ok(Self { queue: queue.clone(), buffer: queue.allocate_host(bytes)? })).collect()
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: only this lane has the buffer, and an image waits for the copies that it queues. The parts of one
+        // image are all in RAM or all on the device, so it never asks for these bytes between two such copies.
+        unsafe { self.buffer.host_bytes_mut() }
+    }
+}
+
+impl AsRef<[u8]> for HostBytes {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl<There> AsRef<[u8]> for Paired<HostBytes, There> {
+    fn as_ref(&self) -> &[u8] {
+        &self.memory.bytes
+    }
+}
