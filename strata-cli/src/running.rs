@@ -43,7 +43,8 @@ pub fn start(options: ServerOptions, prepared: Prepared) -> Result<(Server, Anno
     let (model, gpu) = (prepared.model.clone(), Arc::new(Mutex::new(None)));
     let loaded_on = gpu.clone();
     let server = Server::start(options, &model, move || {
-        let engine = prepared.load()?;
+        // The server's boxed error would hide the type from which the cure follows.
+        let engine = prepared.load().map_err(|error| crate::terminal::describe(&error))?;
         *loaded_on.lock().unwrap_or_else(PoisonError::into_inner) = engine.info().gpu.as_ref().map(|gpu| gpu.ordinal);
         Ok(engine)
     })?;
