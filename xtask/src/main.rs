@@ -46,6 +46,11 @@ enum Chore {
     },
     /// Send the server thousands of mixed requests, and check its answers and memory (takes minutes)
     Soak,
+    /// Test the choice of files to download on the hub listings that llama.cpp's own tests hold
+    Listings {
+        /// A copy of llama.cpp's source
+        llama_cpp: PathBuf,
+    },
     /// Compare real chat templates' prompts with those of transformers (needs Python)
     Templates {
         /// More folders of .jinja files, besides those of the package trl
@@ -77,6 +82,7 @@ fn main() -> Result<()> {
             let folders: Vec<_> = folders.iter().map(|folder| here.current_dir().join(folder)).collect();
             real_files::test_templates(&root, &folders)
         }
+        Chore::Listings { llama_cpp } => suites::listings(&root, &llama_cpp),
         Chore::Windows => windows::check(&root),
         Chore::Ci => ci::run(&root),
         Chore::Dist => dist::run(&root),

@@ -1,5 +1,7 @@
 //! The tests that `cargo test` ignores, sorted by the command that runs them.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
@@ -14,8 +16,10 @@ pub const DOWNLOADS: &str = "smollm2";
 pub const REFERENCE: &str = "reference";
 /// In the name of one that `cargo xtask soak` runs.
 pub const SOAK: &str = "soak";
+/// In the name of one that `cargo xtask listings` runs.
+const LISTINGS: &str = "real_listings";
 
-const ALL: [&str; 5] = [GPU, DOWNLOADS, REFERENCE, SOAK, TEMPLATES];
+const ALL: [&str; 6] = [GPU, DOWNLOADS, REFERENCE, SOAK, LISTINGS, TEMPLATES];
 
 /// The names of a test program's ignored tests.
 pub fn ignored(sh: &Shell, program: &Program) -> Result<Vec<String>> {
@@ -38,6 +42,11 @@ fn check_names(names: &[String]) -> Result<()> {
 
 pub fn soak(sh: &Shell) -> Result<()> {
     Ok(cmd!(sh, "cargo test --workspace --tests -- --ignored --nocapture --test-threads=1 {SOAK}").run()?)
+}
+
+pub fn listings(sh: &Shell, llama_cpp: &Path) -> Result<()> {
+    let test = cmd!(sh, "cargo test --workspace --tests -- --ignored --nocapture {LISTINGS}");
+    Ok(test.env("LLAMA_CPP_DIR", std::path::absolute(llama_cpp)?).run()?)
 }
 
 #[test]
