@@ -83,7 +83,8 @@ async function messages(path) {
   return list;
 }
 
-export const isThinking = () => setting("thinking") !== "off";
+/** The server decides until the user has touched the switch. */
+export const isThinking = () => (setting("thinking") ? setting("thinking") === "on" : model.thinksByDefault);
 
 /** The chosen effort if the model has that level, or "" for its default. */
 export const effort = () => (model.efforts.includes(setting("effort")) ? setting("effort") : "");
@@ -92,7 +93,7 @@ export const effort = () => (model.efforts.includes(setting("effort")) ? setting
 export async function requestFor(path) {
   const system = setting("system") ? [{ role: "system", content: setting("system") }] : [];
   return {
-    chat_template_kwargs: { enable_thinking: isThinking() },
+    chat_template_kwargs: setting("thinking") ? { enable_thinking: isThinking() } : undefined,
     reasoning_effort: (isThinking() && effort()) || undefined,
     ...sampling(),
     messages: [...system, ...(await messages(path))],

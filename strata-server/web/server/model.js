@@ -12,6 +12,7 @@ export const model = {
   /** The server shrinks larger pictures to this. */
   picturePixels: Number.POSITIVE_INFINITY,
   thinks: false,
+  thinksByDefault: true,
   /** @type {string[]} */
   efforts: [],
 };
@@ -28,6 +29,7 @@ export async function refreshModel() {
     model.sees = props.modalities.vision;
     model.picturePixels = props.max_picture_pixels ?? Number.POSITIVE_INFINITY;
     model.thinks = props.chat_template.includes("enable_thinking");
+    model.thinksByDefault = props.default_generation_settings?.enable_thinking ?? true;
     model.efforts = props.reasoning_efforts ?? [];
     serverAnswered.emit();
     setProblem("server", "");

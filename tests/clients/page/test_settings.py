@@ -19,6 +19,23 @@ def test_settings_outlast_a_reload_and_reach_the_request(page, relay):
     }
 
 
+def test_the_server_decides_on_thinking_until_the_switch_is_touched(tab, start_server):
+    page = visit(tab, start_server("--no-think", "--temperature", "0").url)
+    expect(ask(page, "What is 7 + 5?")).to_contain_text("12")
+    expect(page.locator(".reasoning")).to_be_hidden()
+    page.get_by_label("Think first").uncheck()
+    page.get_by_label("Think first").check()
+    ask(page, "What is 2 + 2?")
+    expect(page.locator(".reasoning").last).to_be_visible()
+
+
+def test_the_untouched_switch_shows_the_servers_choice(page, relay):
+    expect(page.get_by_label("Think first")).to_be_checked()
+    relay.props = {"default_generation_settings": {"enable_thinking": False}}
+    expect(page.get_by_label("Think first")).not_to_be_checked()
+    assert "chat_template_kwargs" not in exchange(page, relay, "Q", "A").request
+
+
 def test_an_invalid_setting_is_refused_in_the_dialog(page, relay):
     button(page, "Settings").click()
     for label, wrong, right in [("Top-k", "1.5", "2"), ("Presence penalty", "3", "")]:
