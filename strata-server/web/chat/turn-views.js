@@ -1,7 +1,7 @@
 // One turn on the page. A view lasts as long as its turn is shown, and so does what the user opened or typed in it.
 
 import { copyButton } from "../clipboard.js";
-import { button, element, fill, iconButton, onEscape, setText } from "../dom.js";
+import { button, element, fill, iconButton, onEscape } from "../dom.js";
 import { MarkdownView } from "../markdown/view.js";
 import { discardDraft, isEmpty, readDraft, writeDraft } from "../store/drafts.js";
 import { attachmentView } from "./attachments.js";
@@ -84,9 +84,12 @@ function questionView(turn, step) {
 /** @type {(turn: Turn, step: Step) => TurnView} */
 function answerView(first, step) {
   let turn = first;
-  const [summary, thoughts] = [element("summary"), new Text()];
-  const reasoning = element("details", { className: "reasoning" }, summary, element("div", {}, thoughts));
-  const markdown = new MarkdownView();
+  const [summary, thoughts] = [element("summary"), new MarkdownView("thoughts")];
+  const reasoning = element("details", { className: "reasoning" }, summary, thoughts.node);
+  // Reasoning is long and mostly stays closed, so it is parsed only while it is open.
+  const drawThoughts = () => reasoning.open && thoughts.show(turn.reasoning, node.ariaBusy === "true");
+  reasoning.ontoggle = drawThoughts;
+  const markdown = new MarkdownView("answer");
   const error = element("p", { className: "error" });
   const branches = stepper(step);
   const copy = copyButton(() => turn.text);
@@ -104,7 +107,7 @@ function answerView(first, step) {
       const label = isRunning && !turn.text ? "Thinking…" : "Reasoning";
       // Replacing the text under the pointer would lose a click.
       if (summary.textContent !== label) summary.textContent = label;
-      setText(thoughts, turn.reasoning.trim());
+      drawThoughts();
       markdown.show(turn.text, isRunning);
       Object.assign(error, { textContent: turn.error, hidden: !turn.error });
       branches.update(standing);

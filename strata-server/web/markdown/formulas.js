@@ -5,16 +5,20 @@
 /** @param {RegExp[]} patterns */
 const anyOf = (...patterns) => patterns.map(({ source }) => source).join("|");
 
-const DOUBLE_DOLLARS = /\$\$((?:[^$]|\$(?!\$))+?)\$\$/;
+// The words between the price ranges "$$" and "$$$" are no formula.
+const DOUBLE_DOLLARS = /\$\$(?!\$)((?:[^$]|\$(?!\$))+?)\$\$(?!\$(?!\$))/;
 // Backslashes are taken with the character after them, so the `\\[2pt]` that ends a row opens nothing.
 const BRACKETS = /\\\[((?:[^\\]|\\[^[\]])+)\\\]/;
 const PARENTHESES = /\\\(((?:[^\\]|\\[^()])+)\\\)/;
 const ENVIRONMENT = /(\\begin\{(?<name>\w+\*?)\}(?:(?!\\(?:begin|end)\{\k<name>\})[\s\S])+\\end\{\k<name>\})/;
 // Between single dollars, a formula has no space at its ends and does not start with a number and plain words. No digit
-// or word follows it, other than an ending such as that of "$n$th".
-const DOLLARS = /\$(?!\s|[\d.,]+ [a-z]{2,} [^$\\^_=]*\$)((?:\\.|[^\\$`\n])+?)(?<!\s)\$(?=(?:th|st|s)\b|\W|$)/;
-// Or it has a space at both ends, and then it must be free of words or have a sign of LaTeX.
-const SPACED_DOLLARS = /\$ (?=[^$\n]*[\\^_=]|(?![^$\n]*[a-z]{3}))((?:\\.|[^\\$`\n])+?) \$(?!\w)/;
+// or word follows it, other than an ending such as that of "$n$th". The brackets of "($)", "${a}${b}" and
+// "$HOME/$(date)" also show that these dollars are no pair.
+const DOLLARS =
+  /\$(?![\s)]|[\d.,]+ [a-z]{2,} [^$\\^_=]*\$)((?:\\.|[^\\$`\n])+?)(?<!\s)\$(?!\{|(?<=[/:]\$)\()(?=(?:th|st|s)\b|\W|$)/;
+// Or it has a space at both ends, and then it must be free of words or have a sign of LaTeX. In "$ 5 + $ 6",
+// each dollar belongs to the number after it.
+const SPACED_DOLLARS = /\$ (?!\d[^$\n\\^_]*\$ \d)(?=[^$\n]*[\\^_=]|(?![^$\n]*[a-z]{3}))((?:\\.|[^\\$`\n])+?) \$(?!\w)/;
 
 const DISPLAY = anyOf(DOUBLE_DOLLARS, BRACKETS, ENVIRONMENT);
 const INLINE = anyOf(PARENTHESES, DOLLARS, SPACED_DOLLARS);

@@ -20,11 +20,38 @@ const decodeEntities = (text) =>
 /** @type {(tag: string, tokens: Token[], attributes?: Record<string, string>) => Shape} */
 const wrap = (tag, tokens, attributes) => ({ tag, attributes, children: shapes(tokens) });
 
+/**
+ * A cell has no other way to start a line than `<br>`.
+ * @type {(cell: Tokens.TableCell) => Shape}
+ */
+function cell({ header, tokens, align }) {
+  const children = shapes(tokens).flatMap((child) =>
+    typeof child === "string" ? child.split(/(<br ?\/?>)/).map((part, at) => (at % 2 ? { tag: "br" } : part)) : child,
+  );
+  return { tag: header ? "th" : "td", attributes: { class: align ?? "left" }, children };
+}
+
 /** @type {(cells: Tokens.TableCell[]) => Shape} */
-const row = (cells) => ({
-  tag: "tr",
-  children: cells.map(({ header, tokens, align }) => wrap(header ? "th" : "td", tokens, { class: align ?? "left" })),
-});
+const row = (cells) => ({ tag: "tr", children: cells.map(cell) });
+
+/**
+ * Items keep the numbers that they were written with, as in a countdown or a ranking with ties. Only a list that
+ * repeats its first number is counted up.
+ * @type {(token: Tokens.List) => Shape}
+ */
+function list({ ordered, start, items }) {
+  if (!ordered) return { tag: "ul", children: items.map((item) => wrap("li", item.tokens)) };
+  const numbers = items.map(({ raw }) => Number.parseInt(raw, 10));
+  const repeats = numbers.every((number) => number === start);
+  const children = items.map((item, at) =>
+    wrap(
+      "li",
+      item.tokens,
+      repeats || numbers[at] === numbers[at - 1] + 1 || at === 0 ? {} : { value: `${numbers[at]}` },
+    ),
+  );
+  return { tag: "ol", attributes: { start: `${start}` }, children };
+}
 
 /** @type {(token: Tokens.Link | Tokens.Image) => Shape} */
 function link({ href, title, raw, text, tokens }) {
@@ -62,10 +89,8 @@ function shape(token) {
     case "link":
     case "image":
       return link(token);
-    case "list": {
-      const children = token.items.map((item) => wrap("li", item.tokens));
-      return token.ordered ? { tag: "ol", attributes: { start: `${token.start}` }, children } : { tag: "ul", children };
-    }
+    case "list":
+      return list(token);
     case "table":
       return { tag: "table", children: [token.header, ...token.rows].map(row) };
     case "codespan":

@@ -62,9 +62,13 @@ function closedBlocks(blocks) {
 }
 
 export class MarkdownView {
-  node = element("div", { className: "answer" });
   /** How much of the text, and how many nodes, will not change as the text grows. */
   #settled = { characters: 0, nodes: 0 };
+
+  /** @param {"answer" | "thoughts"} kind */
+  constructor(kind) {
+    this.node = element("div", { className: `markdown ${kind}` });
+  }
 
   /**
    * @param {string} text It starts with what was shown before.

@@ -11,7 +11,7 @@ def test_a_real_conversation_is_answered_and_kept(tab, server):
     ask(page, "My name is Grace.")
     expect(ask(page, "What is my name?")).to_contain_text("Grace")
     expect(page.locator(".assistant footer").last).to_contain_text("tokens/s")
-    reasoning = page.locator(".reasoning div").last
+    reasoning = page.locator(".thoughts").last
     expect(reasoning).to_be_hidden()
     page.locator(".reasoning summary").last.press("Enter")
     expect(reasoning).to_be_visible()
@@ -163,6 +163,14 @@ def test_a_phone_gets_a_drawer_and_no_sideways_scrolling(page, relay):
     button(page, "New chat").click()
     expect(page.locator("#sidebar")).to_be_hidden()
     expect(page.locator("#welcome")).to_be_visible()
+
+
+def test_the_effort_can_be_read_on_a_narrow_phone(page, relay):
+    page.set_viewport_size({"width": 320, "height": 640})
+    relay.props = {"reasoning_efforts": ["medium"], "modalities": {"vision": True}}
+    page.get_by_label("Effort").select_option("Medium")
+    assert page.get_by_label("Effort").bounding_box()["width"] >= 64
+    expect(button(page, "Send")).to_be_in_viewport(ratio=1)
 
 
 def test_the_welcome_never_lies_over_the_message_box(page):

@@ -4,11 +4,11 @@ import random
 
 from playwright.sync_api import expect
 
-from .kit import PLAIN_HOST, begin, box, button, exchange, finish, visit
+from .kit import PLAIN_HOST, begin, box, button, exchange, finish, reload, visit
 
 SHOW = """async (texts) => {
     const { MarkdownView } = await import("./web/markdown/view.js");
-    const view = new MarkdownView();
+    const view = new MarkdownView("answer");
     for (const text of texts) view.show(text, true);
     const formulas = [...view.node.querySelectorAll("tex-formula")];
     const sources = formulas.map((node) => node.querySelector("annotation, code").textContent.trim());
@@ -27,6 +27,14 @@ PLAIN = [
     "handlers[0](event) and Vec<String> & more",
     r"C:\Users\.ssh, \\server\share and \{a\}",
     "2*-3*4, A* and B*, 3*√2*5",
+    "src/**/*.js and lib/**/*.ts, src/*.c or lib/*.h",
+    "*.js and src/*.ts, **/*.py and **/*.rs",
+    "echo ${a}${b}",
+    "cp $HOME/$(date) .",
+    "From cheap ($) to dear ($$$)",
+    "Either $$ or $$$",
+    "$ 5 + $ 6",
+    "用f(**a)和g(**b)算x**2和y**2",
     r"An open \( and a closed \]",
 ]
 
@@ -45,6 +53,10 @@ MARKUP = {
     "**2*3*4** *a* **A**pple ~~no~~": "<p><strong>2*3*4</strong> <em>a</em> <strong>A</strong>pple <del>no</del></p>",
     "这是**重点**内容": "<p>这是<strong>重点</strong>内容</p>",
     "用Rust**很**快 (*a*) -*b*-": "<p>用Rust<strong>很</strong>快 (<em>a</em>) -<em>b</em>-</p>",
+    "**注意：**这是**“重点”**和**`a`**的": "<p><strong>注意：</strong>这是<strong>“重点”</strong>和<strong><code>a</code></strong>的</p>",
+    "**Note:**see **/usr**/**b**": "<p><strong>Note:</strong>see <strong>/usr</strong>/<strong>b</strong></p>",
+    "3. a\n2. b\n\nor\n\n1. c\n1. d": '<ol start="3"><li>a</li><li value="2">b</li></ol><p>or</p><ol start="1"><li>c</li><li>d</li></ol>',
+    "| a<br>b `<br>` |\n|-|": '<table><tr><th class="left">a<br>b <code>&lt;br&gt;</code></th></tr></table>',
     "&lt; &copy; `&lt;` \\*": "<p>&lt; © <code>&amp;lt;</code> *</p>",
     "3. a\n   - [x] b": '<ol start="3"><li>a<ul><li>☑ b</li></ul></li></ol>',
     "| `a|b` |\n|--:|": '<table><tr><th class="right"><code>a|b</code></th></tr></table>',
@@ -75,6 +87,20 @@ def test_an_answer_looks_the_same_however_it_was_cut(page):
         text = "\n\n".join(chance.choices(blocks, k=16))
         cuts = sorted(chance.sample(range(len(text)), len(text) // 4))
         assert page.evaluate(SHOW, [*(text[:cut] for cut in cuts), text]) == page.evaluate(SHOW, [text]), seed
+
+
+def test_reasoning_is_typeset_as_it_grows_and_after_a_reload(page, relay):
+    stream = begin(page, relay, "Q")
+    stream.say("So $x^2$ is 2*3*4", "reasoning_content")
+    page.get_by_text("Thinking…").click()
+    expect(page.locator(".thoughts msup")).to_be_visible()
+    stream.say(r" or \(\frac12\).", "reasoning_content")
+    expect(page.locator(".thoughts mfrac")).to_be_visible()
+    finish(page, stream, "A")
+    reload(page)
+    page.get_by_text("Reasoning").click()
+    expect(page.locator(".thoughts math")).to_have_count(2)
+    expect(page.locator(".thoughts")).to_contain_text("2*3*4")
 
 
 def test_libraries_load_when_they_are_needed(tab, relay):
