@@ -69,7 +69,7 @@ editor.form.id = "composer";
 editor.area.id = "prompt";
 editor.row.append(...byId("composer-controls").children);
 byId("composer-controls").replaceWith(editor.form);
-editor.takeDrops(byId("chat-view"));
+editor.takeDrops(document.body);
 
 // Send and Stop take each other's place, so the second half of a double click would undo the first.
 byId("send").onclick = ({ detail }) => detail < 2;

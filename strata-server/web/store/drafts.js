@@ -33,9 +33,10 @@ export function writeDraft(key, { text, attachments }) {
   if (text) {
     for (const shelf of [session, local]) shelf.set(TEXT + key, text);
   } else if (text === "") {
-    // The shared copy may be another tab's by now.
     if (local.get(TEXT + key) === readDraft(key).text) local.remove(TEXT + key);
-    session.remove(TEXT + key);
+    // A shared copy that is left is another tab's, and must not turn up in this one's emptied box.
+    if (local.get(TEXT + key) === undefined) session.remove(TEXT + key);
+    else session.set(TEXT + key, "");
   }
   if (attachments) {
     attached.set(key, attachments);

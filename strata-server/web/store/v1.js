@@ -66,6 +66,8 @@ export const migrateConversations = () =>
       if (!conversation) continue;
       const { id, updated } = conversation;
       const known = headerOf(id);
+      // The page may have closed before `eraseV1` ended.
+      if (known?.erased) await database.delete(STORE, key);
       if (known?.erased || known?.migrated === updated) continue;
       const turns = toTurns(conversation);
       const header = known ? { updated: Math.max(updated, known.updated) } : { updated, title: titleFrom(turns[0]) };

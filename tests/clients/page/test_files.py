@@ -51,6 +51,15 @@ def test_text_files_are_quoted_however_they_were_saved(page, relay):
     expect(page.locator(".user .file")).to_have_count(3)
 
 
+def test_a_file_can_be_dropped_anywhere(page):
+    files = page.evaluate_handle(
+        "() => { const d = new DataTransfer(); d.items.add(new File(['a'], 'a.txt')); return d }"
+    )
+    for count, place in enumerate(["#sidebar", "#model", "#scroller", "#prompt"], 1):
+        page.dispatch_event(place, "drop", {"dataTransfer": files})
+        expect(page.locator("#composer .file")).to_have_count(count)
+
+
 def test_files_that_the_model_cannot_read_are_refused_with_the_cause(page):
     for refused, cause in [
         (file("a.pdf", b"%PDF\0\xff"), "a.pdf was not attached. It is not plain text."),

@@ -2,11 +2,13 @@
 
 import base64
 import json
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 from .kit import (
+    PATIENCE_SECONDS,
     PICTURE,
     act_on,
     archive,
@@ -147,6 +149,19 @@ def test_drafts_stay_with_their_conversation_and_their_tab(page, relay):
     expect(page.get_by_label("Edited message")).to_have_value("Half edited")
 
 
+def test_sending_does_not_bring_up_another_tabs_draft(page, relay):
+    exchange(page, relay, "Q1", "A1")
+    other = second_tab(page, "Q1")
+    box(page).fill("Q2")
+    box(other).fill("Half typed")
+    page.wait_for_function("() => Object.values(localStorage).includes('Half typed')")
+    button(page, "Send").click()
+    finish(page, asked(page, relay), "A2")
+    expect(box(page)).to_have_value("")
+    other.close()
+    expect(box(second_tab(page, "Q1"))).to_have_value("Half typed")
+
+
 @pytest.mark.parametrize("blocked", [["indexedDB"], ["indexedDB", "localStorage", "sessionStorage"]])
 def test_chat_works_with_storage_blocked(tab, relay, blocked):
     refuse = "{ get() { throw new DOMException('Access is denied', 'SecurityError') } }"
@@ -203,6 +218,7 @@ def test_what_the_first_version_stored_opens_whole(tab, relay):
     expect_titles(page, "Look", "Picture")
     expect_turns(page, "Look", "A picture", "Too long", "", "And?", "Cut")
     expect(page.locator(".user img")).to_have_attribute("src", picture)
+    page.locator(".reasoning summary").first.click()
     for text in ["Hmm", "3 tokens · 9.0 tokens/s", "The context is full", "stopped"]:
         expect(page.locator("#messages")).to_contain_text(text)
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
@@ -237,7 +253,8 @@ def test_an_invalid_setting_of_the_first_version_is_shown_before_anything_is_sen
     assert asked(page, relay).request["top_k"] == 2
 
 
-def test_deleting_can_be_undone_and_erasing_leaves_nothing(tab, relay):
+@pytest.mark.parametrize("is_cut_short", [False, True])
+def test_deleting_can_be_undone_and_erasing_leaves_nothing(tab, relay, is_cut_short):
     conversation = {"id": "1-0.5", "updated": 9, "messages": [question("Secret"), reply("Secret too")]}
     page = write_v1(tab, relay, [conversation], {})
     other = second_tab(page, "Secret")
@@ -254,10 +271,15 @@ def test_deleting_can_be_undone_and_erasing_leaves_nothing(tab, relay):
     button(page, "Restore Secret").click()
     act_on(page, "Delete", "Secret")
     page.on("dialog", lambda dialog: dialog.accept())
+    if is_cut_short:
+        page.evaluate("() => { indexedDB.databases = () => new Promise(() => {}) }")
     button(page, "Erase Secret").click()
     expect(page.locator("#deleted")).to_be_hidden()
-    reload(page)
-    assert "Secret" not in page.evaluate(ALL_STORED)
+    if is_cut_short:
+        reload(page)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while "Secret" in page.evaluate(ALL_STORED):
+        assert time.monotonic() < deadline
 
 
 def test_a_deleted_conversation_is_erased_after_a_month(page, relay):
