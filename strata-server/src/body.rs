@@ -9,6 +9,7 @@ use futures_util::StreamExt;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
+use crate::allocator;
 use crate::app::App;
 use crate::budget::{BODY_COPIES, Charge, structure_bytes};
 use crate::error::{ApiError, Result};
@@ -16,6 +17,8 @@ use crate::field::Field;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 const UPLOAD_TIME_LIMIT: Duration = Duration::from_secs(120);
+/// After a request that was charged more than this, the memory that it freed goes back to the system.
+const LARGE_REQUEST_BYTES: usize = 4 << 20;
 
 /// A request whose body has arrived.
 pub(crate) struct Incoming<'a> {
@@ -35,7 +38,13 @@ pub(crate) async fn with_body<T: Send + 'static>(
     let shared = app.clone();
     let done = app.workers.run(move || {
         charge.grow(structure_bytes(&bytes))?;
-        work(&Incoming { app: &shared, body: Field::new(&parse(bytes)?, ""), charge: &charge })
+        let is_large = charge.bytes() > LARGE_REQUEST_BYTES;
+        let result = parse(bytes)
+            .and_then(|body| work(&Incoming { app: &shared, body: Field::new(&body, ""), charge: &charge }));
+        if is_large {
+            allocator::release();
+        }
+        result
     });
     let failed = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed while reading the request");
     done.await.ok_or_else(failed)?

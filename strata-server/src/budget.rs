@@ -7,8 +7,16 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::Response;
+use futures_util::TryStreamExt;
+use serde_json::Value;
+use strata_runtime::{Input, Request};
 
+use crate::app::App;
+use crate::connections::BUFFER_BYTES;
 use crate::error::{ApiError, Result};
 use crate::lock;
 
@@ -17,6 +25,9 @@ pub(crate) const BODY_COPIES: usize = 4;
 /// What those copies take for each value, and more for each object. Measured: 240, and 1,500 for an object of one field.
 const VALUE_BYTES: usize = 256;
 const OBJECT_BYTES: usize = 1280;
+/// What a schema takes for each of its objects once it is compiled, up to the most that a grammar may have.
+const SUBSCHEMA_BYTES: usize = 12 << 10;
+const MAX_SUBSCHEMAS: usize = 5000;
 /// Measured: 14 for prose, and 54 for one endless word.
 const TOKENISING_BYTES_PER_BYTE: usize = 64;
 /// Shorter texts never wait for their turn, as the number of workers bounds them.
@@ -110,6 +121,38 @@ impl Drop for Charge {
     }
 }
 
+/// Bytes of a response that count until the client has taken them.
+struct Unsent {
+    bytes: Bytes,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// A request's own charge ends with its handler, but a client that does not read keeps the response in memory.
+pub(crate) async fn count_unsent(State(app): State<Arc<App>>, response: Response) -> Response {
+    let count = move |bytes: Bytes| {
+        if bytes.len() <= BUFFER_BYTES {
+            return bytes;
+        }
+        let charge = app.budget.open();
+        charge.set(bytes.len());
+        Bytes::from_owner(Unsent { bytes, _charge: charge })
+    };
+    let (head, body) = response.into_parts();
+    let body = match body.size_hint().exact() {
+        Some(_) => {
+            count(axum::body::to_bytes(body, usize::MAX).await.expect("a body of known size is in memory")).into()
+        }
+        None => Body::from_stream(body.into_data_stream().map_ok(count)),
+    };
+    Response::from_parts(head, body)
+}
+
 /// What the values in a JSON text take once they are parsed, besides their text. `[0,0,…` takes over 100 times its size.
 pub(crate) fn structure_bytes(json: &[u8]) -> usize {
     let (mut total, mut in_string, mut bytes) = (0, false, json.iter());
@@ -125,6 +168,23 @@ pub(crate) fn structure_bytes(json: &[u8]) -> usize {
         }
     }
     total
+}
+
+/// What the grammars of a request's answer and tools take, while they are compiled and while it runs.
+pub(crate) fn grammar_bytes(request: &Request) -> usize {
+    fn objects(value: &Value) -> usize {
+        match value {
+            Value::Object(fields) => 1 + fields.values().map(objects).sum::<usize>(),
+            Value::Array(items) => items.iter().map(objects).sum(),
+            _ => 0,
+        }
+    }
+    let of_tools = match &request.input {
+        Input::Chat(chat) => chat.tools.iter().map(|tool| objects(&tool.parameters)).sum(),
+        _ => 0,
+    };
+    SUBSCHEMA_BYTES
+        * (of_tools.min(MAX_SUBSCHEMAS) + request.json_schema.as_ref().map_or(0, objects).min(MAX_SUBSCHEMAS))
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ use tokio_io_timeout::TimeoutWriter;
 
 const MAX_CONNECTIONS: usize = 2048;
 /// The size of a connection's buffers, and so the limit on a request's headers.
-const BUFFER_BYTES: usize = 64 << 10;
+pub(crate) const BUFFER_BYTES: usize = 64 << 10;
 /// A connection that is asked to close gets this long to send its first request.
 const GRACE: Duration = Duration::from_secs(1);
 

@@ -84,6 +84,7 @@ impl<'a> Field<'a> {
     pub fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>> {
         let items = match self.value {
             Value::Null => &[][..],
+            Value::Object(fields) if fields.is_empty() => &[],
             Value::Array(items) => items,
             _ => return Err(self.error("expected a list")),
         };
@@ -109,7 +110,7 @@ impl<'a> Field<'a> {
     }
 }
 
-/// The other values that a scalar may have been meant as.
+/// What else a value may have been meant as.
 fn respellings(value: &Value) -> Vec<Value> {
     let scalar = match value {
         Value::String(text) if text.is_empty() => Value::Null,
@@ -117,6 +118,9 @@ fn respellings(value: &Value) -> Vec<Value> {
             serde_json::from_str(&text.to_ascii_lowercase()).unwrap_or(text[..].into())
         }
         Value::Number(_) => value.clone(),
+        // PHP and Lua cannot tell an empty object from an empty list.
+        Value::Array(items) if items.is_empty() => Value::Null,
+        Value::Object(fields) if fields.is_empty() => Value::Null,
         _ => return Vec::new(),
     };
     let whole = scalar.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64);

@@ -19,7 +19,7 @@ use strata_runtime::{EngineOptions, Event, Finish, FinishReason, Generation, Pro
 
 use crate::app::{App, unix_time};
 use crate::body::{Incoming, with_body};
-use crate::budget::Charge;
+use crate::budget::{Charge, grammar_bytes};
 use crate::error::{ApiError, Dialect, Result};
 use crate::field::Field;
 use crate::fit::{fit, text_bytes};
@@ -99,6 +99,9 @@ pub(crate) async fn generate<P: Protocol>(
         let (mut choices, mut held) = (Vec::new(), charge.bytes() / 2);
         for (protocol, request) in [(protocol, request)].into_iter().chain(more) {
             let is_scored = request.prompt_logprobs.is_some();
+            let grammar = grammar_bytes(&request);
+            charge.grow(grammar)?;
+            held += grammar;
             let _turn = app.turn_to_tokenise(text_bytes(&request.input))?;
             let generations = lease.engine().submit_many(request, replies)?;
             let others = Vec::from_iter((1..replies).filter_map(|_| protocol.another_choice()));

@@ -19,7 +19,7 @@ use crate::metrics::Metrics;
 use crate::slot::{LoadError, Slot};
 use crate::store::Store;
 use crate::workers::Workers;
-use crate::{EFFORTS, RequestDefaults, ServerOptions, api, connections};
+use crate::{EFFORTS, RequestDefaults, ServerOptions, allocator, api, connections};
 
 /// How long the requests that a fault has failed get to deliver their errors.
 const FAULT_GRACE: Duration = Duration::from_secs(3);
@@ -142,7 +142,10 @@ impl Server {
     }
 
     /// Serves on the caller's tokio runtime until `shutdown` completes and the running answers have ended.
+    ///
+    /// With glibc, this also tells the process's allocator to give large freed blocks back to the system.
     pub async fn serve(self, shutdown: impl Future<Output = ()> + Send + 'static) -> Result<(), ServerError> {
+        allocator::keep_little();
         let router = api::router(self.app.clone(), self.guard);
         let (report_fault, fault_reported) = oneshot::channel();
         let stop_accepting = async {

@@ -124,7 +124,14 @@ impl ChatTemplate {
         if !opening.is_empty() {
             variables["enable_thinking"] = false.into();
         }
-        self.encode(tokenizer, self.render(&variables)? + &mask.text(&opening), messages)
+        let mut text = self.render(&variables)?;
+        // The thinking that led to the opening goes where the template has left a block empty.
+        if let Some(begun) = chat.messages.get(messages.len()).filter(|_| !opening.is_empty())
+            && let Some(head) = text.strip_suffix("\n</think>\n\n").filter(|head| head.ends_with("<think>\n"))
+        {
+            text = format!("{head}{}\n</think>\n\n", mask.text(begun.reasoning.trim()));
+        }
+        self.encode(tokenizer, text + &mask.text(&opening), messages)
     }
 
     /// The turns of `chat` as a later prompt will spell them, without asking for a reply.

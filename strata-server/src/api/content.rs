@@ -13,6 +13,8 @@ const NOT_FETCHED: &str = "the server fetches nothing, so it must be sent as bas
 const NOT_READABLE: &str = "only text and pictures can be read";
 const NOT_CONVERTED: &str =
     "only text and pictures can be read, so extract its text first, as pdftotext does for a PDF";
+/// A block of an unknown type is shown as JSON up to this size. A larger one is likely to be a file.
+const MAX_UNKNOWN_BYTES: usize = 16 << 10;
 /// The parts of another provider's traces that mean nothing to a model.
 const OPAQUE_FIELDS: [&str; 7] =
     ["id", "status", "signature", "cache_control", "encrypted_content", "encrypted_index", "fingerprint"];
@@ -60,7 +62,14 @@ impl Content {
             "refusal" => self.add_text(block.at("refusal").required()?),
             "tool_reference" => self.add_text(block.at("tool_name").required()?),
             "image" | "image_url" | "input_image" => {
-                self.add_picture(&block.any_of(&["image_url.url", "image_url", "source.data", "source.url", "image"]));
+                self.add_picture(&block.any_of(&[
+                    "image_url.url",
+                    "image_url",
+                    "source.data",
+                    "source.url",
+                    "image",
+                    "data",
+                ]));
             }
             "document" | "search_result" => {
                 self.add_heading(block);
@@ -82,8 +91,20 @@ impl Content {
                 self.add_heading(&file);
                 self.add_file(&file.at("file_data"), "");
             }
-            "input_audio" | "audio_url" | "audio" => self.leave_out(&block.at("type"), "A recording", NOT_READABLE),
-            _ => self.leave_out(&block.at("type"), "An attachment", NOT_READABLE),
+            // Codex expects OpenAI to encrypt what one agent tells another, and passes on whatever the model wrote.
+            "encrypted_content" => self.add_text(block.at("encrypted_content").required()?),
+            kind if kind.contains("audio") || kind.contains("video") => {
+                self.leave_out(&block.at("type"), "A recording", NOT_READABLE);
+            }
+            _ => match trace(block.value) {
+                trace if trace.len() > MAX_UNKNOWN_BYTES => {
+                    self.leave_out(&block.at("type"), "An attachment", NOT_READABLE)
+                }
+                trace => {
+                    self.refusal.get_or_insert_with(|| block.at("type").error(NOT_READABLE));
+                    self.add_text(&trace);
+                }
+            },
         }
         Ok(())
     }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, Uri, header};
-use axum::middleware::{from_fn_with_state, map_request};
+use axum::middleware::{from_fn_with_state, map_request, map_response_with_state};
 use axum::routing::{MethodRouter, get, post};
 use serde_json::Value;
 
@@ -30,7 +30,7 @@ use crate::body::{Incoming, with_body};
 use crate::error::{ApiError, Dialect, Result};
 use crate::guard::{self, Guard};
 use crate::respond::generate;
-use crate::{log, web};
+use crate::{budget, log, web};
 
 /// The first words of the paths that lie under `/v1`, and of those that do not.
 const VERSIONED: [&str; 5] = ["chat", "completions", "responses", "messages", "models"];
@@ -39,6 +39,7 @@ const UNVERSIONED: [&str; 5] = ["health", "props", "metrics", "tokenize", "detok
 pub(crate) fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
     let routes = keyed_routes()
         .route_layer(from_fn_with_state(guard.clone(), guard::require_key))
+        .route_layer(map_response_with_state(app.clone(), budget::count_unsent))
         .route("/health", get(status::health))
         .merge(web::routes())
         .route("/v1/responses/compact", post(unsupported::route))

@@ -9,7 +9,7 @@ use super::thinking::{self, Thinking};
 use super::toolbox::Toolbox;
 use super::unsupported::refuse_fields;
 use crate::body::Incoming;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::field::Field;
 
 const MAX_VARIABLES_BYTES: usize = 1 << 20;
@@ -172,9 +172,7 @@ fn parse_schema(field: &Field) -> Result<Value> {
 }
 
 fn sampling(body: &Field, defaults: &SamplingOptions, context: usize) -> Result<SamplingOptions> {
-    let number = |names: &[&str], default: Option<f32>| {
-        Ok::<_, crate::error::ApiError>(body.any_of(names).optional()?.or(default))
-    };
+    let number = |names: &[&str], default: Option<f32>| Ok::<_, ApiError>(body.any_of(names).optional()?.or(default));
     let (top_k, seed) = (body.at("top_k"), body.at("seed"));
     let sampling = SamplingOptions {
         temperature: number(&["temperature"], defaults.temperature)?,

@@ -7,7 +7,8 @@ use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use strata_model::{Chat, ChatTemplate, Message, Role, Tool};
+use strata_model::grammar::CallFormat;
+use strata_model::{Chat, ChatTemplate, Message, Role};
 use strata_runtime::Engine;
 
 use crate::app::App;
@@ -45,13 +46,13 @@ pub(super) async fn model(State(app): State<Arc<App>>, Path(name): Path<String>)
 /// What the template can render, under llama.cpp's names. Zed offers tools only where these say so.
 pub(crate) fn template_caps(engine: &Engine, template: Option<&ChatTemplate>) -> Value {
     let user = || Message::new(Role::User, "a");
-    let length = |messages, tools| engine.count_tokens(&Chat { messages, tools, ..Chat::default() }.into()).ok();
-    let plain = length(vec![user()], Vec::new());
-    let takes_tools = length(vec![user()], vec![Tool { name: "a".into(), ..Tool::default() }]) > plain;
-    let with_system = |text: &str| length(vec![Message::new(Role::System, text), user()], Vec::new());
+    let length = |messages| engine.count_tokens(&Chat { messages, ..Chat::default() }.into()).ok();
+    let plain = length(vec![user()]);
+    let takes_tools = template.is_some_and(|template| CallFormat::of(template, engine.tokenizer()).is_ok());
+    let with_system = |text: &str| length(vec![Message::new(Role::System, text), user()]);
     let with_thought = |reasoning: &str| {
         let answer = Message { reasoning: reasoning.into(), ..Message::new(Role::Assistant, "a") };
-        length(vec![user(), answer, user()], Vec::new())
+        length(vec![user(), answer, user()])
     };
     json!({
         "supports_string_content": plain.is_some(),

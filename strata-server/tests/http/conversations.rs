@@ -59,6 +59,7 @@ fn thinking_is_thinking_however_it_comes_back() {
             !SHARED.prompt(&with(json!({"messages": beside(json!({"reasoning": "So"}))}), forget)).contains("So\n")
         );
     }
+    assert!(prompt(json!([user("Hello!"), assistant("<think>So</think>Hi")])).ends_with("<think>\nSo\n</think>\n\nHi"));
     assert!(prompt(json!([user("Hello!"), assistant("<think>\n\n</think>\n\n")])).ends_with("<think>\n\n</think>\n\n"));
     assert!(
         SHARED.refusal(CHAT, &json!({"messages": [user("Hello!"), assistant("<think>So")]})).contains("unfinished")
@@ -165,6 +166,8 @@ fn no_item_or_block_with_meaning_is_dropped() {
     ] {
         assert_ne!(responses(json!([item])), responses(json!([])), "{item}");
     }
+    let rows = json!([{"type": "row", "city": "Oslo"}, {"type": "encrypted_content", "encrypted_content": "Rome"}]);
+    assert!(prompt(json!([user("Hello!"), saying("tool", rows)])).contains("\"Oslo\"}\nRome"));
     let messages = |turn: Value| SHARED.count(MESSAGES, &json!({"messages": [user("Hello!"), turn, user("Again")]}));
     let found = json!({"type": "web_search_tool_result", "content": [{"title": "Walrus"}]});
     assert!(messages(saying("assistant", json!([text("Hi"), found]))) > messages(assistant("Hi")));

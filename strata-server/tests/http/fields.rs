@@ -61,6 +61,102 @@ fn every_switch_for_thinking_works_in_every_protocol() {
     }
 }
 
+fn token(text: &str) -> Value {
+    SHARED.ask("/tokenize", &json!({"content": text}))["tokens"][0].take()
+}
+
+#[test]
+fn every_spelling_of_a_schema_a_choice_and_a_regex_binds_the_answer() {
+    let schema = json!({"enum": [42]});
+    for guide in [
+        json!({"guided_json": schema}),
+        json!({"guided_json": schema.to_string()}),
+        json!({"json_schema": schema, "response_format": {"type": "json_object"}}),
+        json!({"structured_outputs": {"json": schema, "regex": null}}),
+        json!({"guided_choice": ["42"]}),
+        json!({"structured_outputs": {"choice": ["42"]}}),
+        json!({"guided_regex": "4[2]"}),
+        json!({"structured_outputs": {"regex": "4[2]"}}),
+    ] {
+        let body = with(asking(CAPITAL, guide), json!({"think": false}));
+        for path in [CHAT, RESPONSES, MESSAGES] {
+            assert_eq!(reply(&SHARED, path, &body).1.trim(), "42", "{path} {body}");
+        }
+        let completion = SHARED.ask(COMPLETIONS, &with(body, json!({"prompt": "Once"})));
+        assert_eq!(completion["choices"][0]["text"].as_str().unwrap().trim(), "42");
+    }
+    let two = json!({"guided_json": schema, "json_schema": {"type": "string"}});
+    assert!(SHARED.refusal(CHAT, &asking(CAPITAL, two)).contains("two different schemas"));
+}
+
+#[test]
+fn stops_and_least_lengths_are_obeyed() {
+    assert_eq!(answer(CAPITAL, json!({"stop_token_ids": [token(" is")]})), "The capital of France");
+    assert_eq!(answer(CAPITAL, json!({"stop": " is", "include_stop_str_in_output": true})), "The capital of France is");
+    let long = SHARED.ask(CHAT, &with(question(CAPITAL), json!({"min_tokens": 30, "max_tokens": 40})));
+    assert!(long["usage"]["completion_tokens"].as_u64() >= Some(30));
+    assert!(!answer(CAPITAL, json!({"logit_bias": [[token("The"), false]]})).starts_with("The "));
+}
+
+#[test]
+fn a_request_can_stay_out_of_the_prefix_cache() {
+    let server = Running::start(|_, _| ());
+    let cached = |more| server.ask(CHAT, &with(question(CAPITAL), more))["timings"]["cache_n"].as_u64().unwrap() > 0;
+    let (off, salted) = (json!({"cache_prompt": false}), json!({"cache_salt": "mine"}));
+    assert_eq!(
+        [off.clone(), salted.clone(), json!({}), json!({}), off, salted].map(cached),
+        [false, false, false, true, false, false]
+    );
+}
+
+#[test]
+fn a_prefill_is_the_start_of_the_json() {
+    let turns = json!([user("Give me JSON for Alice, age 30."), assistant("{")]);
+    let body =
+        json!({"messages": turns, "input": turns, "response_format": {"type": "json_object"}, "max_tokens": 100});
+    for path in [CHAT, RESPONSES, MESSAGES] {
+        let whole = format!("{{{}", reply(&SHARED, path, &body).1);
+        assert!(serde_json::from_str::<Value>(&whole).is_ok(), "{whole}");
+    }
+}
+
+#[test]
+fn a_stop_string_that_is_a_control_token_fires() {
+    let marker = "<|im_start|>";
+    let body = json!({"prompt": "Once", "logit_bias": {token(marker).to_string(): 100}, "stop": marker});
+    let completion = SHARED.ask(COMPLETIONS, &body);
+    assert_eq!(
+        (&completion["choices"][0]["finish_reason"], &completion["usage"]["completion_tokens"]),
+        (&json!("stop"), &json!(1))
+    );
+}
+
+#[test]
+fn a_turn_does_not_end_inside_its_thinking() {
+    let eager_to_end = json!({"logit_bias": {token("<|im_end|>").to_string(): 100}});
+    let usage = SHARED.ask(CHAT, &asking(CAPITAL, eager_to_end))["usage"].take();
+    assert!(usage["completion_tokens"].as_u64() > usage["completion_tokens_details"]["reasoning_tokens"].as_u64());
+}
+
+#[test]
+fn a_strict_tool_is_held_to_its_schema() {
+    let mut tool = function("get_weather", "input_schema");
+    tool["input_schema"]["properties"]["days"] = json!({"enum": [7]});
+    let body = json!({"messages": [user("What is the weather in Paris for 3 days?")], "tools": [with(tool, json!({"strict": true}))]});
+    assert_eq!(SHARED.ask(MESSAGES, &body)["content"][0]["input"]["days"], 7);
+}
+
+#[test]
+fn tools_that_the_template_cannot_take_are_refused() {
+    let source = "{% for message in messages %}{{ message.content }}{% endfor %}";
+    let model = Model::open(MINI_NEXT).unwrap().with_chat_template(ChatTemplate::new(source).unwrap());
+    let server = Running::serve(try_serve(model, |_, _| ()).unwrap());
+    assert_eq!(server.get("/props").json(200)["chat_template_caps"]["supports_tools"], false);
+    for path in [CHAT, RESPONSES, MESSAGES] {
+        assert!(server.refusal(path, &asking(CAPITAL, json!({"tools": [chat_tool("get_time")]}))).contains("tools"));
+    }
+}
+
 #[test]
 fn the_older_form_of_functions_goes_round() {
     let mut body = question("What is the weather in Paris for 3 days?");
@@ -109,7 +205,8 @@ fn a_setting_that_is_not_offered_is_refused_unless_it_is_off() {
 fn harmless_spellings_are_served() {
     let loose = json!({
         "max_tokens": 40.0, "temperature": "0", "top_k": -1, "seed": "7", "n": "1", "stop": ["", null], "model": "",
-        "ignore_eos": 0, "logprobs": "False", "tools": [], "tool_choice": "", "response_format": {}, "logit_bias": [],
+        "ignore_eos": 0, "logprobs": "False", "tools": {}, "tool_choice": "", "response_format": {}, "logit_bias": [],
+        "chat_template_kwargs": [],
         "reasoning_effort": "", "repeat_last_n": 64, "messages": [{"role": "user", "content": {"text": CAPITAL}}],
     });
     assert_eq!(answer("", loose), PARIS);

@@ -113,6 +113,30 @@ fn bodies_count_toward_one_budget_from_their_first_byte() {
 }
 
 #[test]
+fn a_compiled_schema_counts_too() {
+    let server = Running::start(|options, _| options.request_bytes = 16 << 20);
+    let properties = serde_json::Map::from_iter((0..1000).map(|index| (format!("p{index}"), json!({}))));
+    let status = |field: &str| {
+        server.post(CHAT, &with(question("Hello!"), json!({field: {"properties": properties}, "max_tokens": 1}))).status
+    };
+    assert_eq!(["metadata", "json_schema"].map(status), [200, 413]);
+}
+
+#[test]
+fn a_response_counts_until_it_has_been_read() {
+    let server = Running::start(|options, _| options.client_timeout = Duration::from_secs(3600));
+    let body = with(question("Hello!"), json!({"model": "m".repeat(30 << 20), "max_tokens": 1}));
+    let socket = server.connect(&raw_post(CHAT, &body.to_string(), 0));
+    assert!((0..6000).any(|_| {
+        std::thread::sleep(Duration::from_millis(20));
+        let is_answered = server.metric("vllm:time_to_first_token_seconds_count") == 1.0;
+        is_answered && (30.0..31.0).contains(&(server.metric("strata:request_bytes") / f64::from(1 << 20)))
+    }));
+    drop(socket);
+    server.await_metric("strata:request_bytes", 0.0);
+}
+
+#[test]
 fn checkpoints_on_the_cpu_are_within_the_caches_budget() {
     let server = Running::start(|_, engine| engine.cache_bytes = 4 << 20);
     for number in 0..20 {

@@ -21,7 +21,7 @@ const SEQUENCE_BYTES: usize = 32 << 20;
 /// The fixed allowance for decoded pictures and for the tokenizer's recent texts.
 const FIXED_BYTES: usize = (64 + 32) << 20;
 /// Allowed from the end of the first fifth of a long run, by when the caches are full, to the end.
-const MAX_GROWTH_BYTES: u64 = 64 << 20;
+const MAX_GROWTH_BYTES: u64 = 32 << 20;
 
 #[test]
 fn short_on_a_pool_of_2() {
@@ -64,6 +64,7 @@ fn soak(requests: usize) -> [u64; 5] {
         (options.request_bytes, options.store_bytes) = (REQUEST_BYTES, STORE_BYTES);
         options.client_timeout = Duration::from_secs(5);
         (engine.parallel, engine.cache_bytes, engine.max_picture_pixels) = (4, CACHE_BYTES, Pixels::LEAST);
+        engine.runner.threads = 2;
         engine.runner.sequence_memory = Some(SEQUENCE_BYTES);
     });
     let server = Running::serve(server.unwrap());
