@@ -114,7 +114,7 @@ impl Locked<'_> {
     }
 
     /// Removes files last used before `used`, so that these names fit with these sizes. If that would not be enough,
-    /// it removes none and says so.
+    /// it removes none and says so. It is an error if they would not fit even alone.
     pub fn make_room(&self, wanted: &HashMap<Name, u64>, used: SystemTime) -> io::Result<bool> {
         let mut limit = self.folder.budget;
         if let Some(disk) = fs4::statvfs(&self.folder.path).ok().filter(|disk| disk.total_space() > 0) {
@@ -122,11 +122,17 @@ impl Locked<'_> {
             limit = limit.min(within_reach.saturating_sub(SPARE_BYTES.min(disk.total_space() / 20)));
         }
         let charge = |bytes: u64| bytes.next_multiple_of(CLUSTER_BYTES).max(limit / MAX_FILES);
+        let needed: u64 = wanted.values().copied().map(charge).sum();
+        if needed > limit {
+            let reason =
+                format!("one needs {} MiB, and there is room for {} MiB", needed.div_ceil(1 << 20), limit >> 20);
+            return Err(io::Error::new(io::ErrorKind::StorageFull, reason));
+        }
         let present: HashSet<_> = self.folder.index().keys().copied().collect();
         let is_other = |file: &&Listed| present.contains(&file.name) && !wanted.contains_key(&file.name);
         let mut others: Vec<_> = self.files.iter().filter(is_other).collect();
         others.sort_by_key(|file| (file.used, file.name.length.is_none()));
-        let mut total: u64 = others.iter().map(|file| file.bytes).chain(wanted.values().copied()).map(charge).sum();
+        let mut total = needed + others.iter().map(|file| charge(file.bytes)).sum::<u64>();
         let mut leaving = Vec::new();
         for file in others.into_iter().take_while(|file| file.used <= used) {
             if total > limit {

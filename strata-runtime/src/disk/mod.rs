@@ -116,7 +116,7 @@ impl DiskCache {
                 Ok(()) => is_failing.store(false, Ordering::Relaxed),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(_) if is_failing.swap(true, Ordering::Relaxed) => {}
-                Err(error) => tracing::warn!("conversations are not being saved in {}: {error}", folder.path.display()),
+                Err(error) => tracing::warn!("not all conversations are saved in {}: {error}", folder.path.display()),
             }
             written
         };
