@@ -15,7 +15,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use strata_server::ServerOptions;
 
 use crate::load::ModelArgs;
-use crate::remote::{Remote, ServerArgs};
+use crate::remote::{self, Remote, ServerArgs};
 use crate::running;
 use crate::terminal::{self, Verbosity, note};
 
@@ -90,7 +90,8 @@ fn find_server(server: &ServerArgs) -> Result<Option<Remote>> {
     match &running::servers()[..] {
         [] => {
             let ServerOptions { host, port, .. } = ServerOptions::default();
-            Ok(server.connect(&format!("{host}:{port}")).ok())
+            let url = format!("{host}:{port}");
+            remote::has_model_loaded(&url).map(|_| server.connect(&url)).transpose()
         }
         [only] => server.connect(&only.url).map(Some),
         several => {

@@ -48,10 +48,7 @@ impl ServerArgs {
 
     /// If a local server holds the GPU that `model` would load on, offers that server, and otherwise refuses.
     pub fn offer_holder(&self, model: &ModelArgs) -> Result<Option<Remote>> {
-        let is_loaded = |server: &Running| {
-            let health = Connection::new(&server.url, None).and_then(|connection| connection.get("/health"));
-            health.is_ok_and(|health| health["loaded"] == true)
-        };
+        let is_loaded = |server: &Running| has_model_loaded(&server.url) == Some(true);
         // Whoever gives a share of the GPU means to share it.
         let holder = model.vram.is_none().then(|| running::holding(model.device, is_loaded)).flatten();
         let Some(Running { url, model, .. }) = holder else { return Ok(None) };
@@ -62,6 +59,11 @@ impl ServerArgs {
         );
         self.connect(&url).map(Some)
     }
+}
+
+/// Whether the server at `url` has its model in memory; none if no Strata server is there. This needs no key.
+pub fn has_model_loaded(url: &str) -> Option<bool> {
+    Connection::new(url, None).ok()?.get("/health").ok()?["loaded"].as_bool()
 }
 
 pub struct Connection {

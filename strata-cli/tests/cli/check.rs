@@ -2,9 +2,12 @@
 
 use std::fs;
 
-use strata_model::Model;
+use strata_model::gguf::Writer;
+use strata_model::{Draft, Model};
+use strata_runtime::bench;
+use strata_runtime::runner::{DeviceChoice, Runner, RunnerOptions};
 
-use crate::{Outcome, Sandbox, mini_next};
+use crate::{Outcome, Sandbox, fixture, mini_next};
 
 fn marks(outcome: &Outcome, subject: &str) -> Vec<String> {
     let lines = outcome.stdout.lines().filter(|line| line.contains(subject));
@@ -50,6 +53,43 @@ fn a_failure_to_load_is_reported_without_the_files_path() {
     let outcome = sandbox.run(&["check", sandbox.path("private-name.gguf").to_str().unwrap(), "--device", "cpu"]);
     assert_eq!((outcome.code, marks(&outcome, "checksum")), (Some(1), vec!["FAILED".to_owned()]), "{outcome:#?}");
     assert!(!outcome.stdout.contains("private-name") && !outcome.stdout.contains("/tmp"), "{}", outcome.stdout);
+}
+
+/// `flash-next-coder` has half of Flash-Next's experts, and takes the draft layer that has them all.
+fn a_pruned_model_takes_the_whole_ones_draft_layer(device: DeviceChoice) {
+    let (sandbox, whole) = (Sandbox::new(), Model::open(mini_next()).unwrap());
+    let mut metadata = whole.metadata().clone();
+    metadata.set("qwen4exp.expert_count", 8u32);
+    let mut writer = Writer::new(metadata);
+    for tensor in whole.tensors() {
+        let mut shape = tensor.shape().to_vec();
+        if ["_exps.weight", "ffn_gate_inp.weight"].iter().any(|ending| tensor.name().ends_with(ending)) {
+            *shape.last_mut().unwrap() = 8;
+        }
+        writer.tensor(tensor.name(), tensor.format(), &shape, |first, out| crate::copy_rows(tensor, first, out));
+    }
+    writer.write(sandbox.path("pruned.gguf")).unwrap();
+    let draft = Draft::File(fixture("mini-next/mtp-mini-next-q8_0.gguf").into());
+    let pruned = Model::open_with(sandbox.path("pruned.gguf"), draft).unwrap();
+
+    let [plain, drafted, cached] = [(1, None), (4, None), (4, Some(4))].map(|(spec, expert_slots)| {
+        let options = RunnerOptions { device, expert_slots, ..RunnerOptions::default() };
+        let mut runner = Runner::load(&pruned, &options, &|_, _| {}).unwrap();
+        bench::reply(&mut runner, &(300..340).collect::<Vec<_>>(), spec, false, 32).unwrap()
+    });
+    assert!(drafted.drafts_offered > 0 && cached.drafts_offered > 0);
+    assert_eq!([&drafted.tokens, &cached.tokens], [&plain.tokens; 2]);
+}
+
+#[test]
+fn a_pruned_model_drafts_on_the_cpu() {
+    a_pruned_model_takes_the_whole_ones_draft_layer(DeviceChoice::Cpu);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_pruned_model_drafts_on_cuda() {
+    a_pruned_model_takes_the_whole_ones_draft_layer(DeviceChoice::Cuda(None));
 }
 
 #[test]

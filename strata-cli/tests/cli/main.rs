@@ -6,6 +6,8 @@ mod downloads;
 mod errors;
 mod habits;
 mod kills;
+#[cfg(unix)]
+mod launch;
 mod mock_hub;
 mod overwriting;
 mod servers;
@@ -49,13 +51,15 @@ fn patched(marker: &str, skip: usize, bytes: &[u8]) -> Vec<u8> {
 fn write_gguf(path: PathBuf, metadata: Metadata, tensors: &[Tensor]) {
     let mut writer = Writer::new(metadata);
     for tensor in tensors {
-        writer.tensor(tensor.name(), tensor.format(), tensor.shape(), |first, out| {
-            for (out, row) in out.chunks_mut(tensor.row_bytes()).zip(first..) {
-                out.copy_from_slice(tensor.matrix(row / tensor.outputs()).row(row % tensor.outputs()));
-            }
-        });
+        writer.tensor(tensor.name(), tensor.format(), tensor.shape(), |first, out| copy_rows(tensor, first, out));
     }
     writer.write(path).unwrap();
+}
+
+fn copy_rows(tensor: &Tensor, first: usize, out: &mut [u8]) {
+    for (out, row) in out.chunks_mut(tensor.row_bytes()).zip(first..) {
+        out.copy_from_slice(tensor.matrix(row / tensor.outputs()).row(row % tensor.outputs()));
+    }
 }
 
 impl Sandbox {
