@@ -11,6 +11,7 @@ use strata_model::grammar::CallFormat;
 use strata_model::{Chat, ChatTemplate, Message, Role};
 use strata_runtime::Engine;
 
+use super::thinking::Thinking;
 use crate::app::App;
 use crate::error::{ApiError, Dialect};
 use crate::metrics;
@@ -69,9 +70,10 @@ pub(crate) fn template_caps(engine: &Engine, template: Option<&ChatTemplate>) ->
 
 pub(super) async fn props(State(app): State<Arc<App>>) -> Json<Value> {
     let (bos, eos) = app.tokenizer.end_texts();
+    let thinks = Thinking::of_server(&app.options.defaults).is_on;
     Json(json!({
         "model_alias": app.name,
-        "default_generation_settings": {"n_ctx": app.context},
+        "default_generation_settings": {"n_ctx": app.context, "enable_thinking": thinks},
         "chat_template": app.template.as_ref().map_or("", |template| template.source()),
         "chat_template_caps": app.template_caps,
         "modalities": {"vision": app.has_vision, "audio": false},

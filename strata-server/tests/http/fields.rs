@@ -268,6 +268,7 @@ fn the_servers_defaults_apply_where_a_request_is_silent() {
     (defaults.sampling.temperature, defaults.sampling.seed) = (Some(50.0), Some(1));
     let server = Running::serve(start(defaults.clone()).unwrap());
     assert_eq!(server.get("/v1/models").json(200)["data"][0]["id"], "mine");
+    assert_eq!(server.get("/props").json(200)["default_generation_settings"]["enable_thinking"], false);
     let silent = json!({"messages": [user(CAPITAL)], "input": CAPITAL});
     for path in [CHAT, RESPONSES, MESSAGES] {
         let said = |more| reply(&server, path, &with(silent.clone(), more));
