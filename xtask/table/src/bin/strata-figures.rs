@@ -49,7 +49,7 @@ enum Part {
     Resident,
     /// A context of 500,000 tokens
     Long,
-    /// Many streams, and follow-ups
+    /// Many streams, follow-ups and agents
     Http,
     /// Less GPU memory
     Budgets,
@@ -103,6 +103,7 @@ impl Figures<'_> {
             Part::Resident => {
                 let sizes = "--depths 4096,32768,131072 --prompts 128,512,4096,32768,131072";
                 self.run(&format!("bench -m TWIN --max-context 140000 {sizes}"))?;
+                self.run("bench -m TWIN --depths 1024 --rows 16,32,64,128")?;
                 ["", "--spec 1", "--mtp WRONG"].iter().try_for_each(|drafts| self.run(&format!("{REPLY} {drafts}")))
             }
             Part::Long => {
@@ -110,7 +111,11 @@ impl Figures<'_> {
                 let card = "--vram 22GiB --threads 6 --max-context 524288";
                 self.run(&format!("run -m TWIN --tokens 500000.json -n 512 -t 0 --no-lookup {card}"))
             }
-            Part::Http => self.serve("", &[]).and_then(|()| self.serve(SMALL_CARD, &["4", "4096", "200"])),
+            Part::Http => {
+                self.serve("--parallel 128", &["1,8,32,64,128"])?;
+                self.serve("", &["agents", "1,8"])?;
+                self.serve(SMALL_CARD, &["4", "4096", "200"])
+            }
             Part::Budgets => [8, 12, 16, 24].iter().try_for_each(|budget| {
                 let prompts = if *budget == 12 { "200,4096,32768" } else { "32768" };
                 self.run(&format!("bench -m TWIN --vram {budget}GiB --threads 6 --streams 1 --prompts {prompts}"))
