@@ -9,7 +9,7 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use bytemuck::Pod;
+use bytemuck::{NoUninit, Pod};
 use cudarc::driver::{DriverError, result, sys};
 use memmap2::MmapMut;
 
@@ -99,8 +99,12 @@ impl Device {
         Ok(self.map_ram(bytes, false)?.into())
     }
 
-    /// Allocates a copy of `values`.
-    pub fn upload<T: Copy>(&self, values: &[T]) -> Result<Buffer> {
+    /// Allocates a copy of `values`. Their type may have no padding, since a buffer's bytes can be read back:
+    ///
+    /// ```compile_fail,E0277
+    /// strata_kernels::Device::cpu(1).unwrap().upload(&[(1_u8, 2_u32)]);
+    /// ```
+    pub fn upload<T: NoUninit>(&self, values: &[T]) -> Result<Buffer> {
         let buffer = self.allocate(size_of_val(values))?;
         self.write(&buffer, values)?;
         Ok(buffer)
@@ -170,7 +174,7 @@ impl Device {
     }
 
     /// Writes `values` at the start of a buffer, after this queue's work, and waits. Panics if they do not fit.
-    pub fn write<T: Copy>(&self, to: &Buffer, values: &[T]) -> Result<()> {
+    pub fn write<T: NoUninit>(&self, to: &Buffer, values: &[T]) -> Result<()> {
         let to = to.part(0, size_of_val(values));
         // SAFETY: both ranges are checked or borrowed, and the copy ends before the borrow does.
         unsafe { self.transfer(self.writable(&to), values.as_ptr().cast(), to.bytes, to.is_in_ram()) }?;
@@ -318,7 +322,7 @@ impl Buffer {
     }
 
     /// Writes `values` at a byte offset, after the queued work of the device that allocated it, and waits.
-    pub fn write<T: Copy>(&self, offset: usize, values: &[T]) -> Result<()> {
+    pub fn write<T: NoUninit>(&self, offset: usize, values: &[T]) -> Result<()> {
         self.allocation.device.write(&self.slice(offset..), values)
     }
 

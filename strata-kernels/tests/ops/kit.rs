@@ -65,7 +65,13 @@ impl Rig {
     }
 
     pub fn upload<T: Copy>(&self, values: &[T]) -> *mut T {
-        self.keep(self.device.upload(values).unwrap())
+        let bytes = size_of_val(values);
+        let (source, buffer) = (self.device.allocate_ram(bytes).unwrap(), self.device.allocate(bytes).unwrap());
+        // SAFETY: `source` is new and of this size. Tables hold pointers and padding, which no test reads as numbers.
+        unsafe { source.host_pointer::<T>().copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+        self.device.copy(&buffer, &source).unwrap();
+        self.device.synchronize().unwrap();
+        self.keep(buffer)
     }
 
     pub fn zeroed<T>(&self, count: usize) -> *mut T {

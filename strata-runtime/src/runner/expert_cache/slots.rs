@@ -175,7 +175,9 @@ impl Slots {
     }
 
     pub fn write_uses(&self, uses: &[ExpertUse]) -> Result<()> {
-        Ok(self.uses.write(0, uses)?)
+        let words: Vec<_> =
+            uses.iter().map(|&ExpertUse { last, host_runs, demand }| [last, host_runs, demand]).collect();
+        Ok(self.uses.write(0, &words)?)
     }
 
     /// Waits for the device.

@@ -86,7 +86,7 @@ impl ExpertMemory {
                 let addresses = layout.layers.iter().zip(&layers).flat_map(|(layer, blobs)| {
                     (0..layer.count).map(|expert| blobs.range::<u8>(expert * layer.blob_bytes, layer.blob_bytes))
                 });
-                let table = device.upload(&addresses.collect::<Vec<_>>())?;
+                let table = device.upload(&addresses.map(<*mut u8>::expose_provenance).collect::<Vec<_>>())?;
                 Ok(Experts::Resident { device: device.clone(), _layers: layers, table, chunk })
             }
         }
