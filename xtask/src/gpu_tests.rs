@@ -60,11 +60,11 @@ pub fn run(sh: &Shell, Args { pack, ptx, sanitize, arguments }: Args) -> Result<
         // A folder for each, so that the next run compiles no kernel again.
         let _target = older.map(|_| sh.push_env("CARGO_TARGET_DIR", format!("target/{build}")));
         writeln!(script, "echo 'Testing the code for: {build}'\nexport CARGO_BIN_EXE_strata=\"$top/{build}/strata\"")?;
-        for (home, name) in add_programs(sh, &folder, &build)? {
+        for (package, name) in add_programs(sh, &folder, &build)? {
             // One at a time, since tests of memory budgets need the card to themselves.
             let test = format!("\"$top/{build}/{name}\" --ignored --test-threads=1 {} \"$@\"", suites::GPU);
-            for prefix in prefixes.iter().filter(|_| sanitize.is_empty() || home == SANITIZED_CRATE) {
-                writeln!(script, "(cd {home} && CARGO_MANIFEST_DIR=$PWD {prefix}{test}) || status=1")?;
+            for prefix in prefixes.iter().filter(|_| sanitize.is_empty() || package == SANITIZED_CRATE) {
+                writeln!(script, "(cd {package} && CARGO_MANIFEST_DIR=$PWD {prefix}{test}) || status=1")?;
             }
         }
     }
@@ -92,9 +92,9 @@ fn add_programs(sh: &Shell, folder: &Path, build: &str) -> Result<Vec<(String, S
     let mut added = Vec::new();
     for program in programs.iter().filter(|program| program.is_test) {
         if suites::ignored(sh, program)?.iter().any(|name| name.contains(suites::GPU)) {
-            let home = program.folder.strip_prefix(sh.current_dir())?;
-            sh.create_dir(folder.join(home))?;
-            added.push((home.display().to_string(), add(&program.path)?));
+            let package = program.folder.strip_prefix(sh.current_dir())?;
+            sh.create_dir(folder.join(package))?;
+            added.push((package.display().to_string(), add(&program.path)?));
         }
     }
     Ok(added)

@@ -9,6 +9,7 @@ use crate::runner::TierCounts;
 /// One result. A `share`, from 0 to 1, is the time of the least [`Work`](crate::runner::Work) over the time taken.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Measurement {
     /// A prompt, from token ids to the first sampled token.
     Prompt {

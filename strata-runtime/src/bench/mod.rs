@@ -236,7 +236,7 @@ impl Bench<'_> {
             let replies: Vec<_> = served.iter().map(|windows| joined(windows)).collect();
             if !replies.starts_with(&expected) {
                 return Err(invalid(format!(
-                    "the reply changed with {streams} streams and --spec {spec}: this is a bug"
+                    "the reply changed with {streams} streams and windows of {spec} rows: this is a bug"
                 )));
             }
             expected = replies;

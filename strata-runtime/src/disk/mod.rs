@@ -24,7 +24,7 @@ pub(crate) use folder::Folder;
 pub(crate) use keys::Entry;
 use keys::{Key, PAGE};
 use strata_model::Model;
-pub(crate) use transfer::Loan;
+pub(crate) use transfer::TransferGuard;
 use transfer::Write;
 
 use crate::prompt::Prompt;
@@ -90,9 +90,14 @@ impl DiskCache {
 
     /// Starts to fill the image of a sequence that already holds `cached` tokens of the entry. The result has the
     /// bytes that were read, and is `None` for a miss.
-    pub fn read(&self, entry: Entry, cached: usize, image: Image) -> (Loan, flume::Receiver<Option<(Label, u64)>>) {
-        let (folder, (loan, target)) = (self.folder.clone(), Loan::new(image));
-        (loan, self.reader.start(move |lanes| transfer::read(&folder, &entry, cached / PAGE, &target, lanes)))
+    pub fn read(
+        &self,
+        entry: Entry,
+        cached: usize,
+        image: Image,
+    ) -> (TransferGuard, flume::Receiver<Option<(Label, u64)>>) {
+        let (folder, (guard, target)) = (self.folder.clone(), TransferGuard::new(image));
+        (guard, self.reader.start(move |lanes| transfer::read(&folder, &entry, cached / PAGE, &target, lanes)))
     }
 
     /// Starts to store a checkpoint, and to remove the states that it supersedes. The result is the bytes written.
@@ -103,10 +108,10 @@ impl DiskCache {
         shared: bool,
         used: SystemTime,
         superseded: Vec<Prefix>,
-    ) -> (Loan, flume::Receiver<u64>) {
+    ) -> (TransferGuard, flume::Receiver<u64>) {
         let (folder, root, model) = (self.folder.clone(), self.root, self.model.clone());
         let (label, is_failing) = (Label { position: image.position, shared }, self.is_failing.clone());
-        let (loan, source) = Loan::new(image);
+        let (guard, source) = TransferGuard::new(image);
         let job = move |lanes: &mut [Lane]| {
             let state = |(prompt, length): &Prefix| root.entry(prompt, *length).names.pop();
             let superseded = superseded.iter().filter_map(state).collect();
@@ -120,7 +125,7 @@ impl DiskCache {
             }
             written
         };
-        (loan, self.writer.start(job))
+        (guard, self.writer.start(job))
     }
 }
 

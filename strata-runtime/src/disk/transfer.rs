@@ -20,29 +20,29 @@ const LOCK_RETRY: Duration = Duration::from_millis(20);
 
 /// Another thread's use of a sequence's memory. Dropping it ends that use, after at most one block's copy, so the
 /// device's thread never waits for the disk to get memory back.
-pub(crate) struct Loan(Arc<RwLock<Option<Image>>>);
+pub(crate) struct TransferGuard(Arc<RwLock<Option<Image>>>);
 
-/// The other thread's end of a [`Loan`].
+/// The other thread's end of a [`TransferGuard`].
 pub(super) struct Borrowed {
     image: Arc<RwLock<Option<Image>>>,
     sizes: Vec<usize>,
 }
 
-impl Loan {
+impl TransferGuard {
     pub(super) fn new(image: Image) -> (Self, Borrowed) {
         let (sizes, image) = (image.sizes(), Arc::new(RwLock::new(Some(image))));
         (Self(image.clone()), Borrowed { image, sizes })
     }
 }
 
-impl Drop for Loan {
+impl Drop for TransferGuard {
     fn drop(&mut self) {
         self.0.write().unwrap_or_else(PoisonError::into_inner).take();
     }
 }
 
 impl Borrowed {
-    /// Fails as [`io::ErrorKind::Interrupted`] once the loan has ended.
+    /// Fails as [`io::ErrorKind::Interrupted`] once the guard has been dropped.
     fn with(&self, copy: impl FnOnce(&Image) -> Result<(), RunnerError>) -> io::Result<()> {
         let image = self.image.read().unwrap_or_else(PoisonError::into_inner);
         copy(image.as_ref().ok_or(io::ErrorKind::Interrupted)?).map_err(io::Error::other)
@@ -109,7 +109,7 @@ impl Write {
         let pieces = || self.entry.names.iter().copied().zip(self.source.sizes.iter().copied());
         let mut missing = Vec::new();
         for (piece, (name, bytes)) in pieces().enumerate() {
-            self.check_loan()?;
+            self.check_cancelled()?;
             if !is_sound(folder, name, bytes, lane) {
                 locked.remove(name)?;
                 missing.push(piece);
@@ -136,7 +136,7 @@ impl Write {
         Ok(())
     }
 
-    fn check_loan(&self) -> io::Result<()> {
+    fn check_cancelled(&self) -> io::Result<()> {
         self.source.with(|_| Ok(()))
     }
 
@@ -145,7 +145,7 @@ impl Write {
             if let Some(locked) = folder.try_lock()? {
                 return Ok(locked);
             }
-            self.check_loan()?;
+            self.check_cancelled()?;
             thread::sleep(LOCK_RETRY);
         }
     }

@@ -11,7 +11,7 @@ use super::Scheduler;
 use super::backend::{Backend, Result};
 use super::cache::{Mark, Place};
 use super::task::{Job, State};
-use crate::disk::{DiskCache, Entry, Label, Loan, Prefix};
+use crate::disk::{DiskCache, Entry, Label, Prefix, TransferGuard};
 use crate::runner::{Image, Runner};
 
 /// How long a checkpoint waits before it is written. Many are superseded sooner, which spares the disk.
@@ -39,13 +39,13 @@ pub(super) struct Backup {
     due: Option<Instant>,
     used: Option<SystemTime>,
     /// Held while it is written.
-    loan: Option<Loan>,
+    guard: Option<TransferGuard>,
 }
 
 /// A request's sequence while it is filled from the disk.
 pub(super) struct Fetch<B: Backend> {
     /// It must end before the sequence's memory is freed.
-    loan: Loan,
+    guard: TransferGuard,
     sequence: B::Sequence,
     length: usize,
     result: Receiver<Option<(Label, u64)>>,
@@ -66,7 +66,7 @@ impl Backup {
 
     /// Takes the checkpoint's memory back before it moves. A write that this cuts short starts again.
     pub fn recall(&mut self) {
-        if self.loan.take().is_some() {
+        if self.guard.take().is_some() {
             self.due = Some(Instant::now());
         }
     }
@@ -130,7 +130,7 @@ impl Scheduler<'_, Runner> {
             && result != Err(RecvTimeoutError::Timeout)
         {
             self.totals.disk_written_bytes += result.unwrap_or(0);
-            checkpoints.iter_mut().for_each(|checkpoint| checkpoint.backup.loan = None);
+            checkpoints.iter_mut().for_each(|checkpoint| checkpoint.backup.guard = None);
             disk.writing = None;
         }
         // A checkpoint that is not worth parking is not worth a file.
@@ -147,8 +147,8 @@ impl Scheduler<'_, Runner> {
             };
             let used = checkpoint.backup.used.unwrap_or_else(SystemTime::now);
             let (prefix, superseded) = ((checkpoint.prompt.clone(), length), std::mem::take(&mut disk.superseded));
-            let (loan, writing) = disk.files.write(prefix, image, shared, used, superseded);
-            (checkpoint.backup.due, checkpoint.backup.loan, disk.writing) = (None, Some(loan), Some(writing));
+            let (guard, writing) = disk.files.write(prefix, image, shared, used, superseded);
+            (checkpoint.backup.due, checkpoint.backup.guard, disk.writing) = (None, Some(guard), Some(writing));
         }
         Ok(disk.writing.is_some())
     }
@@ -180,8 +180,8 @@ impl Scheduler<'_, Runner> {
                 (task.take_sequence(), task.on_disk.take(), &self.cache.disk)
         {
             let (length, image) = (entry.length, self.backend.image(&sequence, entry.length)?);
-            let (loan, result) = disk.files.read(entry, cached.unwrap_or(0), image);
-            task.state = State::Fetching(Fetch { loan, sequence, length, result, started });
+            let (guard, result) = disk.files.read(entry, cached.unwrap_or(0), image);
+            task.state = State::Fetching(Fetch { guard, sequence, length, result, started });
         }
         Ok(())
     }
@@ -195,8 +195,8 @@ impl Scheduler<'_, Runner> {
         match fetch.result.recv_timeout(wait) {
             Err(RecvTimeoutError::Timeout) if fetch.started.elapsed() < PATIENCE => task.state = State::Fetching(fetch),
             Ok(Some((label, bytes))) => {
-                let (Fetch { loan, mut sequence, length, started, .. }, prompt) = (fetch, task.job.prompt.clone());
-                drop(loan);
+                let (Fetch { guard, mut sequence, length, started, .. }, prompt) = (fetch, task.job.prompt.clone());
+                drop(guard);
                 self.totals.disk_read_bytes += bytes;
                 self.totals.disk_read_time += started.elapsed();
                 sequence.advance_to(&prompt.tokens[..length], label.position);

@@ -27,12 +27,19 @@ struct Cache<'a> {
     _host: HostExperts,
 }
 
-/// A `Place` with no rows yet, for `count` blobs at `home`.
-fn empty_cache(rig: &Rig, home: *const u8, blob_bytes: usize, count: usize, slots: usize, host: &HostExperts) -> Place {
+/// A `Place` with no rows yet, for `count` blobs at `host_blobs`.
+fn empty_cache(
+    rig: &Rig,
+    host_blobs: *const u8,
+    blob_bytes: usize,
+    count: usize,
+    slots: usize,
+    host: &HostExperts,
+) -> Place {
     let plan = rig.upload(&[TierPlan { slot_count: slots as u32, ..TierPlan::default() }]);
     Place {
         count: count as u32,
-        host_blobs: home,
+        host_blobs,
         blob_bytes: blob_bytes as u32,
         slots: rig.poisoned(2 * slots * blob_bytes),
         slot_stride: 2 * blob_bytes,
@@ -53,8 +60,8 @@ impl<'a> Cache<'a> {
         let layer = HostLayer { shape, count: COUNT, active: 16, blobs: std::ptr::null(), blob_bytes: 0 };
         // SAFETY: the layer's blobs are empty, and the threads are never woken.
         let host = unsafe { HostExperts::start(&rig.device, vec![layer], 1) }.unwrap();
-        let home = rig.upload(&(0..COUNT as u32).flat_map(|expert| [expert; BLOB_WORDS]).collect::<Vec<_>>());
-        let op = empty_cache(rig, home.cast(), 4 * BLOB_WORDS, COUNT, slots, &host);
+        let host_blobs = rig.upload(&(0..COUNT as u32).flat_map(|expert| [expert; BLOB_WORDS]).collect::<Vec<_>>());
+        let op = empty_cache(rig, host_blobs.cast(), 4 * BLOB_WORDS, COUNT, slots, &host);
         Self { rig, op: Place { fetch_time, host_time, ..op }, _host: host }
     }
 
@@ -146,7 +153,7 @@ fn cuda_follows_the_reference_policy() {
 struct Tiered {
     case: Case,
     host: HostExperts,
-    home: Buffer,
+    host_blobs: Buffer,
 }
 
 const SIZES: Sizes = Sizes { width: 224, hidden: 96, count: 12, active: 4, rows: 150 };
@@ -156,17 +163,23 @@ impl Tiered {
         let case = Case::random(rig, [Format::Q4_1, Format::IQ4_NL, Format::Q8_0, Format::Q8_0], SIZES);
         let blobs: Vec<_> = case.experts.iter().flatten().flat_map(|weights| weights.packed()).collect();
         let shape = ExpertShape::from(&case.operation(rig, RowKind::Generated, 0..1));
-        let home = rig.device.allocate_host(blobs.len()).unwrap();
-        home.write(0, &blobs).unwrap();
+        let host_blobs = rig.device.allocate_host(blobs.len()).unwrap();
+        host_blobs.write(0, &blobs).unwrap();
         let (count, active) = (SIZES.count, SIZES.active);
-        let layer = HostLayer { shape, count, active, blobs: home.pointer(), blob_bytes: blobs.len() / count };
+        let layer = HostLayer { shape, count, active, blobs: host_blobs.pointer(), blob_bytes: blobs.len() / count };
         // SAFETY: the threads end before the blobs.
-        Self { case, host: unsafe { HostExperts::start(&rig.device, vec![layer], 3) }.unwrap(), home }
+        Self { case, host: unsafe { HostExperts::start(&rig.device, vec![layer], 3) }.unwrap(), host_blobs }
     }
 
     fn cache(&self, rig: &Rig, slots: usize, [fetch_time, host_time]: [u32; 2]) -> Place {
-        let place =
-            empty_cache(rig, self.home.pointer(), self.home.bytes() / SIZES.count, SIZES.count, slots, &self.host);
+        let place = empty_cache(
+            rig,
+            self.host_blobs.pointer(),
+            self.host_blobs.bytes() / SIZES.count,
+            SIZES.count,
+            slots,
+            &self.host,
+        );
         let collected = rig.poisoned_activations(SIZES.rows * SIZES.active * SIZES.width);
         Place { fetch_time, host_time, tiers: Tiers { collected, ..place.tiers }, ..place }
     }
