@@ -173,7 +173,13 @@ impl ModelArgs {
 }
 
 fn read_template(path: &Path) -> Result<ChatTemplate> {
-    ChatTemplate::new(&crate::input::text(path)?).with_context(|| format!("cannot use {}", path.display()))
+    let (text, unusable) = (crate::input::text(path)?, || format!("cannot use {}", path.display()));
+    // JSON often compiles as Jinja too, and its quotes and escapes would then go into the prompt.
+    let json = serde_json::from_str::<serde_json::Value>(&text).ok();
+    let source = json.as_ref().map_or(Some(&*text), |json| json["chat_template"].as_str());
+    let source =
+        source.context("it is JSON with no `chat_template` text; give a .jinja file").with_context(unusable)?;
+    ChatTemplate::new(source).with_context(unusable)
 }
 
 /// A model's quantisations route alike, so they share a profile. One with a draft layer has a layer more.

@@ -131,8 +131,9 @@ fn respell(mut arguments: Vec<OsString>) -> Vec<OsString> {
     let word = |index: usize| arguments.get(index).and_then(|word| word.to_str()).unwrap_or_default();
     // After `run` the word may be a prompt, so that command decides for itself.
     let takes_model = ["chat", "serve", "pack", "check", "inspect", "score", "bench"].contains(&word(1));
-    if takes_model && !word(2).is_empty() && !word(2).starts_with('-') {
-        arguments.insert(2, "-m".into());
+    let next = 2 + (2..).take_while(|&index| ["--metadata", "--tensors"].contains(&word(index))).count();
+    if takes_model && !word(next).is_empty() && !word(next).starts_with('-') {
+        arguments.insert(next, "-m".into());
     }
     arguments
 }

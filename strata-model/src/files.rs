@@ -174,12 +174,15 @@ pub(crate) fn model_name(file: &Path) -> String {
     cached.strip_prefix("models--").and_then(|name| name.rsplit("--").next()).unwrap_or(&own).to_owned()
 }
 
+/// One of the text files beside safetensors, if there is such a file.
+pub(crate) fn read_optional_text(path: &Path) -> Result<Option<String>> {
+    path.is_file().then(|| std::fs::read_to_string(path).map_err(Error::io(path))).transpose()
+}
+
 /// One of the JSON files beside safetensors, or null if there is no such file.
 pub(crate) fn read_optional_json(path: &Path) -> Result<Value> {
-    if !path.is_file() {
-        return Ok(Value::Null);
-    }
-    serde_json::from_slice(&std::fs::read(path).map_err(Error::io(path))?)
+    let Some(text) = read_optional_text(path)? else { return Ok(Value::Null) };
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|cause| invalid!("{} is not valid JSON ({cause}); download it again", path.display()))
 }
 

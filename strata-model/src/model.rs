@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use crate::architecture::Architecture;
 use crate::chat::ChatTemplate;
 use crate::describe::{Describer, Inventory, draft, hugging_face, ngram_table, vision};
-use crate::error::{ChatError, Result};
+use crate::error::{ChatError, Result, ensure};
 use crate::files::{self, Weights};
 use crate::gguf::{Gguf, Metadata};
 use crate::layers::{DraftLayer, Layer, Ple, Read};
@@ -245,10 +245,10 @@ impl Description {
             epsilon: describer.positive("attention.layer_norm_rms_epsilon", None)?,
             rope: describer.rope()?,
             sampling: RecommendedSampling {
-                temperature: metadata.get("general.sampling.temp")?,
-                top_p: metadata.get("general.sampling.top_p")?,
+                temperature: finite(metadata, "general.sampling.temp")?,
+                top_p: finite(metadata, "general.sampling.top_p")?,
                 top_k: metadata.get::<i64>("general.sampling.top_k")?.map(|top_k| top_k.try_into().unwrap_or(0)),
-                min_p: metadata.get("general.sampling.min_p")?,
+                min_p: finite(metadata, "general.sampling.min_p")?,
             },
             embedding,
             layers: describer.layers()?,
@@ -309,4 +309,11 @@ fn open_source(path: &Path) -> Result<(Gguf, Option<PathBuf>)> {
         Weights::Gguf(file) => Ok((Gguf::open(file)?, None)),
         Weights::Safetensors { folder, files } => Ok((hugging_face::read(&folder, &files)?, Some(folder))),
     }
+}
+
+/// A number that a file may leave out.
+fn finite(metadata: &Metadata, key: &str) -> Result<Option<f32>> {
+    let number = metadata.get::<f32>(key)?;
+    ensure!(number.is_none_or(f32::is_finite), "{key} is not a finite number; convert the model again");
+    Ok(number)
 }

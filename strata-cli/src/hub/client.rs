@@ -117,6 +117,7 @@ impl Client {
             let range = start.len() as u64..(4 * start.len() as u64).max(FIRST_RANGE).min(remote.size);
             let sent = self.transfer(remote, range.clone(), &mut start);
             if let Some(header) = Header::parse(&start)? {
+                header.check_length(remote.size)?;
                 return Ok(header);
             }
             sent?;

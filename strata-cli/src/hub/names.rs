@@ -49,7 +49,7 @@ impl Name {
         Self { repo: repo.to_owned(), revision: MAIN.to_owned(), is_exact: false, pick, draft: None }
     }
 
-    /// Reads `owner/repo[:quant][/tree|blob|resolve/REVISION[/PATH]][?QUERY]`.
+    /// Reads `owner/repo[:quant][/tree|blob|raw|resolve/REVISION[/PATH]][?QUERY]`.
     fn from_address(address: &str) -> Option<Self> {
         let address = address.split('#').next()?;
         let (route, query) = address.split_once('?').unwrap_or((address, ""));
@@ -59,7 +59,7 @@ impl Name {
         let repo = format!("{owner}/{repo}");
         let (revision, path) = match rest {
             [] => (MAIN, None),
-            [view, revision, path @ ..] if ["tree", "blob", "resolve"].contains(&&**view) => {
+            [view, revision, path @ ..] if ["tree", "blob", "raw", "resolve"].contains(&&**view) => {
                 (&**revision, path.first().cloned())
             }
             _ => return None,
@@ -97,10 +97,10 @@ fn hub_address(text: &str) -> Option<String> {
     on_mirror.or(on_hub).map(str::to_owned)
 }
 
-/// Ollama writes `:latest` where no quantisation is named.
+/// Ollama writes `:latest` where no quantisation is named, and takes a file's whole name for one.
 fn split_quant(text: &str) -> (&str, Option<String>) {
     let (base, quant) = text.split_once(':').unwrap_or((text, "latest"));
-    (base, Some(quant.to_ascii_lowercase()).filter(|quant| quant != "latest"))
+    (base, Some(quant.to_ascii_lowercase().trim_end_matches(".gguf").to_owned()).filter(|quant| quant != "latest"))
 }
 
 fn decode(text: &str) -> Option<String> {
@@ -139,6 +139,8 @@ mod tests {
             ("https://huggingface.co/o/r/tree/main#files", "main", Pick::Only),
             ("hf.co/o/r:latest", "main", Pick::Only),
             ("hf.co/o/r:Q4_K_M", "main", quant("q4_k_m")),
+            ("hf.co/o/r:M-Q4_K_M.gguf", "main", quant("m-q4_k_m")),
+            ("https://huggingface.co/o/r/raw/main/m.gguf", "main", path("m.gguf")),
             ("https://huggingface.co/o/r/tree/main/Q2_0", "main", path("Q2_0")),
             ("https://huggingface.co/o/r/blob/v2/a/m%20x.gguf", "v2", path("a/m x.gguf")),
             ("https://hf.co/o/r/resolve/refs%2Fpr%2F1/m.gguf?download=true", "refs/pr/1", path("m.gguf")),

@@ -171,7 +171,19 @@ fn inspect_lists_the_header_of_any_gguf() {
     assert!(
         sandbox.run(&["inspect", &fixture("conformance/qwen4exp-mmproj.gguf"), "--metadata"]).ok().contains("clip")
     );
+    assert_eq!(sandbox.run(&["inspect", "--metadata", "--tensors", "other.gguf"]).ok(), outcome.stdout);
     sandbox.run(&["inspect", "other.gguf"]).fails(&["--metadata"]);
+}
+
+#[test]
+fn a_chat_template_may_come_in_its_json_file() {
+    let (sandbox, model) = (Sandbox::new(), strata_model::Model::open(mini_next()).unwrap());
+    let source = model.chat_template().unwrap().unwrap().source().to_owned();
+    sandbox.write("chat_template.json", serde_json::json!({"chat_template": source}).to_string());
+    let replaced = greedy(&sandbox, &["--chat-template", "chat_template.json", "Hello!"], b"");
+    assert_eq!(replaced.ok(), greedy(&sandbox, &["Hello!"], b"").ok());
+    sandbox.write("other.json", r#"{"messages": []}"#);
+    greedy(&sandbox, &["--chat-template", "other.json", "Hello!"], b"").fails(&["other.json", "chat_template"]);
 }
 
 #[test]

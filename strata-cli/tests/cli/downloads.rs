@@ -268,6 +268,8 @@ fn what_cannot_run_is_refused_by_its_header() {
         (patched("tokenizer.ggml.pre", 12, b"jais-9"), "jais-9"),
         (patched(matrix, 20, &200u32.to_le_bytes()), matrix),
         (patched("blk.3.ffn_down_", 0, b"?"), "blk.3.ffn_down_"),
+        (patched("general.sampling.temp", 4, &f32::NAN.to_le_bytes()), "general.sampling.temp"),
+        (model(0)[..5 << 20].to_vec(), "truncated"),
         (fixture_bytes(DRAFT), "draft"),
         (fixture_bytes(TOWER), "tower"),
     ];

@@ -38,9 +38,8 @@ impl Jinja {
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(message)))
         });
-        environment
-            .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
-            .map_err(explain)?;
+        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(explain)?;
         Ok(Self(environment))
     }
 

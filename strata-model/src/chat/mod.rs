@@ -45,6 +45,7 @@ fn json_bytes(object: &Map<String, Value>) -> usize {
 
 /// Who a message is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Role {
     /// Instructions, which OpenAI also calls `developer`.
     System,
@@ -106,6 +107,7 @@ impl Message {
 
 /// A piece of a message's content.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Part {
     /// Text. Anything in it that looks like markup stays text.
     Text(String),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::jinja::Jinja;
 use super::mask::{Mask, SYSTEM_MARK, unmask};
-use crate::files::read_optional_json;
+use crate::files::{read_optional_json, read_optional_text};
 use crate::gguf::Metadata;
 use crate::tokenizer::Piece;
 use crate::{Chat, ChatError, Message, Model, Part, Prompt, Role, Tokenizer, Tool};
@@ -75,9 +75,9 @@ impl ChatTemplate {
 
     /// The same from a Hugging Face folder's `chat_template.jinja` or `tokenizer_config.json`.
     pub fn from_folder(folder: &Path) -> Result<Option<Self>, ChatError> {
-        let file = |name| std::fs::read_to_string(folder.join(name)).ok();
-        if let Some(source) = file("chat_template.jinja") {
-            return Ok(Self::of_model(Some(&source), file("additional_chat_templates/tool_use.jinja").as_deref()));
+        let file = |name| read_optional_text(&folder.join(name)).map_err(failed);
+        if let Some(source) = file("chat_template.jinja")? {
+            return Ok(Self::of_model(Some(&source), file("additional_chat_templates/tool_use.jinja")?.as_deref()));
         }
         let config = read_optional_json(&folder.join("tokenizer_config.json")).map_err(failed)?;
         let listed = &config["chat_template"];
@@ -113,6 +113,10 @@ impl ChatTemplate {
     pub fn prompt(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, ChatError> {
         if let Some(template) = self.substitute(chat) {
             return template.prompt(tokenizer, chat);
+        }
+        // Any text is valid Jinja, so a template's name or a wrong file would otherwise become the whole prompt.
+        if self.jinja.is_ok() && !self.source.contains("messages") {
+            return Err(ChatError::Template("it never reads `messages`, so it is no chat template".into()));
         }
         let mask = Mask::new(tokenizer);
         let (messages, opening) = match chat.messages.split_last() {

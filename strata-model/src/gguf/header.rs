@@ -77,6 +77,15 @@ impl Header {
         Contents::of(&self.metadata, (number("split.count") <= 1).then_some(&names))
     }
 
+    /// Checks that a file of `length` bytes holds all the tensors of known types that its header lists.
+    pub fn check_length(&self, length: u64) -> Result<()> {
+        for (info, format) in self.tensors.iter().filter_map(|info| Some((info, info.format()?))) {
+            let end = info.offset + Tensor::new(&info.name, format, info.shape.clone(), None, info.offset)?.bytes();
+            ensure!(end as u64 <= length, "the file is truncated: it ends before tensor {} does", info.name);
+        }
+        Ok(())
+    }
+
     /// The tensors, checked against their file if it is at hand.
     pub(crate) fn place_tensors(&self, file: Option<&Arc<MappedFile>>) -> Result<Vec<Tensor>> {
         let place = |info: &TensorInfo| {

@@ -17,7 +17,7 @@ fn render(source: &str) -> Result<String, ChatError> {
 fn the_additions_of_transformers_work() {
     for (source, expected) in [
         ("a\n  {% generation %}\nb{% set y = 1 %} {%- endgeneration -%} c{{ y }} generation", "a\nbc generation"),
-        ("{%if x%}\r\na\r\n{%endif%}", "a\n"),
+        ("\u{feff}{%if x%}\r\na\r\n{%endif%}", "a\n"),
         ("{{ x }} {{ x.b[0] | string }}", "{'b': [1e-07, 1e+16, 0.5, {}], 'a': 'é<🙂>'} 1e-07"),
         ("{{ x | tojson }}", r#"{"b": [1e-07, 1e+16, 0.5, {}], "a": "é<🙂>"}"#),
         ("{{ x | tojson(sort_keys=true, separators=(',', ':')) }}", r#"{"a":"é<🙂>","b":[1e-07,1e+16,0.5,{}]}"#),
@@ -42,12 +42,34 @@ fn a_models_broken_template_fails_only_when_it_is_used() {
 }
 
 #[test]
+fn a_template_that_would_drop_the_conversation_is_refused() {
+    let chat = chat_of(&json!({"messages": [{"role": "user", "content": "Hi"}]}));
+    for source in ["", "chatml", "USER: {{ prompt }}"] {
+        let error = ChatTemplate::new(source).unwrap().prompt(&TOKENIZER, &chat);
+        assert!(matches!(error, Err(ChatError::Template(message)) if message.contains("`messages`")), "{source}");
+    }
+}
+
+#[test]
+fn a_folders_template_is_used_or_refused_however_it_was_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    let render_with = |name, bytes: &[u8]| {
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+        ChatTemplate::from_folder(folder.path())?.unwrap().render(&json!({}))
+    };
+    assert_eq!(render_with("tokenizer_config.json", b"\xEF\xBB\xBF{\"chat_template\": \"old\"}").unwrap(), "old");
+    assert_eq!(render_with("chat_template.jinja", b"\xEF\xBB\xBFnew").unwrap(), "new");
+    let error = render_with("chat_template.jinja", b"\xFF\xFEn\0").unwrap_err().to_string();
+    assert!(error.contains("chat_template.jinja") && error.contains("UTF-8"), "{error}");
+}
+
+#[test]
 fn a_chat_with_tools_takes_the_template_for_tools() {
     let mut metadata = METADATA.clone();
-    metadata.set("tokenizer.chat_template", "plain");
-    metadata.set("tokenizer.chat_template.tool_use", "{{ tools[0].function.name }}");
+    metadata.set("tokenizer.chat_template", "{{ messages[0].content }}");
+    metadata.set("tokenizer.chat_template.tool_use", "{{ tools[0].function.name }} {{ messages | length }}");
     let template = ChatTemplate::from_gguf(&metadata).unwrap().unwrap();
-    for (tools, expected) in [(json!([]), "plain"), (json!([{"function": {"name": "edit"}}]), "edit")] {
+    for (tools, expected) in [(json!([]), "Hi"), (json!([{"function": {"name": "edit"}}]), "edit 1")] {
         let chat = chat_of(&json!({"messages": [{"role": "user", "content": "Hi"}], "tools": tools}));
         assert_eq!(TOKENIZER.decode(&template.prompt(&TOKENIZER, &chat).unwrap().tokens), expected);
     }

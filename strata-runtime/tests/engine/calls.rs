@@ -61,7 +61,7 @@ fn a_model_without_the_format_refuses_tools_with_the_reason() {
     let tokenizer = model().tokenizer().unwrap();
     let reason = |source| CallFormat::of(&ChatTemplate::new(source).unwrap(), &tokenizer).unwrap_err().to_string();
     assert!(reason("{{ messages[0].content }}").contains("no place for them"));
-    assert!(reason("{{ tools | tojson }} Write <tool_call>{...}</tool_call>").contains("<function=NAME>"));
+    assert!(reason("{{ [tools, messages] | tojson }} Write <tool_call>{...}</tool_call>").contains("<function=NAME>"));
 }
 
 #[test]
