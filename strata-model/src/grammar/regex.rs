@@ -50,7 +50,60 @@ pub(super) fn whole(pattern: &str) -> Option<String> {
 
 fn parse(pattern: &str) -> Option<Hir> {
     // In JavaScript `\d` and `\w` are ASCII.
-    regex_syntax::parse(&regex_to_lark(pattern, "dw")).ok()
+    regex_syntax::parse(&regex_to_lark(&String::from_iter(pieces(pattern)), "dw")).ok()
+}
+
+/// `pattern` less its lookarounds, which finds all the texts that it does, and others.
+pub(super) fn without_lookarounds(pattern: &str) -> String {
+    let (pieces, mut kept, mut depth) = (pieces(pattern), String::new(), 0);
+    for (at, &piece) in pieces.iter().enumerate() {
+        match pieces[at..] {
+            ["(", ..] if depth > 0 => depth += 1,
+            [")", ..] if depth > 0 => depth -= 1,
+            _ if depth > 0 => {}
+            ["(", "?", "=" | "!", ..] | ["(", "?", "<", "=" | "!", ..] => depth = 1,
+            _ => kept += piece,
+        }
+    }
+    kept
+}
+
+/// The characters and escapes of a pattern, respelt where JavaScript takes literally what `regex_syntax` would not.
+fn pieces(mut rest: &str) -> Vec<&str> {
+    let (mut pieces, mut in_class) = (Vec::new(), false);
+    while let Some(first) = rest.chars().next() {
+        let length = match first {
+            '\\' => 1 + rest[1..].chars().next().map_or(0, char::len_utf8),
+            // Any character, unless a second bracket shows that the first is a member, as in Python's `[^]]`.
+            '[' if !in_class && rest.starts_with("[^]") && rest[3..].matches(['[', ']']).next() != Some("]") => 3,
+            // A POSIX class, such as `[:alpha:]`.
+            '[' if in_class && rest.starts_with("[:") => {
+                let after = rest[2..].trim_start_matches(char::is_alphabetic).strip_prefix(":]");
+                after.map_or(1, |after| rest.len() - after.len())
+            }
+            _ => first.len_utf8(),
+        };
+        let (piece, after) = rest.split_at(length);
+        let follows = |escapes: &[&str]| pieces.last().is_some_and(|last| escapes.contains(last));
+        let is_count = || after.trim_start_matches(|c: char| c.is_ascii_digit() || c == ',').starts_with('}');
+        let respelt = match piece {
+            "[^]" => r"[\s\S]",
+            r"\0" if !after.starts_with(|c: char| c.is_ascii_digit()) => r"\x00",
+            r"\<" => r"\x3C",
+            r"\>" => r"\x3E",
+            "[" if in_class => r"\[",
+            "(" if in_class => r"\(",
+            ")" if in_class => r"\)",
+            "&" if in_class => r"\&",
+            "-" if in_class && follows(&[r"\s", r"\S"]) => r"\-",
+            "{" if !follows(&[r"\p", r"\P", r"\u", r"\x"]) && (after.starts_with('}') || !is_count()) => r"\{",
+            _ => piece,
+        };
+        in_class = piece == "[" || (in_class && piece != "]");
+        pieces.push(respelt);
+        rest = after;
+    }
+    pieces
 }
 
 /// `hir` with what may lie before and after it, wherever no anchor forbids that. `None` is the middle of a text.

@@ -196,12 +196,70 @@ fn a_keyword_that_cannot_be_enforced_fails_only_an_answer() {
 }
 
 #[test]
+fn a_tool_is_held_to_the_rest_of_a_pattern_that_looks_around() {
+    let decimal = json!({ "type": "string", "pattern": r"^(?!^[-+.)]*$)[+-]?0*\d*\.?\d*(?<!(x))$" });
+    assert_eq!(grammar::json(&decimal), Err(GrammarError::Keyword("pattern".into())));
+    check_value(decimal, json!(["-1.50"]), json!(["many"]));
+}
+
+/// Checks the schema as that of an answer too.
+#[track_caller]
+fn check_enforced(schema: Value, fitting: Value, unfitting: Value) {
+    let answer = matcher(grammar::json(&schema).unwrap());
+    assert!(allows(&answer, &fitting.to_string()) && !allows(&answer, &unfitting.to_string()), "{schema}");
+    check_value(schema, json!([fitting]), json!([unfitting]));
+}
+
+#[test]
+fn patterns_are_read_as_javascript_reads_them() {
+    for (pattern, fitting, unfitting) in [
+        (r"^[^[\]]+$", "a", "a["),
+        ("^{{.{1,2}}}$", "{{a}}", "{{abc}}"),
+        ("^[^]]+$", "ab", "a]"),
+        ("^{}[^]$", "{}a", "{}"),
+        (r"^\<[^\0]\>$", "<a>", "a"),
+        (r"^[\s-_&&]+$", "- _&", "A"),
+        (r"^\p{Lu}[[:digit:](]$", "A(", "a1"),
+    ] {
+        check_enforced(json!({ "type": "string", "pattern": pattern }), fitting.into(), unfitting.into());
+    }
+}
+
+#[test]
+fn the_bounds_of_a_whole_type_leave_the_others_in_force() {
+    check_enforced(json!({ "type": "number", "exclusiveMinimum": 0, "maximum": f64::MAX }), json!(1.5), json!(-1));
+    check_enforced(json!({ "type": "integer", "minimum": i64::MIN, "maximum": 5 }), json!(-(1_i64 << 62)), json!(6));
+}
+
+#[test]
+fn keys_fit_their_enum_format_or_length() {
+    let id = "123e4567-e89b-12d3-a456-426614174000";
+    let map =
+        |names| json!({ "type": "object", "propertyNames": names, "additionalProperties": { "type": "integer" } });
+    for (names, fitting) in [
+        (json!({ "type": "string", "minLength": 2 }), "ab"),
+        (json!({ "minLength": 2, "maxLength": 3 }), "abc"),
+        (json!({ "format": "uuid" }), id),
+        (json!({ "type": "string", "format": "uuid", "pattern": "^[0-9a-f-]{36}$" }), id),
+    ] {
+        check_enforced(map(names), json!({ fitting: 1 }), json!({ "a": 1 }));
+    }
+    let mut colours = map(json!({ "$ref": "#/$defs/Colour" }));
+    colours["$defs"] = json!({ "Colour": { "type": "string", "enum": ["red"] } });
+    let answer = matcher(grammar::json(&colours).unwrap());
+    assert!(allows(&answer, r#"{"red": 1}"#) && !allows(&answer, r#"{"a": 1}"#));
+    check(colours, json!([{ "red": 1 }]), json!([{ "a": 1 }, { "red": "x" }]));
+    assert_eq!(grammar::json(&map(json!({ "$ref": "#" }))), Err(GrammarError::Keyword("propertyNames".into())));
+}
+
+#[test]
 fn a_keyword_that_forbids_nothing_is_served_in_an_answer() {
     let cases = [
         (json!({ "type": "array", "uniqueItems": false, "contains": {}, "minContains": 0 }), "[1, 1]"),
         (json!({ "type": "string", "format": "password", "deprecated": true, "uniqueItems": true }), r#""a""#),
         (json!({ "type": "object", "propertyNames": { "type": "string" }, "dependentRequired": {} }), r#"{"a": 1}"#),
         (json!({ "anyOf": [{ "not": {} }, { "type": "integer", "format": "int32" }], "if": { "const": 1 } }), "2"),
+        (json!({ "type": "object", "properties": [], "required": null, "enum": null, "items": null }), "{}"),
         (json!({ "$defs": { "unused": { "uniqueItems": true } }, "unevaluatedProperties": true }), "null"),
         (json!({ "type": "integer", "minimum": -9007199254740991_i64, "maximum": 9007199254740991_i64 }), "-5"),
     ];

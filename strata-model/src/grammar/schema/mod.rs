@@ -17,6 +17,8 @@ use super::regex;
 const REFERENCE: &str = "#/$defs/";
 /// No reply comes near a greater length or count, and llguidance refuses some of them.
 const UNREACHABLE: f64 = 1e7;
+/// llguidance counts in 64 bits, so wider bounds, such as those of a whole `double`, are narrowed to this.
+const WIDEST: f64 = 9e18;
 /// Each dependency doubles the branches of its object.
 const MAX_DEPENDENCIES: usize = 6;
 /// Each key of an object is tried against each of its patterns.
@@ -39,8 +41,17 @@ impl Schema {
     pub fn read(document: &Value) -> Self {
         let mut reader = Reader { document, numbers: HashMap::new(), targets: Vec::new(), parts: 0, unenforced: None };
         let (root, mut definitions) = (reader.schema(document), Vec::new());
-        while let Some(target) = reader.targets.get(definitions.len()) {
-            definitions.push(reader.schema(target));
+        while let Some(&(target, subject)) = reader.targets.get(definitions.len()) {
+            definitions.push(match subject {
+                Subject::Value => reader.schema(target),
+                Subject::Keys => {
+                    let objects = reader.property_names(target);
+                    if objects.is_none() {
+                        reader.unenforced.get_or_insert("propertyNames".into());
+                    }
+                    objects.flatten().unwrap_or(true.into())
+                }
+            });
         }
         let Reader { parts, unenforced, .. } = reader;
         Self { root, definitions, parts, unenforced, is_too_complex: false.into(), comparing: 0.into() }
@@ -68,11 +79,18 @@ impl Schema {
     }
 }
 
+/// What a schema that is referred to describes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Subject {
+    Value,
+    Keys,
+}
+
 struct Reader<'a> {
     document: &'a Value,
     /// Each reference's place in `targets`.
-    numbers: HashMap<&'a str, Option<usize>>,
-    targets: Vec<&'a Value>,
+    numbers: HashMap<(&'a str, Subject), Option<usize>>,
+    targets: Vec<(&'a Value, Subject)>,
     parts: usize,
     unenforced: Option<String>,
 }
@@ -88,7 +106,8 @@ impl<'a> Reader<'a> {
         };
         // llguidance reads keywords that stand apart as separate schemas, so those that combine others come last.
         let (mut plain, mut combined) = (Map::new(), Vec::new());
-        for (keyword, value) in keywords {
+        // Typed clients write null for a keyword that they do not use.
+        for (keyword, value) in keywords.iter().filter(|(keyword, value)| !value.is_null() || *keyword == "const") {
             if self.keyword(schema, keyword, value, &mut plain, &mut combined).is_none() && applies(schema, keyword) {
                 self.unenforced.get_or_insert(keyword.clone());
             }
@@ -108,7 +127,7 @@ impl<'a> Reader<'a> {
         plain: &mut Map<String, Value>,
         combined: &mut Vec<Value>,
     ) -> Option<()> {
-        let has = |other: &str| schema.get(other).is_some();
+        let has = |other: &str| !schema[other].is_null();
         let mut keep = |keyword: &str, value: Value| drop(plain.insert(keyword.into(), value));
         match keyword {
             "type" => {
@@ -124,7 +143,7 @@ impl<'a> Reader<'a> {
             }
             "allOf" => combined.extend(self.list(value)?),
             "anyOf" | "oneOf" => combined.push(json!({ keyword: self.list(value)? })),
-            "$ref" => combined.push(json!({ "$ref": format!("{REFERENCE}{}", self.number(value.as_str()?)?) })),
+            "$ref" => combined.push(self.refer(value.as_str()?, Subject::Value)?),
             "not" => match (self.schema(value), value["required"].as_array().map(Vec::as_slice)) {
                 (Value::Bool(false), _) => {}
                 (inner, _) if allows_all(&inner) => combined.push(false.into()),
@@ -139,13 +158,18 @@ impl<'a> Reader<'a> {
                 }
             }
             // Draft 4 marks a bound as exclusive with a flag.
-            "exclusiveMinimum" if *value == true => keep(keyword, schema["minimum"].as_f64()?.into()),
-            "exclusiveMaximum" if *value == true => keep(keyword, schema["maximum"].as_f64()?.into()),
+            "exclusiveMinimum" if *value == true => keep(keyword, bound(&schema["minimum"], -1.0)?),
+            "exclusiveMaximum" if *value == true => keep(keyword, bound(&schema["maximum"], 1.0)?),
             "exclusiveMinimum" | "exclusiveMaximum" if *value == false => {}
-            "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" => {
-                keep(keyword, value.as_number()?.clone().into());
+            "minimum" | "exclusiveMinimum" => keep(keyword, bound(value, -1.0)?),
+            "maximum" | "exclusiveMaximum" => keep(keyword, bound(value, 1.0)?),
+            "multipleOf" => keep(keyword, value.as_number()?.clone().into()),
+            "pattern" => {
+                // A tool is still held to the rest of a pattern that looks around.
+                let (pattern, whole) = (value.as_str()?, anchored(value.as_str()?));
+                keep(keyword, whole.clone().or_else(|| anchored(&regex::without_lookarounds(pattern)))?.into());
+                whole?;
             }
-            "pattern" => keep(keyword, anchored(value.as_str()?)?.into()),
             "format" => {
                 let strings = value.as_str().and_then(regex::format);
                 combined.extend(strings.map(|strings| json!({ "pattern": format!("^(?:{strings})$") })));
@@ -162,6 +186,8 @@ impl<'a> Reader<'a> {
                 self.parts += value.as_array().filter(|keys| keys.iter().all(Value::is_string))?.len();
                 keep(keyword, value.clone());
             }
+            // PHP and Lua write an empty object as a list.
+            "properties" if *value == json!([]) => keep(keyword, json!({})),
             "properties" => {
                 keep(keyword, value.as_object()?.iter().map(|(key, value)| (key, self.schema(value))).collect());
             }
@@ -188,7 +214,7 @@ impl<'a> Reader<'a> {
                 }
             }
 
-            "if" if ["then", "else"].iter().filter_map(|arm| schema.get(arm)).any(|arm| !allows_all(arm)) => {
+            "if" if ["then", "else"].iter().any(|arm| has(arm) && !allows_all(&schema[arm])) => {
                 return None;
             }
             "$dynamicRef" | "$recursiveRef" => return None,
@@ -203,26 +229,47 @@ impl<'a> Reader<'a> {
 
     /// The objects whose keys all fit `names`, or nothing if any key does.
     fn property_names(&mut self, names: &'a Value) -> Option<Option<Value>> {
+        // pydantic refers to the enum of a dictionary's keys.
+        if let Some(reference) = names["$ref"].as_str().filter(|_| names.as_object().is_some_and(|all| all.len() == 1))
+        {
+            return self.refer(reference, Subject::Keys).map(Some);
+        }
+        let has_format = names["format"].as_str().and_then(regex::format).is_some();
         let names = self.schema(names);
-        let rules = names
-            .as_object()
-            .map_or(usize::from(names == false), |all| all.keys().filter(|keyword| *keyword != "type").count());
-        let (keyword, keys) = match (rules, names["allOf"].as_array().map(Vec::as_slice), names.get("pattern")) {
-            (0, ..) => return Some(None),
-            (1, Some([listed]), _) => ("properties", listed["enum"].as_array()?.as_slice()),
-            (1, _, Some(pattern)) => ("patternProperties", std::slice::from_ref(pattern)),
+        let rules = names.as_object().into_iter().flat_map(Map::keys).filter(|keyword| *keyword != "type");
+        let rules = Vec::from_iter(rules.map(String::as_str));
+        let pattern = |pattern: &Value| ("patternProperties", vec![pattern.clone()]);
+        let (keyword, keys) = match (&rules[..], names["allOf"].as_array().map(Vec::as_slice)) {
+            ([], _) if names == false => ("properties", Vec::new()),
+            ([], _) => return Some(None),
+            (["pattern"], _) => pattern(&names["pattern"]),
+            // zod spells a format out in a pattern beside it.
+            (["pattern", "allOf"] | ["allOf", "pattern"], Some([_])) if has_format => pattern(&names["pattern"]),
+            (["allOf"], Some([format])) if has_format => pattern(&format["pattern"]),
+            (["allOf"], Some([listed])) => ("properties", listed["enum"].as_array()?.clone()),
+            _ if rules.iter().all(|rule| rule.ends_with("Length")) => {
+                let least = names["minLength"].as_u64().unwrap_or(0);
+                let most = names.get("maxLength").map(Value::to_string).unwrap_or_default();
+                pattern(&anchored(&format!("^(?s:.){{{least},{most}}}$"))?.into())
+            }
             _ => return None,
         };
         let keys: Value = keys.iter().filter_map(Value::as_str).map(|key| (key, true)).collect();
         Some(Some(json!({ keyword: keys, "additionalProperties": false })))
     }
 
-    fn number(&mut self, reference: &'a str) -> Option<usize> {
-        *self.numbers.entry(reference).or_insert_with(|| {
-            self.targets.push(resolve(self.document, reference)?);
+    fn refer(&mut self, reference: &'a str, subject: Subject) -> Option<Value> {
+        let number = self.numbers.entry((reference, subject)).or_insert_with(|| {
+            self.targets.push((resolve(self.document, reference)?, subject));
             Some(self.targets.len() - 1)
-        })
+        });
+        number.map(|number| json!({ "$ref": format!("{REFERENCE}{number}") }))
     }
+}
+
+/// A bound that llguidance can follow. `side` is 1 for an upper one, and -1 for a lower.
+fn bound(value: &Value, side: f64) -> Option<Value> {
+    Some(if value.as_f64()? * side > WIDEST { (WIDEST * side).into() } else { value.clone() })
 }
 
 /// A pattern that finds the same texts, and is anchored at its two ends only.
