@@ -70,6 +70,11 @@ impl<'a> Field<'a> {
         if matches!(self.optional::<i64>(), Ok(Some(-2 | -1))) { Ok(None) } else { self.optional() }
     }
 
+    /// An optional list of token ids, which may be spelt as any other whole number.
+    pub fn tokens(&self) -> Result<Vec<u32>> {
+        self.or_default().or_else(|_| self.items()?.map(|token| token.required()).collect())
+    }
+
     /// The text of a string, or "" for anything else.
     pub fn text(&self) -> &'a str {
         self.value.as_str().unwrap_or_default()

@@ -9,6 +9,7 @@ use strata_runtime::{Finish, FinishReason, Request};
 use super::content::Content;
 use super::history::{Conversation, History, arguments};
 use super::toolbox::{Form, Toolbox, custom_arguments, custom_input};
+use super::unsupported::refuse_stored;
 use super::{openai, settings, thinking};
 use crate::body::Incoming;
 use crate::error::{Dialect, Result};
@@ -34,7 +35,8 @@ fn read_conversation(body: &Field) -> Result<Conversation> {
     let users = messages.iter().filter(|message| message.at("role").text() == "user");
     let names: HashSet<_> = users.map(|user| user.at("name").text()).filter(|name| !name.is_empty()).collect();
     let mut history = History::default();
-    history.instruct(body.at("system").one_or_many())?;
+    refuse_stored(body)?;
+    history.instruct(settings::system(body))?;
     for message in messages {
         let (role, content, name) = (message.at("role"), message.at("content"), message.at("name").text());
         match role.required()? {

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use strata_model::Tokenizer;
 use strata_runtime::{Finish, FinishReason, Input, Request, TokenLogprobs};
 
+use super::unsupported::refuse_stored;
 use super::{openai, settings};
 use crate::body::Incoming;
 use crate::error::{Dialect, Result};
@@ -45,6 +46,10 @@ impl Protocol for Completions {
         let body = &incoming.body;
         body.at("prompt_logprobs").refuse(Value::Null, "send `echo` and `logprobs` instead")?;
         body.at("tools").refuse(json!([]), "a raw prompt has no tools: use /v1/chat/completions")?;
+        if let Some(system) = settings::system(body).first() {
+            return Err(system.error("a raw prompt has no system message: use /v1/chat/completions"));
+        }
+        refuse_stored(body)?;
         if incoming.app.tokenizer.bos().is_some() {
             body.at("add_special_tokens").refuse(true, "text always gets the model's first token: send token ids")?;
         }
@@ -150,8 +155,10 @@ struct LogprobList {
 impl LogprobList {
     fn add(&mut self, tokenizer: &Tokenizer, token: u32, entry: Option<&TokenLogprobs>) {
         let spell = |token| tokenizer.decode(&[token]);
-        self.text_offset.push(self.offset);
-        self.offset += spell(token).chars().count();
+        // A token may start in the middle of a character, which has been counted already.
+        let (bytes, continues) = (tokenizer.bytes(token), |byte: &u8| byte & 0xC0 == 0x80);
+        self.text_offset.push(self.offset.saturating_sub(bytes.first().is_some_and(continues).into()));
+        self.offset += bytes.iter().filter(|byte| !continues(byte)).count();
         self.tokens.push(spell(token));
         self.token_logprobs.push(entry.map(|entry| openai::finite(entry.logprob)));
         self.top_logprobs.push(entry.map(|entry| {
@@ -182,7 +189,7 @@ fn read_prompt(incoming: &Incoming, prompt: &Field) -> Result<(Input, Option<Ech
             Err(suffix.error("this needs a prompt of text, and no `echo`"))
         }
         true => {
-            let tokens: Vec<u32> = prompt.required()?;
+            let tokens = prompt.tokens()?;
             // Longer ones are refused, and their text could be far larger than the request.
             let text = || app.tokenizer.decode(&tokens[..tokens.len().min(app.context)]);
             let echo = echoes.then(|| Echo { text: text(), first: tokens.first().copied() });

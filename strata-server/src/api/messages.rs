@@ -11,6 +11,7 @@ use super::history::History;
 use super::settings;
 use super::thinking::{self, Thinking};
 use super::toolbox::Toolbox;
+use super::unsupported::refuse_stored;
 use crate::body::Incoming;
 use crate::error::{Dialect, Result};
 use crate::field::Field;
@@ -29,7 +30,8 @@ impl Protocol for Messages {
         let body = &incoming.body;
         let (mut history, mut updated) = (History::default(), Thinking::default());
         let (mut tools, mut withdrawn): (Vec<_>, _) = (body.at("tools").items()?.collect(), HashSet::new());
-        history.instruct(body.at("system").one_or_many())?;
+        refuse_stored(body)?;
+        history.instruct(settings::system(body))?;
         let messages: Vec<_> = History::entries(&body.at("messages"))?.collect();
         let last_question = messages.iter().rposition(|message| message.at("role").text() == "user");
         for (index, message) in messages.iter().enumerate() {

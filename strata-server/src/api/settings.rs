@@ -19,6 +19,12 @@ pub(super) fn max_tokens<'a>(body: &Field<'a>) -> Field<'a> {
     body.any_of(&["max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict", "max_new_tokens"])
 }
 
+/// The blocks of system text that stand outside the conversation.
+pub(super) fn system<'a>(body: &Field<'a>) -> Vec<Field<'a>> {
+    let fields = ["system", "instructions"].map(|key| body.at(key));
+    fields.iter().find(|field| !field.is_blank()).map(Field::one_or_many).unwrap_or_default()
+}
+
 pub(super) fn request(incoming: &Incoming, input: Input) -> Result<Request> {
     let (body, defaults) = (&incoming.body, &incoming.app.options.defaults);
     refuse_fields(body, matches!(input, Input::Chat(_)))?;
@@ -31,7 +37,7 @@ pub(super) fn request(incoming: &Incoming, input: Input) -> Result<Request> {
         min_tokens: body.at("min_tokens").or_default()?,
         sampling: sampling(body, &defaults.sampling, incoming.app.context)?,
         stop: stops.iter().filter(|stop| !stop.is_blank()).map(Field::required).collect::<Result<_>>()?,
-        stop_tokens: body.at("stop_token_ids").or_default()?,
+        stop_tokens: body.at("stop_token_ids").tokens()?,
         ignore_eos: body.at("ignore_eos").or_default()?,
         json_schema: schema(body)?,
         choices: choices.items()?.map(|choice| choice.required()).collect::<Result<_>>()?,

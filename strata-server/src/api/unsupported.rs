@@ -24,7 +24,7 @@ const NO_HOSTED_TOOLS: &str = "the server runs no tools itself: offer a function
 
 /// For every request that generates.
 const FIELDS: &[(&[&str], IsOff, &str)] = &[
-    (&["best_of", "num_beams", "length_penalty"], ONE, "there is no beam search"),
+    (&["num_beams", "length_penalty"], ONE, "there is no beam search"),
     (&["use_beam_search"], BLANK, "there is no beam search"),
     (&["typical_p", "typical", "tfs_z", "tfs"], ONE, NO_SAMPLER),
     (&["mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"], BLANK, NO_SAMPLER),
@@ -108,7 +108,17 @@ pub(super) fn refuse_fields(body: &Field, is_chat: bool) -> Result<()> {
             return Err(field.error(reason));
         }
     }
-    Ok(())
+    // The best `n` of `n` replies are all of them.
+    let best_of = body.at("best_of");
+    match number(&best_of) == number(&body.at("n")) && number(&best_of).is_some() {
+        true => Ok(()),
+        false => best_of.refuse(1, "there is no beam search"),
+    }
+}
+
+/// For the protocols that cannot continue a stored response.
+pub(super) fn refuse_stored(body: &Field) -> Result<()> {
+    body.at("previous_response_id").refuse("", "this applies only to /v1/responses")
 }
 
 fn number(field: &Field) -> Option<f64> {

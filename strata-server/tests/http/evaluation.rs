@@ -67,3 +67,20 @@ fn a_suffix_makes_the_reply_fill_a_gap() {
     );
     assert!(SHARED.refusal(COMPLETIONS, &json!({"prompt": [1], "suffix": "b"})).contains("`suffix`"));
 }
+
+#[test]
+fn offsets_count_characters_that_span_several_tokens_once() {
+    let body = json!({"prompt": "é😀a", "echo": true, "logprobs": 0, "max_tokens": 1});
+    assert_eq!(
+        SHARED.ask(COMPLETIONS, &body)["choices"][0]["logprobs"]["text_offset"],
+        json!([0, 0, 1, 1, 1, 1, 2, 3])
+    );
+}
+
+#[test]
+fn token_ids_may_be_floats_and_best_of_may_equal_n() {
+    let ask =
+        |body| SHARED.ask(COMPLETIONS, &with(body, json!({"max_tokens": 2, "seed": 1, "n": 2})))["choices"].take();
+    let tidy = ask(json!({"prompt": [5, 6], "stop_token_ids": [7]}));
+    assert_eq!(ask(json!({"prompt": [5.0, 6.0], "stop_token_ids": [7.0], "best_of": 2})), tidy);
+}

@@ -158,6 +158,26 @@ fn tools_that_the_template_cannot_take_are_refused() {
 }
 
 #[test]
+fn another_protocols_system_text_or_stored_response_is_never_dropped() {
+    let read = |path, more| {
+        let usage =
+            SHARED.ask(path, &with(asking(CAPITAL, more), json!({"max_tokens": 1, "cache_prompt": false})))["usage"]
+                .take();
+        usage["prompt_tokens"].as_u64().or(usage["input_tokens"].as_u64()).unwrap()
+    };
+    for key in ["system", "instructions"] {
+        for path in [CHAT, RESPONSES, MESSAGES] {
+            assert!(read(path, json!({key: "Be brief."})) > read(path, json!({key: ""})), "{path} {key}");
+        }
+        assert!(SHARED.refusal(COMPLETIONS, &json!({"prompt": "Once", key: "Be brief."})).contains(key));
+    }
+    let body = asking(CAPITAL, json!({"prompt": "Once", "previous_response_id": "resp_1"}));
+    for path in [CHAT, COMPLETIONS, MESSAGES] {
+        assert!(SHARED.refusal(path, &body).contains("previous_response_id"));
+    }
+}
+
+#[test]
 fn the_older_form_of_functions_goes_round() {
     let mut body = question("What is the weather in Paris for 3 days?");
     body["functions"] = json!([function("get_weather", "parameters")]);

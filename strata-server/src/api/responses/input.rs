@@ -9,6 +9,7 @@ use strata_model::Role;
 
 use crate::api::content::{Content, trace};
 use crate::api::history::{Conversation, History, MAX_MESSAGES, arguments};
+use crate::api::settings;
 use crate::api::thinking::{self, Thinking};
 use crate::api::toolbox::{TOOL_SEARCH, Toolbox, custom_arguments};
 use crate::body::Incoming;
@@ -101,7 +102,7 @@ impl<'a> Items<'a> {
 
     pub fn conversation(&self, body: &Field, toolbox: &Toolbox) -> Result<Conversation> {
         let mut history = History::default();
-        history.instruct(body.at("instructions").one_or_many())?;
+        history.instruct(settings::system(body))?;
         for item in self.fields() {
             let id = item.at("call_id");
             match item.kind() {
