@@ -24,7 +24,7 @@ const FIRST_RANGE: u64 = 256 << 10;
 const BUFFER_BYTES: usize = 1 << 20;
 const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const IN_PATH: &AsciiSet = &IN_SEGMENT.remove(b'/');
-const PROXY_VARIABLES: [&str; 4] = ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy"];
+const PROXY_VARIABLES: [&str; 6] = ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
 
 pub struct Client {
     agent: ureq::Agent,

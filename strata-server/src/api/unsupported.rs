@@ -1,6 +1,6 @@
 //! What other servers offer and this one does not, so that a request for it is refused and never ignored.
 //!
-//! The fields are those of OpenAI, Anthropic, vLLM and llama.cpp that would change the answer. Each is still accepted
+//! The fields are those of OpenAI, Anthropic, vLLM, llama.cpp and Ollama that would change the answer. Each is still accepted
 //! with the value that turns it off, as front ends send all their settings with every request.
 
 use axum::extract::Request;
@@ -20,6 +20,7 @@ const ABSENT: IsOff = |_| false;
 
 const NO_SAMPLER: &str = "this sampler is not offered: use temperature, top_k, top_p, min_p and the penalties";
 const NO_STATE: &str = "the server keeps no such state: send the whole conversation";
+const NO_IMAGES: &str = "this is Ollama's spelling: send each picture as a part of a message's content";
 const NO_HOSTED_TOOLS: &str = "the server runs no tools itself: offer a function that the client runs";
 
 /// For every request that generates.
@@ -71,6 +72,20 @@ const FIELDS: &[(&[&str], IsOff, &str)] = &[
     (&["chat_template"], BLANK, "the model's own template is always used: send a raw prompt to /v1/completions"),
     (&["mm_processor_kwargs", "media_io_kwargs"], BLANK, "pictures are sized by the server's --max-picture-pixels"),
     (&["documents"], BLANK, "put the documents in a message"),
+    (&["format"], BLANK, "this is Ollama's spelling: use response_format"),
+    (
+        &[
+            "options.temperature",
+            "options.top_k",
+            "options.top_p",
+            "options.seed",
+            "options.stop",
+            "options.num_predict",
+        ],
+        ABSENT,
+        "this is Ollama's spelling: put the setting at the top of the request",
+    ),
+    (&["images"], BLANK, NO_IMAGES),
     (&["audio"], BLANK, "the model writes only text"),
     (
         &["modalities"],
@@ -107,6 +122,10 @@ pub(super) fn refuse_fields(body: &Field, is_chat: bool) -> Result<()> {
         if let Some(field) = names.iter().map(|name| body.at(name)).find(|field| field.is_present() && !is_off(field)) {
             return Err(field.error(reason));
         }
+    }
+    let messages = body.at("messages").one_or_many();
+    if let Some(images) = messages.iter().map(|message| message.at("images")).find(|images| !images.is_blank()) {
+        return Err(images.error(NO_IMAGES));
     }
     // The best `n` of `n` replies are all of them.
     let best_of = body.at("best_of");

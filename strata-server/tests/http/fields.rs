@@ -207,6 +207,7 @@ fn a_setting_that_is_not_offered_is_refused_unless_it_is_off() {
         "mcp_servers": [[{"name": "a"}], []], "background": [true, false], "conversation": ["a", null],
         "context_management": [[{"type": "compaction"}], []], "reasoning_format": ["none", "auto"],
         "truncation": ["middle", "disabled"], "verbosity": ["vast", "medium"], "echo": [true, false],
+        "format": ["json", ""], "options": [{"temperature": 0}, {"num_ctx": 4096}], "images": [["AAAA"], []],
     });
     let pick = |index: usize| {
         settings.as_object().unwrap().iter().map(move |(name, values)| (name.clone(), values[index].clone()))
@@ -217,6 +218,8 @@ fn a_setting_that_is_not_offered_is_refused_unless_it_is_off() {
         }
         assert_eq!(reply(&SHARED, path, &asking(CAPITAL, pick(1).collect())).1, PARIS);
     }
+    let pictured = json!({"messages": [{"role": "user", "content": "Hello!", "images": ["AAAA"]}]});
+    assert!(SHARED.refusal(CHAT, &pictured).contains("messages[0].images"));
     let windowed = json!({"repeat_last_n": 64, "repeat_penalty": 1.1});
     assert!(SHARED.refusal(CHAT, &asking(CAPITAL, windowed)).contains("repeat_last_n"));
 }
