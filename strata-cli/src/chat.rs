@@ -2,10 +2,11 @@
 //!
 //! The engine reads each finished turn into its prefix cache, so the next one starts at once.
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use rustyline::error::ReadlineError;
 use rustyline::{Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use strata_model::{Chat, Message, Part, Role};
@@ -15,7 +16,7 @@ use crate::remote::ServerArgs;
 use crate::reply::ReplyArgs;
 use crate::responder::Responder;
 use crate::terminal::{self, dim, note, printable};
-use crate::{input, transcript};
+use crate::{input, machine, transcript};
 
 const HELP: &str = "/clear         start a new conversation, with the same instructions
 /retry         answer the last message again
@@ -48,6 +49,8 @@ struct Session {
     /// What goes with the next message.
     files: Vec<String>,
     pictures: Vec<Part>,
+    /// The last message, if it got no answer and so is not in `chat`.
+    left_out: Option<Message>,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -58,7 +61,7 @@ pub fn run(args: Args) -> Result<()> {
     note!("{}", dim("Type a message, or /help. Ctrl-D leaves."));
 
     let (chat, settings) = (args.reply.chat(), args.reply);
-    let mut session = Session { responder, settings, chat, files: Vec::new(), pictures: Vec::new() };
+    let mut session = Session { responder, settings, chat, files: Vec::new(), pictures: Vec::new(), left_out: None };
     loop {
         note!("");
         let line = match editor.readline("> ") {
@@ -68,9 +71,16 @@ pub fn run(args: Args) -> Result<()> {
                 continue;
             }
             Err(ReadlineError::Eof) => return Ok(()),
+            Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                // A person can type the line again, but the rest of a script would go on without it.
+                ensure!(io::stdin().is_terminal(), "the input is not UTF-8 text; save it again as UTF-8");
+                terminal::report(&anyhow!("that line is not UTF-8, and was not sent; set the terminal to UTF-8"));
+                continue;
+            }
             Err(error) => return Err(error.into()),
         };
-        match split_command(&line) {
+        let line = line.trim_start_matches('\u{feff}');
+        match split_command(line) {
             Some(("exit" | "quit" | "bye", "")) => return Ok(()),
             Some(("retry", "")) => session.retry()?,
             Some((command, argument)) => match session.obey(command, argument) {
@@ -78,7 +88,7 @@ pub fn run(args: Args) -> Result<()> {
                 Err(error) => terminal::report(&error),
             },
             None if line.trim().is_empty() => {}
-            None => session.say(unescape(&line).trim_end())?,
+            None => session.say(unescape(line).trim_end())?,
         }
     }
 }
@@ -99,12 +109,14 @@ fn unescape(line: &str) -> &str {
 /// A path as it is typed, or as a terminal quotes a file that is dropped on it.
 fn path(argument: &str) -> Result<PathBuf> {
     ensure!(!argument.is_empty() && argument != "-", "give a file's name after the command");
-    let unquoted = ['\'', '"'].iter().find_map(|&quote| argument.strip_prefix(quote)?.strip_suffix(quote));
-    let text = unquoted.map_or_else(|| argument.replace("\\ ", " "), str::to_owned);
-    Ok(match text.strip_prefix("~/") {
-        Some(rest) => std::env::home_dir().context("there is no home folder for ~ to stand for")?.join(rest),
-        None => text.into(),
-    })
+    let within = |quote: char| argument.strip_prefix(quote)?.strip_suffix(quote);
+    let text = match (within('\''), within('"')) {
+        (Some(text), _) => text.replace(r"'\''", "'"),
+        (_, Some(text)) => text.to_owned(),
+        _ if cfg!(windows) => argument.to_owned(),
+        _ => argument.split(r"\\").map(|part| part.replace('\\', "")).collect::<Vec<_>>().join(r"\"),
+    };
+    machine::expand_home(text.into())
 }
 
 impl Session {
@@ -115,7 +127,7 @@ impl Session {
             ("help" | "?" | "", _) => HELP.to_owned(),
             ("clear", "") => {
                 messages.retain(|message| message.role == Role::System);
-                (self.files, self.pictures) = Default::default();
+                (self.files, self.pictures, self.left_out) = Default::default();
                 "This is a new conversation.".to_owned()
             }
             ("think", "" | "on" | "off") => {
@@ -142,6 +154,7 @@ impl Session {
             }
             ("load", file) => {
                 *messages = transcript::load(&path(file)?)?;
+                self.left_out = None;
                 format!("Going on after the {} messages of {file}.", messages.len())
             }
             ("clear" | "think" | "retry" | "exit" | "quit" | "bye", _) => bail!("/{command} takes no such argument"),
@@ -153,12 +166,20 @@ impl Session {
         let (mut texts, mut parts) = (std::mem::take(&mut self.files), std::mem::take(&mut self.pictures));
         texts.push(text.to_owned());
         parts.push(Part::Text(texts.join("\n")));
+        self.send(Message::with_parts(Role::User, parts))
+    }
+
+    fn send(&mut self, message: Message) -> Result<()> {
         let mut chat = self.chat.clone();
-        chat.messages.push(Message::with_parts(Role::User, parts));
+        chat.messages.push(message.clone());
+        self.left_out = Some(message);
         self.answer(chat)
     }
 
     fn retry(&mut self) -> Result<()> {
+        if let Some(message) = self.left_out.take() {
+            return self.send(message);
+        }
         let Some(last) = self.chat.messages.iter().rposition(|message| message.role == Role::User) else {
             note!("{}", dim("There is no message to answer yet."));
             return Ok(());
@@ -174,14 +195,17 @@ impl Session {
         let reply = match self.responder.answer(self.settings.request(chat.clone().into()), &INTERRUPTED) {
             Err(error) if self.responder.survives(&error) => {
                 terminal::report(&error);
-                note!("{}", dim("That message was left out. /clear starts a new conversation."));
+                note!(
+                    "{}",
+                    dim("That message was left out. /retry sends it again, and /clear starts a new conversation.")
+                );
                 return Ok(());
             }
             reply => reply?,
         };
         if !reply.message.text().is_empty() || !reply.message.reasoning.is_empty() {
             chat.messages.push(reply.message);
-            self.chat = chat;
+            (self.chat, self.left_out) = (chat, None);
             if !reply.is_whole {
                 self.responder.remember(&self.chat);
             }

@@ -123,10 +123,11 @@ fn supervise(args: &Args, remote: &Remote) -> Result<ExitCode> {
         .with_context(|| format!("cannot start {program}"))?;
     loop {
         if let Some(status) = agent.try_wait()? {
-            return Ok(status
-                .code()
-                .and_then(|code| u8::try_from(code).ok())
-                .map_or(ExitCode::FAILURE, ExitCode::from));
+            let code = status.code();
+            // As a shell reports a program that a signal ended.
+            #[cfg(unix)]
+            let code = code.or(std::os::unix::process::ExitStatusExt::signal(&status).map(|signal| 128 + signal));
+            return Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from));
         }
         if TERMINATED.load(Ordering::Relaxed) {
             agent.kill()?;

@@ -50,6 +50,12 @@ pub fn user_cache() -> Option<PathBuf> {
     named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")))
 }
 
+/// Puts the home folder for a leading `~`, where no shell has done so.
+pub fn expand_home(path: PathBuf) -> Result<PathBuf> {
+    let Ok(rest) = path.strip_prefix("~") else { return Ok(path) };
+    Ok(env::home_dir().context("there is no home folder for ~ to stand for")?.join(rest))
+}
+
 /// The nearest folder that exists, at or above `path`.
 pub fn existing_folder(path: &Path) -> &Path {
     path.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new("."))

@@ -81,11 +81,13 @@ impl Connection {
         let base = if base.contains("://") { base.to_owned() } else { format!("http://{base}") };
         let host = base.parse::<Uri>().ok().and_then(|uri| Some(uri.host()?.trim_matches(['[', ']']).to_owned()));
         let host = host.with_context(|| format!("`{url}` is not a server's address, such as http://127.0.0.1:8080"))?;
+        // A key that was read from a file may bring its line end, which no header can hold.
+        let key = key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
         let is_local = |ip: IpAddr| ip.is_loopback() || ip.is_unspecified();
         let loopback = (host == "localhost" || host.parse().is_ok_and(is_local)).then_some(host);
         let proxy = ureq::Proxy::try_from_env().filter(|_| loopback.is_none());
         let config = crate::http::config().proxy(proxy).timeout_per_read(Some(LONG_PATIENCE));
-        Ok(Self { agent: config.build().into(), url: base, key: key.filter(|key| !key.is_empty()), loopback })
+        Ok(Self { agent: config.build().into(), url: base, key, loopback })
     }
 
     fn get(&self, route: &str) -> Result<Value> {
@@ -109,7 +111,10 @@ impl Connection {
         if status.is_success() {
             return Ok(response);
         }
-        ensure!(status != StatusCode::UNAUTHORIZED, "{url} wants its key; set STRATA_API_KEY, or pass --api-key");
+        if status == StatusCode::UNAUTHORIZED {
+            let fault = if self.key.is_some() { "has another key than the one given" } else { "wants its key" };
+            bail!("{url} {fault}; set STRATA_API_KEY, or pass --api-key");
+        }
         let body: Value = response.body_mut().read_json().unwrap_or_default();
         let reason = body["error"]["message"].as_str().with_context(|| self.not_ours())?;
         bail!("{url} answered {status}: {reason}")

@@ -11,8 +11,8 @@ use strata_server::{EFFORTS, RequestDefaults, ServerOptions};
 
 use crate::load::{ModelArgs, parse_size};
 use crate::reply::ReplyArgs;
-use crate::running;
 use crate::terminal::note;
+use crate::{machine, running};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -95,7 +95,7 @@ pub fn run(args: Args) -> Result<()> {
     prepared.options.parallel = args.parallel;
     prepared.options.max_queue = args.max_queue;
     prepared.options.cache_bytes = args.cache_ram;
-    prepared.options.cache_dir = args.cache_dir;
+    prepared.options.cache_dir = args.cache_dir.map(machine::expand_home).transpose()?;
     prepared.options.cache_disk_bytes = args.cache_disk;
     let has_key = args.api_key.is_some();
     let chat = args.reply.chat();

@@ -71,6 +71,26 @@ fn an_unknown_command_is_never_sent() {
 }
 
 #[test]
+fn a_script_may_have_a_byte_order_mark_but_no_other_encoding() {
+    let sandbox = Sandbox::new();
+    let outcome = chat(&sandbox, "\u{feff}/system Be brief.\r\n");
+    assert!(outcome.ok().is_empty() && outcome.stderr.contains("instructions are set"), "{outcome:?}");
+    Outcome::of(&mut sandbox.command(&["chat", &mini_next()]), b"caf\xe9\n").fails(&["save it again as UTF-8"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_dropped_file_is_found_however_the_terminal_quotes_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("it's (1).txt", "text");
+    let spellings = ["it's (1).txt", r"it\'s\ \(1\).txt", r"'it'\''s (1).txt'", "\"~/it's (1).txt\""];
+    let script = spellings.map(|name| format!("/file {name}\n")).concat();
+    let outcome =
+        Outcome::of(sandbox.command(&["chat", &mini_next()]).env("HOME", sandbox.path("")), script.as_bytes());
+    assert_eq!(outcome.stderr.matches("goes before").count(), spellings.len(), "{outcome:?}");
+}
+
+#[test]
 fn a_saved_conversation_goes_on_in_another_session() {
     let sandbox = Sandbox::new();
     sandbox.write("my file.txt", "Repeat: one");

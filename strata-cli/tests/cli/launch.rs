@@ -8,11 +8,14 @@ use serde_json::Value;
 use crate::servers::Served;
 use crate::{Outcome, Sandbox, mini_next};
 
-/// Launches a stand-in for an agent, which prints its arguments and environment and exits with 7.
+/// Launches a stand-in for an agent, which prints its arguments and environment and exits with 7, or by `$SIGNAL`.
 fn launch(sandbox: &Sandbox, flags: &[&str], agent: &str) -> Command {
     fs::create_dir_all(sandbox.path("bin")).unwrap();
     // Another thread's child could inherit a descriptor that writes the script, which would then be too busy to run.
-    sandbox.write("agent.sh", "#!/bin/sh\nprintf 'argument %s\\n' \"$@\"\n/usr/bin/env\nexit 7\n");
+    sandbox.write(
+        "agent.sh",
+        "#!/bin/sh\nprintf 'argument %s\\n' \"$@\"\n/usr/bin/env\n[ -z \"$SIGNAL\" ] || kill -$SIGNAL $$\nexit 7\n",
+    );
     let mut install = Command::new("install");
     assert!(install.arg(sandbox.path("agent.sh")).arg(sandbox.path("bin").join(agent)).status().unwrap().success());
     let mut command = sandbox.command(&[&["launch"], flags, &[agent, "-c", "a b", "-m", "--help"]].concat());
@@ -59,6 +62,8 @@ fn launch_starts_a_server_for_as_long_as_the_agent_runs() {
     let outcome = Outcome::of(&mut launch(&sandbox, &flags, "claude"), b"");
     assert!(outcome.code == Some(7) && outcome.stdout.contains("CLAUDE_CODE_MAX_CONTEXT_TOKENS=1024"), "{outcome:?}");
     assert_eq!(fs::read_dir(sandbox.path("cache/strata/servers")).unwrap().count(), 0);
+
+    assert_eq!(Outcome::of(launch(&sandbox, &flags, "claude").env("SIGNAL", "KILL"), b"").code, Some(137));
 
     let mut absent = sandbox.command(&["launch", "-m", &mini_next(), "codex"]);
     Outcome::of(absent.env("PATH", sandbox.path("bin")), b"").fails(&["npm install -g @openai/codex"]);

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::process::Child;
+use std::process::{Child, Command};
 
 use serde_json::json;
 
@@ -18,7 +18,11 @@ impl Served {
     pub fn start(sandbox: &Sandbox, flags: &[&str]) -> Self {
         let mut command =
             sandbox.command(&["serve", &mini_next(), "--port", "0", "--device", "cpu", "--max-context", "2k"]);
-        let mut child = command.args(flags).spawn().unwrap();
+        Self::of(command.args(flags))
+    }
+
+    fn of(command: &mut Command) -> Self {
+        let mut child = command.spawn().unwrap();
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
         let url = lines.find_map(|line| Some(line.strip_prefix("Serving on ")?.split(' ').next()?.to_owned()));
         std::thread::spawn(move || lines.count());
@@ -77,6 +81,27 @@ fn a_chat_with_a_server_remembers_and_outlives_a_refusal() {
 }
 
 #[test]
+fn retry_sends_the_message_that_was_left_out_and_not_the_one_before() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, &[]);
+    // Each half fits the context, so the message is refused only until the instructions are dropped.
+    let half = "word ".repeat(1200);
+    let script = format!("Hello!\n/system {half}\n{half}\n/system\n/retry\n/retry\n/save a.json\n");
+    let mut chat = sandbox.command(&["chat", "--server", &served.url, "-t", "0", "--no-think", "-n", "4"]);
+    let outcome = Outcome::of(&mut chat, script.as_bytes());
+    assert!(outcome.stderr.matches("left out").count() == 1 && outcome.stderr.contains("Saved 4 "), "{outcome:?}");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_tilde_that_no_shell_expanded_is_the_home_folder() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.command(&["serve", &mini_next(), "--port", "0", "--device", "cpu", "--cache-dir=~/kv"]);
+    let _served = Served::of(command.args(["--max-context", "2k"]).env("HOME", sandbox.path("me")));
+    assert!(sandbox.path("me/kv/strata-prefix-cache").is_dir() && !sandbox.path("~").exists());
+}
+
+#[test]
 fn a_key_a_wrong_address_and_a_second_model_are_explained() {
     let sandbox = Sandbox::new();
     let served = Served::start(&sandbox, &["--api-key", "secret"]);
@@ -84,6 +109,8 @@ fn a_key_a_wrong_address_and_a_second_model_are_explained() {
         |url: &str, flags: &[&str]| sandbox.run(&[&["run", "--server", url, "-n", "4", "Hello!"], flags].concat());
     ask(&served.url, &[]).fails(&["STRATA_API_KEY"]);
     ask(&served.url, &["--api-key", "secret"]).ok();
+    ask(&served.url, &["--api-key", "secret\r"]).ok();
+    ask(&served.url, &["--api-key", "wrong"]).fails(&["another key"]);
     ask("not an address", &[]).fails(&["http://127.0.0.1:8080"]);
     assert_eq!(ask(&served.url, &["-m", "smollm2"]).code, Some(2));
     assert_eq!(ask(&served.url, &["--kv", "int8"]).code, Some(2));
