@@ -61,7 +61,8 @@ async fn respell_path(mut request: Request) -> Request {
         Some(first) if UNVERSIONED.contains(first) => "/",
         _ => return request,
     };
-    if let Ok(uri) = format!("{prefix}{}", words.join("/")).parse() {
+    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    if let Ok(uri) = format!("{prefix}{}{query}", words.join("/")).parse() {
         *request.uri_mut() = uri;
     }
     request

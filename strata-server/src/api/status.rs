@@ -19,7 +19,7 @@ use crate::metrics;
 pub(super) async fn health(State(app): State<Arc<App>>) -> Response {
     let stalled = app.stalled_for();
     let problem = match app.slot.fault() {
-        Some(_) => "the device has failed".into(),
+        Some(_) => "the engine has stopped, and the log says why".into(),
         None if stalled > app.options.stall_timeout => format!("work has not advanced for {} s", stalled.as_secs()),
         None => return Json(json!({"status": "ok", "loaded": app.slot.peek(|_| ()).is_some()})).into_response(),
     };

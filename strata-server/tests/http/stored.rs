@@ -37,6 +37,7 @@ fn a_conversation_outlasts_its_first_response_but_not_its_instructions() {
     let second = say(json!({"previous_response_id": first["id"]}));
     assert_eq!(SHARED.send("DELETE", &path(&first), &[], &[]).json(200)["deleted"], true);
     assert_eq!(SHARED.get(&path(&first)).status, 404);
+    assert_eq!(SHARED.get(&(path(&first) + "?stream=true")).json(400)["error"]["param"], "stream");
     let gone = SHARED.post(RESPONSES, &json!({"previous_response_id": first["id"], "input": "a"})).json(400);
     assert_eq!(gone["error"]["code"], "previous_response_not_found");
 

@@ -5,7 +5,7 @@ mod input;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::{Path, RawQuery, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -121,7 +121,14 @@ impl Protocol for Responses {
     }
 }
 
-pub(super) async fn retrieve(State(app): State<Arc<App>>, Path(id): Path<String>) -> Response {
+pub(super) async fn retrieve(
+    State(app): State<Arc<App>>,
+    Path(id): Path<String>,
+    RawQuery(query): RawQuery,
+) -> Response {
+    if query.unwrap_or_default().split('&').any(|setting| setting.eq_ignore_ascii_case("stream=true")) {
+        return ApiError::in_field("stream", "a stored response is only sent whole").response(Dialect::OpenAi);
+    }
     let found =
         |stored: Arc<Stored>| ([(header::CONTENT_TYPE, "application/json")], stored.json.clone()).into_response();
     app.store.response(&id).map_or_else(not_stored, found)
