@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 use strata_runtime::bench::{self, Plan};
+use strata_runtime::runner::InstructionSet;
 
 use crate::load::ModelArgs;
 use crate::sizes;
@@ -67,8 +68,14 @@ pub fn run(args: Args) -> Result<()> {
     if args.json {
         let (model, info) = (&prepared.model.name, runner.info());
         let (device, threads) = (&info.device, info.threads);
-        let report =
-            json!({"version": 1, "model": model, "device": device, "threads": threads, "measurements": measurements});
+        let report = json!({
+            "version": 1,
+            "model": model,
+            "device": device,
+            "threads": threads,
+            "instruction_set": InstructionSet::best().to_string(),
+            "measurements": measurements,
+        });
         printed = out!("{report:#}");
     }
     Ok(printed?)

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 use strata_model::layers::Ffn;
 use strata_model::{ChatTemplate, Companions, Draft, Model, Pixels};
-use strata_runtime::runner::{CacheFormat, DeviceChoice, Runner, RunnerInfo, RunnerOptions};
+use strata_runtime::runner::{CacheFormat, DeviceChoice, InstructionSet, Runner, RunnerInfo, RunnerOptions};
 use strata_runtime::{Engine, EngineOptions, LoadProgress};
 
 use crate::choice::default_name;
@@ -83,6 +83,12 @@ pub struct ModelArgs {
     /// Shrink larger pictures to this many pixels, of which 1,024 make a token
     #[arg(long, value_name = "N", default_value_t = Pixels::USUAL)]
     max_picture_pixels: usize,
+    /// Use only this many of the GPU's multiprocessors, to imitate a smaller card
+    #[arg(long, value_name = "N", hide_short_help = true)]
+    multiprocessors: Option<u32>,
+    /// Use this instruction set, such as avx2, to imitate an older CPU [default: the fastest that it has]
+    #[arg(long, value_name = "NAME", hide_short_help = true)]
+    instruction_set: Option<InstructionSet>,
 }
 
 pub fn parse_size(text: &str) -> Result<usize> {
@@ -153,6 +159,8 @@ impl ModelArgs {
             pinned_memory: self.pin,
             expert_profile: self.expert_profile.clone(),
             cache: self.kv,
+            multiprocessors: self.multiprocessors,
+            instruction_set: self.instruction_set,
             ..RunnerOptions::default()
         };
         let options = EngineOptions {

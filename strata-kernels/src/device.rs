@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use cudarc::driver::{CudaEvent, result};
+use cudarc::driver::result;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use crate::context::{Context, Mark};
 use crate::gpu::{Gpu, Graph};
 use crate::threads::parallel;
 use crate::{Buffer, Error, GpuInfo, Op, Result};
@@ -48,17 +49,30 @@ impl Device {
 
     /// One of [`gpus`](crate::gpus). Each call makes a queue of its own; the queues of a GPU share its memory.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Ok(Self {
-            backend: Backend::Gpu(Arc::new(Gpu::open(ordinal)?)),
-            free_bytes: None,
-            pinned_bytes: Arc::default(),
-        })
+        Gpu::open(ordinal, Context::primary).map(Self::on)
     }
 
-    /// Another queue on the same processor, for copies that overlap this one's work.
+    /// Like [`Self::cuda`], but in a CUDA context of its own, as a second card would be. Code for several GPUs can be
+    /// tested on one with it.
+    pub fn cuda_apart(ordinal: usize) -> Result<Self> {
+        Gpu::open(ordinal, Context::apart).map(Self::on)
+    }
+
+    /// `count` devices that each run on so many of this GPU's multiprocessors, and on none of another's. They imitate
+    /// smaller cards, but share the memory, the caches and the link of [`Self::cuda`]. The driver may round the number up.
+    pub fn partitions(&self, count: usize, multiprocessors: u32) -> Result<Vec<Self>> {
+        let gpu = self.queue().ok_or(Error::NoMultiprocessors)?;
+        Ok(gpu.partitions(count, multiprocessors)?.into_iter().map(Self::on).collect())
+    }
+
+    fn on(gpu: Gpu) -> Self {
+        Self { backend: Backend::Gpu(Arc::new(gpu)), free_bytes: None, pinned_bytes: Arc::default() }
+    }
+
+    /// Another queue on the same processor, context and partition, for copies that overlap this one's work.
     pub fn second_queue(&self) -> Result<Self> {
-        let Some(info) = self.gpu() else { return Ok(self.clone()) };
-        Ok(Self { pinned_bytes: self.pinned_bytes.clone(), ..Self::cuda(info.ordinal)? })
+        let Some(gpu) = self.queue() else { return Ok(self.clone()) };
+        Ok(Self { pinned_bytes: self.pinned_bytes.clone(), ..Self::on(gpu.second_queue()?) })
     }
 
     /// The GPU's description, or `None` on the CPU.
@@ -170,12 +184,15 @@ impl Device {
 
     /// Marks the work queued so far.
     pub fn fence(&self) -> Result<Fence> {
-        Ok(Fence(self.queue().map(Gpu::fence).transpose()?))
+        Ok(Fence(self.queue().map(|gpu| gpu.stream.mark()).transpose()?))
     }
 
-    /// Holds this queue's later work until another queue reaches `fence`.
+    /// Holds this queue's later work until another queue, of any device, reaches `fence`.
     pub fn wait_for(&self, fence: &Fence) -> Result<()> {
-        self.queue().zip(fence.0.as_ref()).map_or(Ok(()), |(gpu, event)| gpu.wait_for(event))
+        match (self.queue(), &fence.0) {
+            (Some(gpu), Some(mark)) => gpu.stream.wait_for(mark),
+            _ => fence.wait(),
+        }
     }
 }
 
@@ -187,12 +204,12 @@ unsafe fn run_on_cpu(pool: &ThreadPool, ops: &[Op]) {
 }
 
 /// A point in a device's queue.
-pub struct Fence(Option<CudaEvent>);
+pub struct Fence(Option<Mark>);
 
 impl Fence {
     /// Waits until the work before this point has ended.
     pub fn wait(&self) -> Result<()> {
-        Ok(self.0.as_ref().map_or(Ok(()), CudaEvent::synchronize)?)
+        self.0.as_ref().map_or(Ok(()), Mark::wait)
     }
 }
 

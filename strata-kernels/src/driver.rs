@@ -9,7 +9,7 @@ use crate::{Error, Result};
 const CUDA_VERSION: i32 = 13_000;
 
 /// What the driver says of a GPU.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct GpuInfo {
     /// The number to give [`Device::cuda`](crate::Device::cuda).
     pub ordinal: usize,
@@ -27,19 +27,25 @@ pub struct GpuInfo {
     pub bandwidth: f64,
     /// Whether a desktop uses it too, whose need for memory changes at any time.
     pub has_desktop: bool,
+    /// Whether its memory is the system's RAM, as on a DGX Spark or a Jetson.
+    pub shares_ram: bool,
 }
 
 impl GpuInfo {
-    /// The tensor cores' peak rate for f16 products with f32 sums, which GeForce cards run at half speed.
-    pub fn tensor_flops(&self) -> f64 {
+    /// The tensor cores' peak rate for 8-bit integers, in operations a second.
+    pub fn tensor_integer_operations(&self) -> f64 {
         let each_clock = match self.architecture {
-            80 => 2048.0,
-            90 => 4096.0,
-            100..120 => 8192.0,
-            _ if self.name.contains("GeForce") => 512.0,
-            _ => 1024.0,
+            80 => 4096.0,
+            90 => 8192.0,
+            100..120 => 16384.0,
+            _ => 2048.0,
         };
         each_clock * f64::from(self.multiprocessors) * self.clock_hertz
+    }
+
+    /// Their peak rate for f16 products with f32 sums: half that for integers, and on GeForce cards a quarter.
+    pub fn tensor_flops(&self) -> f64 {
+        self.tensor_integer_operations() / if self.name.contains("GeForce") { 4.0 } else { 2.0 }
     }
 }
 
@@ -88,5 +94,33 @@ fn describe(ordinal: i32) -> Result<GpuInfo> {
         // A card that drives a display has a watchdog for long kernels. WSL2 reaches Windows' card through this file.
         has_desktop: attribute(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0
             || std::path::Path::new("/dev/dxg").exists(),
+        shares_ram: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The figures are those of NVIDIA's papers on each architecture, without sparsity.
+    #[test]
+    fn tensor_rates_are_the_published_ones() {
+        for (name, architecture, multiprocessors, megahertz, floats, integers) in [
+            ("NVIDIA GeForce RTX 3090", 86, 82, 1695.0, 71.0, 284.0),
+            ("NVIDIA GeForce RTX 4090", 89, 128, 2520.0, 165.2, 660.6),
+            ("NVIDIA GeForce RTX 5090", 120, 170, 2407.0, 209.5, 838.0),
+            ("NVIDIA RTX A6000", 86, 84, 1800.0, 154.8, 309.7),
+            ("NVIDIA A100", 80, 108, 1410.0, 312.0, 624.0),
+        ] {
+            let gpu = GpuInfo {
+                name: name.into(),
+                architecture,
+                multiprocessors,
+                clock_hertz: 1e6 * megahertz,
+                ..GpuInfo::default()
+            };
+            assert!((gpu.tensor_flops() / 1e12 / floats - 1.0).abs() < 0.005, "{name}");
+            assert!((gpu.tensor_integer_operations() / 1e12 / integers - 1.0).abs() < 0.005, "{name}");
+        }
+    }
 }

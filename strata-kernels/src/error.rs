@@ -21,6 +21,10 @@ pub enum Error {
     OldDriver(i32),
     #[error("there is no GPU number {ordinal}: the driver lists {count}")]
     NoSuchGpu { ordinal: usize, count: usize },
+    #[error("cannot set aside {count} × {multiprocessors} of the GPU's {available} multiprocessors")]
+    NoSuchPartition { count: usize, multiprocessors: u32, available: u32 },
+    #[error("only a GPU can be held to some of its multiprocessors, and this device is the CPU")]
+    NoMultiprocessors,
     #[error("this binary was built without nvcc, so it cannot use a GPU. Run `cargo xtask setup` and build it again")]
     BuiltWithoutCuda,
     #[error(

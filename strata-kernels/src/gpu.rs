@@ -1,52 +1,59 @@
-//! One CUDA stream, and the graphs and events made from it.
-//!
-//! The launchers link their own static CUDA runtime, which uses the primary context that is bound here.
+//! A queue of work on a GPU: its launches, and the graphs made from them.
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, CudaStream, DevicePtr, result, sys};
+use cudarc::driver::{CudaEvent, result, sys};
 
+use crate::context::{Context, Stream};
 use crate::ops::Launch;
 use crate::{Buffer, Error, GpuInfo, Op, Result};
 
-/// The length of `Launch::counters`.
-const COUNTERS: usize = 4096;
+/// The size of `Launch::counters`.
+const COUNTER_BYTES: usize = 4096 * size_of::<u32>();
 
 pub(crate) struct Gpu {
     pub(crate) info: GpuInfo,
-    stream: Arc<CudaStream>,
-    counters: CudaSlice<u32>,
+    pub(crate) stream: Arc<Stream>,
+    counters: sys::CUdeviceptr,
     pub(crate) code_architecture: u32,
 }
 
 impl Gpu {
-    pub(crate) fn open(ordinal: usize) -> Result<Self> {
+    pub(crate) fn open(ordinal: usize, context: fn(usize) -> Result<Context>) -> Result<Self> {
         let gpus = crate::gpus()?;
         let info = gpus.get(ordinal).cloned().ok_or(Error::NoSuchGpu { ordinal, count: gpus.len() })?;
-        let context = CudaContext::new(ordinal)?;
-        // SAFETY: work is ordered by streams and fences alone; nothing relies on cudarc's own events.
-        unsafe { context.disable_event_tracking() };
+        Self::new(info, context(ordinal)?.into())
+    }
+
+    pub(crate) fn second_queue(&self) -> Result<Self> {
+        Self::new(self.info.clone(), self.stream.context.clone())
+    }
+
+    pub(crate) fn partitions(&self, count: usize, multiprocessors: u32) -> Result<Vec<Self>> {
+        let open = |(context, multiprocessors): (Context, u32)| {
+            let name = format!("{}, held to {multiprocessors} multiprocessors", self.info.name);
+            Self::new(GpuInfo { name, multiprocessors, ..self.info.clone() }, context.into())
+        };
+        Context::partitions(self.info.ordinal, count, multiprocessors)?.into_iter().map(open).collect()
+    }
+
+    fn new(info: GpuInfo, context: Arc<Context>) -> Result<Self> {
+        let stream = Stream::new(context)?;
         let code_architecture = probe(&info)?;
-        let stream = context.new_stream()?;
-        Ok(Self { info, counters: stream.alloc_zeros(COUNTERS)?, stream, code_architecture })
+        // SAFETY: the stream has bound its context, and clears the memory before any launch.
+        let gpu = Self { info, stream, counters: unsafe { result::malloc_sync(COUNTER_BYTES) }?, code_architecture };
+        // SAFETY: the range has just been allocated, and is freed only after the stream's work.
+        unsafe { result::memset_d8_async(gpu.counters, 0, COUNTER_BYTES, gpu.bind()?) }?;
+        Ok(gpu)
     }
 
     /// Makes the context current on this thread, as every driver call needs, and gives the stream.
     pub(crate) fn bind(&self) -> Result<sys::CUstream> {
-        self.stream.context().bind_to_thread()?;
-        Ok(self.stream.cu_stream())
+        self.stream.bind()
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
-        Ok(self.stream.synchronize()?)
-    }
-
-    pub(crate) fn fence(&self) -> Result<CudaEvent> {
-        Ok(self.stream.record_event(None)?)
-    }
-
-    pub(crate) fn wait_for(&self, fence: &CudaEvent) -> Result<()> {
-        Ok(self.stream.wait(fence)?)
+        self.stream.synchronize()
     }
 
     fn launch_settings(&self) -> Launch {
@@ -63,7 +70,7 @@ impl Gpu {
         let settings = Launch {
             queue: self.bind()?.cast(),
             scratch: scratch.pointer(),
-            counters: self.counters.device_ptr(&self.stream).0 as *mut u32,
+            counters: self.counters as *mut u32,
             ..self.launch_settings()
         };
         for op in ops {
@@ -82,7 +89,9 @@ impl Gpu {
     pub(crate) fn capture(&self, issue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let stream = self.bind()?;
         // Relaxed, because a kernel's first launch loads its module.
-        self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is live.
+        unsafe { result::stream::begin_capture(stream, mode) }?;
         let issued = issue();
         // SAFETY: the stream is live and capturing. The graph is destroyed once, after its executable copy is made.
         unsafe {
@@ -104,12 +113,12 @@ impl Gpu {
     /// # Safety
     /// As for [`Device::run`](crate::Device::run).
     pub(crate) unsafe fn profile(&self, ops: &[Op], scratch: &Buffer) -> Result<Vec<f64>> {
-        let timed = || self.stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
-        let events = (0..=ops.len()).map(|_| timed()).collect::<std::result::Result<Vec<_>, _>>()?;
+        let timed = |_| self.stream.new_event(sys::CUevent_flags::CU_EVENT_DEFAULT);
+        let (events, stream) = ((0..=ops.len()).map(timed).collect::<Result<Vec<_>>>()?, self.bind()?);
         let mark = |event: &CudaEvent| {
             let external = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
             // SAFETY: the event and the stream are live.
-            unsafe { sys::cuEventRecordWithFlags(event.cu_event(), self.stream.cu_stream(), external) }.result()
+            unsafe { sys::cuEventRecordWithFlags(event.cu_event(), stream, external) }.result()
         };
         let graph = self.capture(|| {
             mark(&events[0])?;
@@ -124,6 +133,13 @@ impl Gpu {
         unsafe { graph.launch() }?;
         self.synchronize()?;
         events.windows(2).map(|pair| Ok(1e-3 * f64::from(pair[0].elapsed_ms(&pair[1])?))).collect()
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // SAFETY: freed once, after the work that used it.
+        let _ = self.synchronize().map(|()| unsafe { result::free_sync(self.counters) });
     }
 }
 
@@ -146,7 +162,7 @@ fn probe(_: &GpuInfo) -> Result<u32> {
 
 pub(crate) struct Graph {
     executable: sys::CUgraphExec,
-    stream: Arc<CudaStream>,
+    stream: Arc<Stream>,
 }
 
 // SAFETY: the driver lets any thread use a graph, one at a time, and `Graph` is not `Sync`.
@@ -156,15 +172,14 @@ impl Graph {
     /// # Safety
     /// The memory that the captured operations name must still be valid.
     pub(crate) unsafe fn launch(&self) -> Result<()> {
-        self.stream.context().bind_to_thread()?;
         // SAFETY: the graph and its stream are live, and the caller vouches for the rest.
-        Ok(unsafe { result::graph::launch(self.executable, self.stream.cu_stream()) }?)
+        Ok(unsafe { result::graph::launch(self.executable, self.stream.bind()?) }?)
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        if self.stream.context().bind_to_thread().is_ok() {
+        if self.stream.bind().is_ok() {
             // SAFETY: destroyed once. The driver lets launches in flight finish.
             let _ = unsafe { result::graph::exec_destroy(self.executable) };
         }

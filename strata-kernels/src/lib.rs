@@ -18,6 +18,8 @@ mod simd;
 mod threads;
 
 #[cfg(feature = "devices")]
+mod context;
+#[cfg(feature = "devices")]
 mod device;
 #[cfg(feature = "devices")]
 mod driver;

@@ -48,6 +48,8 @@ enum Kind {
     Pinned,
     /// Other host memory that the device has been given access to.
     Registered(Buffer),
+    /// Memory that another device has pinned.
+    Reached(Buffer),
     Ram {
         _map: MmapMut,
         /// Whether it counts against the memory of a [`Device::limited_cpu`].
@@ -85,10 +87,10 @@ impl Device {
     pub fn allocate_host(&self, bytes: usize) -> Result<Buffer> {
         let Some(gpu) = self.queue() else { return Ok(self.map_ram(bytes, false)?.pinned().into()) };
         gpu.bind()?;
+        let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP | sys::CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: the memory is cleared before anything can read it.
-        let pointer = unsafe { result::malloc_host(bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP) }
-            .map_err(shortage("pinned RAM", bytes))?
-            .cast::<u8>();
+        let pointer =
+            unsafe { result::malloc_host(bytes.max(1), flags) }.map_err(shortage("pinned RAM", bytes))?.cast::<u8>();
         // SAFETY: the range has just been allocated.
         unsafe { pointer.write_bytes(0, bytes) };
         Ok(self.adopt(pointer, bytes, Kind::Pinned).pinned().into())
@@ -133,16 +135,27 @@ impl Device {
             return Ok(allocation.into());
         };
         let access = if memory.is_read_only() { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE | access;
         gpu.bind()?;
         // SAFETY: the range is host memory, which the new allocation keeps alive until it has unregistered it.
-        unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP | access) }
+        unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, flags) }
             .result()
             .map_err(shortage("pinned RAM", bytes))?;
-        let (mut allocation, mut address) = (registered(), 0);
-        // SAFETY: the range has just been registered.
-        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, pointer.cast(), 0) }.result()?;
-        allocation.address = address as *mut u8;
-        Ok(allocation.into())
+        registered().addressed_by_gpu()
+    }
+
+    /// Gives this device's operations access to memory that any device has pinned, through the buffer that is returned.
+    /// Nothing is pinned again, but each GPU may know the memory by an address of its own.
+    pub fn reach(&self, pinned: &Buffer) -> Result<Buffer> {
+        let mut allocation = self.adopt(pinned.host_pointer(), pinned.bytes, Kind::Reached(pinned.clone()));
+        let Some(gpu) = self.queue() else {
+            if pinned.allocation.device.queue().is_none() && self.has_own_memory() {
+                allocation.address = pinned.pointer();
+            }
+            return Ok(allocation.into());
+        };
+        gpu.bind()?;
+        allocation.addressed_by_gpu()
     }
 
     /// Queues a copy between any two kinds of memory.
@@ -264,6 +277,15 @@ fn shortage(memory: &'static str, bytes: usize) -> impl Fn(DriverError) -> Error
 }
 
 impl Allocation {
+    /// Pinned memory, at the address by which the current context knows it.
+    fn addressed_by_gpu(mut self) -> Result<Buffer> {
+        let mut address = 0;
+        // SAFETY: `address` is live, and the driver refuses memory that is not pinned.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, self.host_address.cast(), 0) }.result()?;
+        self.address = address as *mut u8;
+        Ok(self.into())
+    }
+
     fn pinned(mut self) -> Self {
         self.device.pinned_bytes.fetch_add(self.bytes, Ordering::Relaxed);
         self.is_pinned = true;
@@ -364,7 +386,7 @@ impl Buffer {
     fn is_read_only(&self) -> bool {
         match &self.allocation.kind {
             Kind::View { .. } => true,
-            Kind::Registered(memory) => memory.is_read_only(),
+            Kind::Registered(memory) | Kind::Reached(memory) => memory.is_read_only(),
             Kind::Gpu | Kind::Pinned | Kind::Ram { .. } => false,
         }
     }
@@ -388,7 +410,7 @@ impl Drop for Allocation {
                     Kind::Gpu => result::free_sync(self.address as u64),
                     Kind::Pinned => result::free_host(self.host_address.cast()),
                     Kind::Registered(_) => sys::cuMemHostUnregister(self.host_address.cast()).result(),
-                    Kind::Ram { .. } | Kind::View { .. } => Ok(()),
+                    Kind::Ram { .. } | Kind::View { .. } | Kind::Reached(_) => Ok(()),
                 }
             };
         }

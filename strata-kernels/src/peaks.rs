@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use crate::device::Backend;
 use crate::simd::InstructionSet;
 use crate::simd::lanes::{Kernel, Lanes, unindexed};
-use crate::{Device, Result};
+use crate::{Device, GpuInfo, Result};
 
 /// Several times the largest caches.
 const RAM_BYTES: usize = 1 << 30;
@@ -35,15 +35,23 @@ pub struct Peaks {
     pub integer_operations: f64,
 }
 
+impl GpuInfo {
+    /// Its nominal rates.
+    pub fn peaks(&self) -> Peaks {
+        Peaks {
+            bytes: self.bandwidth,
+            float_operations: self.tensor_flops(),
+            integer_operations: self.tensor_integer_operations(),
+        }
+    }
+}
+
 impl Device {
     /// A GPU's nominal rates, or the CPU's as measured now on this device's threads, which takes a moment.
     pub fn peaks(&self) -> Result<Peaks> {
         let pool = match &self.backend {
             Backend::Cpu(pool) => pool,
-            Backend::Gpu(gpu) => {
-                let (bytes, flops) = (gpu.info.bandwidth, gpu.info.tensor_flops());
-                return Ok(Peaks { bytes, float_operations: flops, integer_operations: 2.0 * flops });
-            }
+            Backend::Gpu(gpu) => return Ok(gpu.info.peaks()),
         };
         let (set, buffer) = (InstructionSet::best(), self.allocate_ram(RAM_BYTES)?);
         // SAFETY: the buffer is zeroed host memory of this size, which nothing else knows of.

@@ -1,6 +1,8 @@
 //! What the end-to-end tests share: their fixtures, a measure of error, and models made on the spot.
 
 mod cases;
+#[path = "../../strata-kernels/tests/ops/small_pc.rs"]
+pub mod small_pc;
 pub mod smollm2;
 mod weights;
 
@@ -39,6 +41,21 @@ macro_rules! on_each_device {
             })+
         }
     };
+}
+
+/// The default options for a device, held to what [`small_pc`] asks for.
+#[macro_export]
+macro_rules! options_for {
+    ($device:expr) => {{
+        use strata_runtime::runner::{DeviceChoice, RunnerOptions};
+        let device = $device;
+        RunnerOptions {
+            multiprocessors: $crate::small_pc::multiprocessors().filter(|_| matches!(device, DeviceChoice::Cuda(_))),
+            instruction_set: $crate::small_pc::instruction_set(),
+            device,
+            ..RunnerOptions::default()
+        }
+    }};
 }
 
 /// The path of a file under `fixtures`. Tests run in their crate's folder.

@@ -153,6 +153,18 @@ fn bench_prints_only_the_chosen_measurements_as_json() {
 }
 
 #[test]
+fn bench_imitates_a_smaller_pc_or_refuses() {
+    let model = mini_next();
+    let bench = |flags: &[&str]| {
+        Sandbox::new().run(&[&["bench", "-m", &model, "--device", "cpu", "--json", "--prompts", "8"], flags].concat())
+    };
+    let report: Value = serde_json::from_str(bench(&["--instruction-set", "portable"]).ok()).unwrap();
+    assert_eq!(report["instruction_set"], "portable");
+    assert!(bench(&["--instruction-set", "neon"]).stderr.contains("instruction sets are: portable"));
+    bench(&["--multiprocessors", "48"]).fails(&["only a GPU"]);
+}
+
+#[test]
 fn inspect_describes_the_layers_and_finds_the_draft_file() {
     let outcome = Sandbox::new().run(&["inspect", "-m", &fixture("mini-next"), "--tensors"]);
     for phrase in ["qwen4exp", "3 × gated delta net", "4 of 16 experts", "mtp-mini-next-q8_0.gguf", "token_embd.weight"]

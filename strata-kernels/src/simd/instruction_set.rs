@@ -1,6 +1,8 @@
 //! The choice of instructions for [`Lanes`](super::lanes::Lanes), made at run time.
 
 use std::fmt;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::lanes::Kernel;
 use super::portable::Portable;
@@ -16,6 +18,9 @@ enum Kind {
     X86(super::x86::Extension),
 }
 
+/// How many of the available sets, from the slowest on, [`InstructionSet::best`] may choose from.
+static ALLOWED: AtomicUsize = AtomicUsize::new(usize::MAX);
+
 impl InstructionSet {
     /// Plain Rust, which runs anywhere.
     pub const PORTABLE: Self = Self(Kind::Portable);
@@ -28,9 +33,14 @@ impl InstructionSet {
         sets.map(Self)
     }
 
-    /// The fastest that this processor has.
+    /// The fastest that this processor has, unless the process is [held](Self::hold_process) to another.
     pub fn best() -> Self {
-        Self::available().last().unwrap_or(Self::PORTABLE)
+        Self::available().take(ALLOWED.load(Ordering::Relaxed)).last().unwrap_or(Self::PORTABLE)
+    }
+
+    /// Makes the whole process use this set from now on, to imitate a processor that has no better one.
+    pub fn hold_process(self) {
+        ALLOWED.store(1 + Self::available().take_while(|set| *set != self).count(), Ordering::Relaxed);
     }
 
     pub(crate) fn run(self, kernel: impl Kernel) {
@@ -40,6 +50,23 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             Kind::X86(extension) => unsafe { extension.run(kernel) },
         }
+    }
+}
+
+/// A name that is none of this processor's instruction sets.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("this processor's instruction sets are: {0}")]
+pub struct NoSuchInstructionSet(String);
+
+/// Takes the name that a set displays as, whatever its case and punctuation.
+impl FromStr for InstructionSet {
+    type Err = NoSuchInstructionSet;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let plain = |name: &str| name.to_lowercase().replace([' ', '-', '_'], "");
+        let names = || Self::available().map(|set| set.to_string()).collect::<Vec<_>>().join(", ");
+        let found = Self::available().find(|set| plain(&set.to_string()) == plain(name));
+        found.ok_or_else(|| NoSuchInstructionSet(names()))
     }
 }
 

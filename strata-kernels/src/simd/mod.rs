@@ -8,5 +8,5 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use instruction_set::InstructionSet;
+pub use instruction_set::{InstructionSet, NoSuchInstructionSet};
 pub(crate) use portable::Portable;

@@ -2,6 +2,9 @@
 
 #![allow(dead_code, reason = "tests and benchmarks each use a part")]
 
+#[path = "small_pc.rs"]
+mod small_pc;
+
 use std::cell::RefCell;
 
 use bytemuck::Pod;
@@ -35,10 +38,15 @@ impl Rig {
     }
 
     pub fn cuda() -> Self {
-        Self::on(Device::cuda(0).unwrap())
+        let whole = Device::cuda(0).unwrap();
+        let held = small_pc::multiprocessors().map(|count| whole.partitions(1, count).unwrap().remove(0));
+        Self::on(held.unwrap_or(whole))
     }
 
     pub fn on(device: Device) -> Self {
+        if let Some(set) = small_pc::instruction_set() {
+            set.hold_process();
+        }
         Self { device, buffers: RefCell::default(), random: fastrand::Rng::with_seed(1).into() }
     }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod chain;
 mod checks;
+mod devices;
 mod embed;
 mod experts;
 mod gdn;

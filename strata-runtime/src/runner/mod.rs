@@ -41,6 +41,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::ThreadPoolBuilder;
 use strata_kernels::Op;
 pub use strata_kernels::Peaks;
+pub use strata_kernels::matmul::InstructionSet;
 pub use strata_kernels::ops::{CacheFormat, TierCounts};
 use strata_model::{Model, Pixels};
 
@@ -89,7 +90,7 @@ impl Runner {
             .thread_name(|index| format!("strata-io-{index}"))
             .build()
             .map_err(|error| strata_kernels::Error::Threads(error.to_string()))?;
-        let (device, soundness) = threads.join(|| options.device.open(options.threads), || model.check_pack());
+        let (device, soundness) = threads.join(|| options.open_device(), || model.check_pack());
         let (device, ()) = (device?, soundness?);
         stopwatch.lap("opening the device");
         let plan = Plan::new(model, &device, options)?;

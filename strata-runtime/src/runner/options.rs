@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use strata_kernels::matmul::InstructionSet;
 use strata_kernels::ops::CacheFormat;
 use strata_kernels::{Device, Error, HAS_CUDA, gpus};
 
@@ -39,7 +40,7 @@ impl FromStr for DeviceChoice {
 }
 
 impl DeviceChoice {
-    pub(super) fn open(self, threads: usize) -> Result<Device, Error> {
+    fn open(self, threads: usize) -> Result<Device, Error> {
         match self {
             Self::Cpu => Device::cpu(threads),
             Self::LimitedCpu(memory) => Device::limited_cpu(threads, memory),
@@ -100,6 +101,21 @@ pub struct RunnerOptions {
     /// The CPU computes the misses of the layers whose experts do not fit in it. A few buffers, and any keys and values
     /// in RAM, are pinned whatever it says.
     pub pinned_memory: Option<usize>,
+    /// Holds the model to so many of the GPU's multiprocessors, to imitate a smaller card.
+    pub multiprocessors: Option<u32>,
+    /// Holds the whole process to this instruction set from loading on, to imitate an older CPU.
+    pub instruction_set: Option<InstructionSet>,
+}
+
+impl RunnerOptions {
+    pub(super) fn open_device(&self) -> Result<Device, Error> {
+        if let Some(set) = self.instruction_set {
+            set.hold_process();
+        }
+        let device = self.device.open(self.threads)?;
+        let Some(multiprocessors) = self.multiprocessors else { return Ok(device) };
+        Ok(device.partitions(1, multiprocessors)?.remove(0))
+    }
 }
 
 /// Who computes an expert that the GPU's cache lacks. The result is the same.

@@ -21,7 +21,7 @@ fn model() -> Model {
 }
 
 fn options(device: DeviceChoice) -> EngineOptions {
-    let runner = RunnerOptions { device, threads: 1, sequence_memory: Some(1 << 30), ..RunnerOptions::default() };
+    let runner = RunnerOptions { threads: 1, sequence_memory: Some(1 << 30), ..strata_tests::options_for!(device) };
     EngineOptions { runner, ..EngineOptions::default() }
 }
 

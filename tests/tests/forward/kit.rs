@@ -9,7 +9,7 @@ pub use strata_tests::{Case, Cases, MINI_NEXT, MINI_NEXT_DRAFT, QWEN4EXP, on_eac
 
 /// Options that leave room for other tests on the same device.
 pub fn options(device: DeviceChoice) -> RunnerOptions {
-    RunnerOptions { device, threads: 2, max_chunk: Some(512), ..RunnerOptions::default() }
+    RunnerOptions { threads: 2, max_chunk: Some(512), ..strata_tests::options_for!(device) }
 }
 
 /// The device, or for the CPU one that can have an expert cache.

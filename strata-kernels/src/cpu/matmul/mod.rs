@@ -33,4 +33,4 @@ pub(crate) use products::{for_each_strip_output, multiply_each};
 pub(crate) use strip_group::{GROUP_STRIPS, StripGroup};
 pub(crate) use weights::Weights;
 
-pub use crate::simd::InstructionSet;
+pub use crate::simd::{InstructionSet, NoSuchInstructionSet};

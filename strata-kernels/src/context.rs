@@ -1,0 +1,158 @@
+//! CUDA contexts, and their streams and events.
+//!
+//! A [`Context`] is a GPU's primary one, one of its own, or a *green* one, which is the primary one held to some of the
+//! multiprocessors. The launchers link their own static CUDA runtime, which uses whichever context is bound here.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaEvent, result, sys};
+
+use crate::{Error, Result};
+
+pub(crate) struct Context {
+    cuda: Arc<CudaContext>,
+    green: Option<sys::CUgreenCtx>,
+}
+
+// SAFETY: the green context is never made current, which is what the driver allows only one thread. It only makes streams.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(crate) fn primary(ordinal: usize) -> Result<Self> {
+        Ok(Self { cuda: CudaContext::new(ordinal)?, green: None })
+    }
+
+    pub(crate) fn apart(ordinal: usize) -> Result<Self> {
+        Ok(Self { cuda: CudaContext::new_non_primary(ordinal, 0)?, green: None })
+    }
+
+    /// Green contexts on disjoint multiprocessors, each with the number that it got, which the driver may round up.
+    pub(crate) fn partitions(ordinal: usize, count: usize, multiprocessors: u32) -> Result<Vec<(Self, u32)>> {
+        let cuda = CudaContext::new(ordinal)?;
+        // SAFETY: all zeros is the resource of no type.
+        let mut whole: sys::CUdevResource = unsafe { std::mem::zeroed() };
+        let (mut groups, mut made) = (vec![whole; count], count as u32);
+        // SAFETY: the resource is live, and once filled it is of the type that was asked for.
+        let available = unsafe {
+            let kind = sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
+            sys::cuDeviceGetDevResource(cuda.cu_device(), &mut whole, kind).result()?;
+            whole.__bindgen_anon_1.sm.smCount
+        };
+        let refusal = Error::NoSuchPartition { count, multiprocessors, available };
+        if !(1..=available as usize).contains(&count.saturating_mul(multiprocessors as usize)) {
+            return Err(refusal);
+        }
+        // No kernel uses clusters, so a group need not keep to the multiprocessors that could form one.
+        let flags = sys::CUdevSmResourceSplit_flags::CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING as u32;
+        let (output, rest) = (groups.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: `groups` has room for `made` resources, and the remainder may be left out.
+        unsafe { sys::cuDevSmResourceSplitByCount(output, &mut made, &whole, rest, flags, multiprocessors) }
+            .result()?;
+        if (made as usize) < count {
+            return Err(refusal);
+        }
+        let create = |group: &mut sys::CUdevResource| {
+            let (mut description, mut green) = (std::ptr::null_mut(), std::ptr::null_mut());
+            let required = sys::CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM as u32;
+            // SAFETY: the driver has just filled the group with multiprocessors of this device.
+            unsafe {
+                sys::cuDevResourceGenerateDesc(&mut description, group, 1).result()?;
+                sys::cuGreenCtxCreate(&mut green, description, cuda.cu_device(), required).result()?;
+                Ok((Self { cuda: cuda.clone(), green: Some(green) }, group.__bindgen_anon_1.sm.smCount))
+            }
+        };
+        groups.iter_mut().map(create).collect()
+    }
+
+    /// Makes the context current on this thread, as every driver call needs.
+    pub(crate) fn bind(&self) -> Result<()> {
+        Ok(self.cuda.bind_to_thread()?)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Some(green) = self.green {
+            // SAFETY: destroyed once, and after its streams, which keep `self` alive.
+            let _ = unsafe { sys::cuGreenCtxDestroy(green) };
+        }
+    }
+}
+
+/// cudarc's own streams cannot belong to a green context.
+pub(crate) struct Stream {
+    pub(crate) context: Arc<Context>,
+    handle: sys::CUstream,
+}
+
+// SAFETY: the driver lets any thread use a stream.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    pub(crate) fn new(context: Arc<Context>) -> Result<Arc<Self>> {
+        context.bind()?;
+        let (mut handle, flags) = (std::ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the context is live, and so is `handle`.
+        unsafe {
+            match context.green {
+                Some(green) => sys::cuGreenCtxStreamCreate(&mut handle, green, flags, 0).result()?,
+                None => sys::cuStreamCreate(&mut handle, flags).result()?,
+            }
+        }
+        Ok(Arc::new(Self { context, handle }))
+    }
+
+    /// Binds its context, and gives its handle.
+    pub(crate) fn bind(&self) -> Result<sys::CUstream> {
+        self.context.bind()?;
+        Ok(self.handle)
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        Ok(unsafe { result::stream::synchronize(self.bind()?) }?)
+    }
+
+    /// An event that has not been recorded yet.
+    pub(crate) fn new_event(&self, flags: sys::CUevent_flags) -> Result<CudaEvent> {
+        Ok(self.context.cuda.new_event(Some(flags))?)
+    }
+
+    pub(crate) fn mark(self: &Arc<Self>) -> Result<Mark> {
+        let event = self.new_event(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        // SAFETY: the event and the stream are live, and of one context.
+        unsafe { result::event::record(event.cu_event(), self.bind()?) }?;
+        Ok(Mark { event, _stream: self.clone() })
+    }
+
+    /// The mark may be of any context or GPU.
+    pub(crate) fn wait_for(&self, mark: &Mark) -> Result<()> {
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        // SAFETY: the event and the stream are live.
+        Ok(unsafe { result::stream::wait_event(self.bind()?, mark.event.cu_event(), flags) }?)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: destroyed once. The driver lets its work finish.
+        let _ = self.bind().map(|handle| unsafe { result::stream::destroy(handle) });
+    }
+}
+
+/// A point in a stream.
+pub(crate) struct Mark {
+    event: CudaEvent,
+    /// A green context must outlive the events that were recorded in it.
+    _stream: Arc<Stream>,
+}
+
+impl Mark {
+    pub(crate) fn wait(&self) -> Result<()> {
+        Ok(self.event.synchronize()?)
+    }
+}
