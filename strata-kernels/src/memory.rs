@@ -238,7 +238,7 @@ impl Device {
         self.readable(buffer)
     }
 
-    /// Operations as the CPU can run them. Only a [`Place`](crate::ops::Place) reads memory that was pinned afterwards.
+    /// Operations as the CPU can run them. Only these two read memory that was pinned afterwards.
     pub(crate) fn with_host_addresses(&self, ops: &[Op]) -> Vec<Op> {
         let translate = |op: &Op| match *op {
             Op::Place(mut place) if self.has_own_memory() => {
@@ -246,6 +246,10 @@ impl Device {
                 assert!(is_pinned || place.fetch_time == 0, "experts can be fetched only by their pinned address");
                 place.host_blobs = place.host_blobs.map_addr(|address| address & !PINNED_BIT);
                 place.into()
+            }
+            Op::Embed(mut embed) => {
+                embed.table.data = embed.table.data.map_addr(|address| address & !PINNED_BIT);
+                embed.into()
             }
             op => op,
         };

@@ -36,10 +36,15 @@ const PAGE_BYTES: u32 = 4096;
 impl Moe {
     /// Where an expert's matrices are in its blob, and the blob's size. Its last four bytes are for a checksum.
     pub fn blob_layout(&self) -> (ExpertShape, usize) {
+        self.blob_layout_in(self.formats)
+    }
+
+    /// The same if its gate, up and down were stored in these formats.
+    pub fn blob_layout_in(&self, formats: [Format; 3]) -> (ExpertShape, usize) {
         let (width, hidden, mut end) = (self.router.inputs(), self.hidden, 0_usize);
         let [gate, up, down] = [0, 1, 2].map(|index| {
             let (inputs, outputs) = if index < 2 { (width, hidden) } else { (hidden, width) };
-            let (format, offset) = (self.formats[index], end.next_multiple_of(ALIGNMENT));
+            let (format, offset) = (formats[index], end.next_multiple_of(ALIGNMENT));
             end = offset + pack::packed_bytes(format, inputs, outputs);
             ExpertMatrix { offset: offset as u32, format, strip_bytes: pack::strip_bytes(format, inputs) as u32 }
         });

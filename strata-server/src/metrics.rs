@@ -123,7 +123,7 @@ fn bytes_by_tier(info: &RunnerInfo, stats: &Stats) -> [usize; 3] {
     let resident = info.dense_bytes + info.expert_bytes + info.workspace_bytes + sequences;
     let (gpu, ram) = match &info.cache {
         // Sequences and scratch take their memory out of the cache's.
-        Some(cache) => (info.dense_bytes + cache.bytes, info.expert_bytes),
+        Some(cache) => (info.dense_bytes + cache.bytes, info.embedding_bytes + info.expert_bytes),
         None if info.gpu.is_some() => (resident, 0),
         None => (0, resident),
     };

@@ -1,10 +1,11 @@
 //! Reads the fields of quantised GGUF blocks. Decoding and packing both start here, so no other code but the fast
-//! path for packing Q2_0 knows how a block is laid out.
+//! paths for Q2_0 and Q8_0 knows how a block is laid out.
 
 use half::{bf16, f16};
 
 use super::facts::Codes;
 use crate::Format;
+use crate::simd::loops::vectorised;
 
 /// The fields of one block, or of two where a block has only 32 weights.
 pub(crate) struct Fields {
@@ -273,6 +274,19 @@ impl Format {
             Format::F32 => convert(blocks, weights, f32::from_le_bytes),
             Format::F16 => convert(blocks, weights, |bytes| f16::from_le_bytes(bytes).to_f32()),
             Format::BF16 => convert(blocks, weights, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            // Gigabytes of it are recoded while a draft layer is loaded.
+            Format::Q8_0 => vectorised(
+                #[inline(always)]
+                || {
+                    for (weights, block) in weights.chunks_mut(32).zip(blocks.chunks(34)) {
+                        let scale = f16::from_bits(u16_at(block, 0)).to_f32();
+                        weights
+                            .iter_mut()
+                            .zip(&block[2..])
+                            .for_each(|(weight, &code)| *weight = scale * f32::from(code as i8));
+                    }
+                },
+            ),
             _ => {
                 let mut fields = Fields::new(self);
                 for (bytes, weights) in blocks.chunks(fields.bytes()).zip(weights.chunks_mut(fields.weights())) {

@@ -4,12 +4,15 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::Format;
-use crate::simd::loops::{dot, vectorised};
-use crate::simd::math::saturate;
+use crate::simd::loops::vectorised;
+use crate::simd::math::{ROUNDER, saturate};
 
 const BLOCK: usize = 64;
-/// The step between levels, in root mean squares, that suits bell-shaped weights.
+/// The step between levels, in root mean squares, that suits bell-shaped weights. Searching for each block's
+/// best step lowers the error by only a thirtieth.
 const STEP: f32 = 1.05;
+/// Blocks whose steps are found together, so that their roots and divisions overlap.
+const RUN: usize = 8;
 
 impl Format {
     /// Writes `weights` as F16, rounded and saturated as the GPU's kernels do with any float weights.
@@ -36,27 +39,49 @@ impl Format {
         vectorised(
             #[inline(always)]
             || {
-                for (weights, block) in weights.as_chunks().0.iter().zip(blocks.as_chunks_mut().0) {
-                    sketch_block(weights, block);
+                for (weights, blocks) in weights.as_chunks().0.chunks(RUN).zip(blocks.as_chunks_mut().0.chunks_mut(RUN))
+                {
+                    for ((weights, block), step) in weights.iter().zip(blocks).zip(steps(weights)) {
+                        sketch_block(weights, step, block);
+                    }
                 }
             },
         );
     }
 }
 
+/// The steps of up to [`RUN`] blocks. The levels are -1, 0, 1 and 2 steps, so a step's sign points the long side at the
+/// heavier tail.
 #[inline(always)]
-fn sketch_block(weights: &[f32; BLOCK], block: &mut [u8; 18]) {
-    // The levels are -1, 0, 1 and 2 steps, so the step's sign points the long side at the heavier tail.
-    let squares = weights.map(|weight| weight * weight);
-    let step = (STEP * (dot(weights, weights) / BLOCK as f32).sqrt()).copysign(dot(&squares, weights));
-    let inverse = step.recip();
-    let codes = weights.map(|weight| {
+fn steps(blocks: &[[f32; BLOCK]]) -> [f32; RUN] {
+    let (mut squares, mut cubes, mut steps) = ([[0.0; 8]; RUN], [[0.0; 8]; RUN], [0.0; RUN]);
+    for ((weights, squares), cubes) in blocks.iter().zip(&mut squares).zip(&mut cubes) {
+        for weights in weights.as_chunks::<8>().0 {
+            for lane in 0..8 {
+                let square = weights[lane] * weights[lane];
+                squares[lane] += square;
+                cubes[lane] += square * weights[lane];
+            }
+        }
+    }
+    for block in 0..RUN {
+        let rms = (squares[block].iter().sum::<f32>() / BLOCK as f32).sqrt();
+        steps[block] = (STEP * rms).copysign(cubes[block].iter().sum());
+    }
+    steps
+}
+
+#[inline(always)]
+fn sketch_block(weights: &[f32; BLOCK], step: f32, block: &mut [u8; 18]) {
+    let (inverse, mut codes) = (step.recip(), [0; BLOCK]);
+    for (code, weight) in codes.iter_mut().zip(weights) {
         let steps = weight * inverse;
-        u8::from(steps > -0.5) + u8::from(steps > 0.5) + u8::from(steps > 1.5)
-    });
-    block[..2].copy_from_slice(&f16::from_f32(step).to_le_bytes());
+        let steps = if steps > -1.0 { steps } else { -1.0 };
+        *code = (if steps < 2.0 { steps } else { 2.0 } + (ROUNDER + 1.0)).to_bits() as u8;
+    }
+    block[..2].copy_from_slice(&f16::from_f32_const(step).to_le_bytes());
     for (byte, &four) in block[2..].iter_mut().zip(codes.as_chunks().0) {
-        let four = u32::from_le_bytes(four);
-        *byte = (four | four >> 6 | four >> 12 | four >> 18) as u8;
+        // The product gathers the low two bits of each byte in the top one.
+        *byte = (u32::from_le_bytes(four).wrapping_mul(0x0104_1040) >> 24) as u8;
     }
 }

@@ -47,6 +47,8 @@ pub struct RunnerInfo {
     pub has_draft_layer: bool,
     /// Bytes of weights on the device, routed experts apart.
     pub dense_bytes: usize,
+    /// Bytes of the embedding if it is in RAM, to leave the GPU's memory to experts. Otherwise it counts as dense.
+    pub embedding_bytes: usize,
     /// Bytes of routed experts: on the device, or in RAM if there is a cache.
     pub expert_bytes: usize,
     /// Bytes of routed experts that RAM has no room for, which stay in a pack file.
@@ -66,7 +68,11 @@ impl fmt::Display for RunnerInfo {
         writeln!(f, "device:  {}", self.device)?;
         write!(f, "weights: {} dense", Size(self.dense_bytes))?;
         let experts = if self.cache.is_some() { "of experts in RAM" } else { "of experts" };
-        for (bytes, what) in [(self.expert_bytes, experts), (self.disk_bytes, "of n-grams left on disk")] {
+        for (bytes, what) in [
+            (self.embedding_bytes, "of embedding in RAM"),
+            (self.expert_bytes, experts),
+            (self.disk_bytes, "of n-grams left on disk"),
+        ] {
             if bytes > 0 {
                 write!(f, ", {} {what}", Size(bytes))?;
             }

@@ -97,7 +97,8 @@ impl Runner {
         let mut info = plan.describe(&device, threads.current_num_threads());
         stopwatch.lap("planning memory");
 
-        let (done, total) = (AtomicUsize::new(0), info.dense_bytes + info.expert_bytes + info.mapped_bytes);
+        let (done, total) =
+            (AtomicUsize::new(0), info.dense_bytes + info.embedding_bytes + info.expert_bytes + info.mapped_bytes);
         let advance = |bytes| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
         let store = SequenceStore::new(&device, &plan.program.layout, info.context, info.pool_bytes)?;
         let shard = Shard::load(plan, (device, Arc::new(threads)), &store.pool, options, &advance)?;

@@ -1,7 +1,8 @@
 //! What follows when other programs hold up the CPU's threads, or take the device's memory.
 
+use strata_kernels::Format;
 use strata_model::{Model, Pixels};
-use strata_tests::{MINI_NEXT, QWEN4EXP, fixture};
+use strata_tests::{MINI_NEXT, MINI_NEXT_DRAFT, QWEN4EXP, fixture};
 
 use super::{DeviceChoice, Misses, Run, Runner, RunnerError, RunnerOptions, Sampling, Sequence};
 
@@ -72,4 +73,27 @@ fn no_more_is_pinned_than_was_allowed_and_pictures_still_work() {
     let (without_tower, rows, with_tower) = pinned_around_a_picture(None);
     assert!(with_tower > without_tower);
     assert_eq!(pinned_around_a_picture(Some(with_tower - 1)), (without_tower, rows, without_tower));
+}
+
+#[test]
+fn a_cache_moves_the_embedding_and_shrinks_the_draft_experts_for_the_same_logits() {
+    let model = Model::open(fixture(MINI_NEXT)).unwrap().with_draft(fixture(MINI_NEXT_DRAFT)).unwrap();
+    let load = |expert_slots, pinned_memory| {
+        let device = DeviceChoice::LimitedCpu(1 << 30);
+        let options = RunnerOptions { device, expert_slots, pinned_memory, threads: 2, ..Default::default() };
+        let runner = &mut Runner::new(&model, &options).unwrap();
+        let mut sequence = runner.open().unwrap().unwrap();
+        runner.read(&mut sequence, &PROMPT, 5, &[]).unwrap();
+        let formats: Vec<_> = runner.shard.program.experts.layers.iter().map(|layer| layer.shape.up.format).collect();
+        (next_logits(runner, &mut sequence).unwrap(), runner.info().clone(), formats)
+    };
+    let (resident, cached, unpinned) = (load(None, None), load(Some(4), None), load(Some(4), Some(0)));
+    assert!(cached.0 == resident.0 && unpinned.0 == resident.0);
+
+    assert_eq!([resident.1.embedding_bytes, unpinned.1.embedding_bytes], [0, 0]);
+    assert!(cached.1.embedding_bytes >= model.embedding.bytes());
+    assert_eq!(cached.1.dense_bytes + cached.1.embedding_bytes, resident.1.dense_bytes);
+
+    assert!(resident.2.iter().all(|&format| format == Format::Q8_0));
+    assert_eq!(cached.2, [&resident.2[1..], &[Format::Q2_0]].concat());
 }

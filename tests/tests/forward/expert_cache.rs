@@ -3,7 +3,7 @@
 //! Without a GPU, the CPU stands in for one with a limited memory.
 
 use strata_model::{Model, Pixels};
-use strata_runtime::runner::{DeviceChoice, Misses, Outcome, Runner, RunnerError, RunnerOptions, Sampling};
+use strata_runtime::runner::{DeviceChoice, Misses, Runner, RunnerError, RunnerOptions, Sampling};
 use strata_tests::fixture;
 
 use crate::kit::*;
@@ -30,8 +30,8 @@ fn tight(model: &Model, options: RunnerOptions, more: usize) -> RunnerOptions {
     RunnerOptions { vram: Some(needed + more), ..options }
 }
 
-/// The logits of a short chunk, a long one and some windows, then some drafted windows of another sequence.
-fn exercise(runner: &mut Runner) -> (Vec<f32>, Vec<Outcome>) {
+/// The logits of a short chunk, a long one and some windows, then the tokens of another sequence, with drafts.
+fn exercise(runner: &mut Runner) -> (Vec<f32>, Vec<u32>) {
     let tokens = random_tokens(312, runner.info().vocabulary);
     let (mut sequence, mut logits) = (open(runner), Vec::new());
     for end in [20, 290, 297] {
@@ -39,7 +39,7 @@ fn exercise(runner: &mut Runner) -> (Vec<f32>, Vec<Outcome>) {
     }
     logits.extend(continued_logits(runner, &mut sequence, &tokens[297..], 4));
     drop(sequence);
-    (logits, speculate(runner, &tokens[..5], &Sampling::default(), 2, 4))
+    (logits, first_tokens(&speculate(runner, &tokens[..5], &Sampling::default(), 2, 4), 4))
 }
 
 /// Checks each way of loading against the resident one, and says whether experts were ever cached, fetched and
@@ -48,9 +48,9 @@ fn check(model: &Model, device: DeviceChoice, ways: &[RunnerOptions]) -> Vec<[bo
     let expected = exercise(&mut load_model(model, &options(device)));
     let counts = ways.iter().map(|options| {
         let mut runner = load_model(model, options);
-        let (logits, windows) = exercise(&mut runner);
+        let (logits, tokens) = exercise(&mut runner);
         assert_same_bits(&format!("{options:?}"), &logits, &expected.0, model.vocabulary);
-        assert_eq!(windows, expected.1, "{options:?}");
+        assert_eq!(tokens, expected.1, "{options:?}");
         let counts = runner.expert_counts().expect("the experts should be cached");
         [counts.cached, counts.fetched, counts.on_host].map(|count| count > 0)
     });
@@ -92,7 +92,7 @@ fn the_smallest_budget_is_shared_by_cache_chunks_and_sequences(device: DeviceCho
 fn experts_that_a_sequence_has_overwritten_are_evicted(device: DeviceChoice) {
     let (model, tokens) = (mini_next(), random_tokens(24, 400));
     let long = RunnerOptions { max_context: Some(4096), gpu_context: Some(4096), ..cached(device, 16, Misses::Fetch) };
-    let mut runner = load_model(&model, &tight(&model, long, 0));
+    let mut runner = load_model(&model, &tight(&model, RunnerOptions { max_chunk: Some(8), ..long }, 0));
     let expected = window_logits(&mut load_model(&model, &options(device)), &tokens, 8);
     let fetches = |runner: &mut Runner| {
         let before = runner.expert_counts().unwrap().fetched;
@@ -137,7 +137,7 @@ fn a_run_starts_from_the_last_profile(device: DeviceChoice) {
 fn a_long_context_fits_in_the_budget_that_it_asks_for(device: DeviceChoice) {
     let (model, long) =
         (mini_next(), RunnerOptions { max_context: Some(65_536), ..cached(device, 16, Misses::Shared) });
-    let mut runner = load_model(&model, &tight(&model, long, 0));
+    let mut runner = load_model(&model, &tight(&model, RunnerOptions { max_chunk: Some(8), ..long }, 0));
     let mut sequence = open(&mut runner);
     assert!(runner.info().device_context < 8192 && runner.reserve(&mut sequence, 65_536).unwrap());
 }

@@ -1,20 +1,34 @@
 //! A tiny trained model of the real architecture gives its reference outputs.
 
 use strata_model::Model;
-use strata_runtime::runner::{CacheFormat, DeviceChoice, RunnerOptions, Sampling};
+use strata_runtime::runner::{CacheFormat, DeviceChoice, Runner, RunnerOptions, Sampling};
 use strata_tests::fixture;
 
 use crate::kit::*;
 
 on_each_device!(
     every_case_with_the_reference_draft_acceptance,
+    two_bit_draft_experts_cost_a_window_few_tokens,
     drafts_never_change_the_text,
     an_8_bit_cache_gives_every_case,
     chunks_and_windows_agree_on_perplexity,
 );
 
 fn every_case_with_the_reference_draft_acceptance(device: DeviceChoice) {
-    let (mut runner, greedy, reference) = (load(MINI_NEXT, device), Sampling::default(), Cases::read());
+    let (ours, reference) = (acceptance(load(MINI_NEXT, device)), Cases::read().draft_acceptance);
+    assert!(ours.iter().zip(reference).all(|(ours, theirs)| (ours - theirs).abs() < 0.03));
+}
+
+fn two_bit_draft_experts_cost_a_window_few_tokens(device: DeviceChoice) {
+    let options = RunnerOptions { expert_slots: Some(16), ..options(with_own_memory(device)) };
+    let ours = acceptance(load_model(&Model::open(fixture(MINI_NEXT)).unwrap(), &options));
+    let tokens = |acceptance: &[f64]| 1.0 + acceptance.iter().sum::<f64>();
+    assert!(tokens(&ours) > 0.96 * tokens(&Cases::read().draft_acceptance));
+}
+
+/// Checks every case, and gives the share of its positions whose next one, two and three drafts are all right.
+fn acceptance(mut runner: Runner) -> [f64; 3] {
+    let (greedy, reference) = (Sampling::default(), Cases::read());
     let (mut right, mut offered) = ([0.0; 3], [0.0; 3]);
     for Case { name, prompt_ids, greedy_ids, .. } in &reference.cases {
         let mut sequence = prompted(&mut runner, prompt_ids);
@@ -29,7 +43,7 @@ fn every_case_with_the_reference_draft_acceptance(device: DeviceChoice) {
     }
     let acceptance = [0, 1, 2].map(|depth| right[depth] / offered[depth]);
     println!("acceptance {acceptance:.4?}, reference {:?}", reference.draft_acceptance);
-    assert!(acceptance.iter().zip(reference.draft_acceptance).all(|(ours, theirs)| (ours - theirs).abs() < 0.03));
+    acceptance
 }
 
 fn drafts_never_change_the_text(device: DeviceChoice) {

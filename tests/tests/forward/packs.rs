@@ -27,7 +27,7 @@ fn a_pack_gives_the_same_bytes_loaded_or_mapped(device: DeviceChoice) {
         .unwrap();
     let results = |runner: &mut Runner| {
         let logits = chunk_logits(runner, &random_tokens(290, pack.vocabulary), 270);
-        (logits, speculate(runner, &case.prompt_ids, &Sampling::default(), 1, 20))
+        (logits, first_tokens(&speculate(runner, &case.prompt_ids, &Sampling::default(), 1, 20), 20))
     };
     let expected = results(&mut load(MINI_NEXT, device));
     let cached = RunnerOptions { ram: None, ..starved(with_own_memory(device)) };
@@ -39,9 +39,9 @@ fn a_pack_gives_the_same_bytes_loaded_or_mapped(device: DeviceChoice) {
         let has_cache = options.expert_slots.is_some() && options.device != DeviceChoice::Cpu;
         let is_unpinned = runner.info().cache.as_ref().map(|cache| cache.unpinned_bytes > 0);
         assert_eq!(is_unpinned, has_cache.then_some(is_mapped));
-        let (logits, windows) = results(&mut runner);
+        let (logits, tokens) = results(&mut runner);
         assert_same_bits(&format!("{options:?}"), &logits, &expected.0, pack.vocabulary);
-        assert_eq!(windows, expected.1);
+        assert_eq!(tokens, expected.1);
     }
 }
 

@@ -32,6 +32,8 @@ pub(crate) struct Program {
 /// Where a program's buffers are.
 pub(crate) struct Addresses {
     pub weights: *const u8,
+    /// Null unless it is in RAM, apart from the other weights.
+    pub embedding: *const u8,
     pub workspace: *mut u8,
     pub results: *mut Results,
     pub experts: ExpertSource,
@@ -56,8 +58,8 @@ impl Program {
         let largest_chunk = options.max_chunk.unwrap_or(usual_chunk).clamp(1, GPU_CHUNK).min(context);
         Ok(Self {
             context,
-            weights: DenseLayout::plan(&model, device),
-            experts: ExpertLayout::plan(&model, Backing::Copied),
+            weights: DenseLayout::plan(&model, device, false),
+            experts: ExpertLayout::plan(&model, Backing::Copied, false),
             layout,
             workspace: WorkspaceLayout::new(&model, largest_chunk, device.activation_bytes()),
             activation_bytes: device.activation_bytes(),
@@ -75,7 +77,7 @@ impl Addresses {
     /// Addresses that serve to measure operations, but not to run them.
     pub fn planned() -> Self {
         let experts = ExpertSource::Table(PLANNED.cast());
-        Self { weights: PLANNED, workspace: PLANNED, results: PLANNED.cast(), experts }
+        Self { weights: PLANNED, embedding: PLANNED, workspace: PLANNED, results: PLANNED.cast(), experts }
     }
 
     pub fn in_workspace<T>(&self, offset: usize) -> *mut T {

@@ -61,7 +61,7 @@ impl<'a> Recorder<'a> {
         Self {
             program,
             addresses,
-            weights: DenseWeights { layout: &program.weights, base: addresses.weights },
+            weights: DenseWeights { layout: &program.weights, base: addresses.weights, embedding: addresses.embedding },
             window: Window { rows: table, count: rows as u32, kind, depth: depth as u32 },
             streams: memory.wrapping_add(frame.streams).cast(),
             ngrams: memory.wrapping_add(frame.ngrams).cast(),
@@ -408,7 +408,7 @@ impl<'a> Recorder<'a> {
     }
 
     fn embed(&mut self, tokens: *const u32, streams: *mut f32, stream_count: u32) {
-        let table = self.matrix(&self.program.model.embedding);
+        let table = self.weights.embedding(&self.program.model);
         self.push("embed", ops::Embed { window: self.window, table, tokens, streams, stream_count });
     }
 

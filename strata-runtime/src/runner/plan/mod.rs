@@ -1,6 +1,7 @@
 //! Decides what goes where, before anything is allocated.
 
 pub(super) mod budget;
+mod economy;
 pub(super) mod fit;
 
 use strata_kernels::Device;
@@ -9,6 +10,7 @@ use strata_model::layers::{Ffn, Routed};
 use strata_model::{Model, Yarn};
 
 use self::budget::Budget;
+use self::economy::economise;
 use self::fit::Footprint;
 use super::error::{Result, RunnerError, require};
 use super::forward::program::Program;
@@ -30,13 +32,19 @@ impl Plan {
     pub fn new(model: &Model, device: &Device, options: &RunnerOptions) -> Result<Self> {
         let (model, wanted) = with_context(model, options.max_context)?;
         let mut program = Program::plan(model, device, options, wanted)?;
-        let budget = Budget::new(&program, device, options)?;
+        let budget = match Budget::new(&program, device, options) {
+            Ok(budget) if budget.arena_bytes.is_none() => budget,
+            _ => {
+                economise(&mut program, device, options);
+                Budget::new(&program, device, options)?
+            }
+        };
         (program.layout, program.context) = (budget.layout.clone(), budget.context);
         if budget.arena_bytes.is_some() || !device.has_own_memory() {
             let backing = choose_backing(&program, device, options)?;
             tracing::debug!("experts in RAM: {backing:?}");
             if backing != program.experts.backing {
-                program.experts = ExpertLayout::plan(&program.model, backing);
+                program.experts = ExpertLayout::plan(&program.model, backing, program.experts.sketches_draft);
             }
         }
         Ok(Self { program, budget })
@@ -59,6 +67,7 @@ impl Plan {
             chunk_tokens: budget.chunk,
             has_draft_layer: model.draft.is_some(),
             dense_bytes: weights.bytes(),
+            embedding_bytes: weights.ram_bytes(),
             expert_bytes: experts.bytes(),
             mapped_bytes: experts.paged_bytes(),
             cache: None,
@@ -86,7 +95,8 @@ fn with_context(model: &Model, context: Option<usize>) -> Result<(Model, usize)>
 
 /// Decides how RAM holds the experts, and refuses a model that it cannot hold at all.
 fn choose_backing(program: &Program, device: &Device, options: &RunnerOptions) -> Result<Backing> {
-    let (needed, is_pack) = (Footprint::of(program, 0).ram_bytes(device.has_own_memory()), program.model.is_pack());
+    let needed = Footprint::of(program, 0).ram_bytes(device.has_own_memory()) + program.weights.ram_bytes();
+    let is_pack = program.model.is_pack();
     // A pack can make do with what is free. Any other model is refused only if it can never fit, since other programs
     // may yet give way.
     let of_system = || Ram::probe().map_or(usize::MAX, |ram| if is_pack { ram.available } else { ram.total } as usize);

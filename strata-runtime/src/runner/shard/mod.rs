@@ -39,6 +39,8 @@ pub(super) struct Shard {
     threads: Arc<ThreadPool>,
     graphs: HashMap<Segment, Recording>,
     weights: Buffer,
+    /// Present if it is in RAM.
+    embedding: Option<Buffer>,
     pub experts: Experts,
     pub workspace: Workspace,
     gatherer: Gatherer,
@@ -66,6 +68,7 @@ impl Shard {
         let mut program = plan.program;
         stopwatch.lap("allocating");
         program.weights.blueprint.load(&device, &weights, &threads, progress)?;
+        let embedding = program.weights.load_embedding(&device, &threads, progress)?;
         stopwatch.lap("loading the dense weights");
         let experts = expert_memory.load(&program, (&device, &threads), options, progress)?;
         program.experts.blueprint = Blueprint::default();
@@ -78,6 +81,7 @@ impl Shard {
             threads,
             graphs,
             weights,
+            embedding,
             experts,
             workspace,
             gatherer,
@@ -97,6 +101,7 @@ impl Shard {
     pub fn addresses(&self, window: Option<&OpenWindow>) -> Addresses {
         Addresses {
             weights: self.weights.pointer(),
+            embedding: self.embedding.as_ref().map_or(std::ptr::null(), |table| table.pointer()),
             workspace: self.workspace.memory.pointer(),
             results: self.workspace.results.pointer(),
             experts: self.experts.source(window),

@@ -61,7 +61,14 @@ pub(crate) struct Recoding {
 
 impl Recoding {
     pub const HALVES: Self = Self { format: Format::F16, encode: Format::narrow };
-    pub const SKETCH: Self = Self { format: Format::Q2_0, encode: Format::sketch };
+    const SKETCH: Self = Self { format: Format::Q2_0, encode: Format::sketch };
+
+    /// [`Self::SKETCH`], if the matrix can take it and is smaller for it.
+    pub fn sketch_of(matrix: &Tensor) -> Option<Self> {
+        let (format, inputs) = (Self::SKETCH.format, matrix.inputs());
+        (inputs.is_multiple_of(format.block_weights()) && format.row_bytes(inputs) < matrix.row_bytes())
+            .then_some(Self::SKETCH)
+    }
 
     fn apply(self, matrix: &Tensor, rows: &[u8]) -> Vec<u8> {
         let (rows, row_bytes) = (rows.chunks(matrix.row_bytes()), self.format.row_bytes(matrix.inputs()));

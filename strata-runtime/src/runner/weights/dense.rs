@@ -2,17 +2,21 @@
 
 use std::collections::HashMap;
 
+use rayon::ThreadPool;
 use strata_kernels::ops::{Matrix, STREAMS};
-use strata_kernels::{Device, Format, pack};
+use strata_kernels::{Buffer, Device, Format, pack};
 use strata_model::layers::{Ffn, Layer, Mixer, Read, Swiglu, Vector};
 use strata_model::{Model, Tensor};
 
-use super::blueprint::{Blueprint, Recoding};
+use super::blueprint::{Advance, Blueprint, Recoding};
+use crate::runner::error::Result;
 
 /// Where each weight lies in one buffer, which holds all but the routed experts and the n-gram table.
 #[derive(Default)]
 pub(crate) struct DenseLayout {
     pub blueprint: Blueprint,
+    /// The embedding, if it is not in that buffer but in RAM, where a GPU reads the few rows that it needs.
+    pub embedding_in_ram: Option<Blueprint>,
     matrices: HashMap<Tensor, (usize, Format)>,
     /// A GPU multiplies float weights and hyper-connections as f16, so they are rounded once, here.
     narrows: bool,
@@ -27,6 +31,8 @@ pub(crate) struct DenseLayout {
 pub(crate) struct DenseWeights<'a> {
     pub layout: &'a DenseLayout,
     pub base: *const u8,
+    /// Where [`DenseLayout::embedding_in_ram`] is, if there is one.
+    pub embedding: *const u8,
 }
 
 /// The floats in a row of logits, which kernels want in whole groups of eight.
@@ -35,10 +41,14 @@ pub(crate) fn logit_width(model: &Model) -> usize {
 }
 
 impl DenseLayout {
-    pub fn plan(model: &Model, device: &Device) -> Self {
+    pub fn plan(model: &Model, device: &Device, embedding_in_ram: bool) -> Self {
         let mut weights = Self::default();
         // The embedding is looked up and not multiplied, so it stays as it is.
-        weights.add_matrices([&model.embedding]);
+        if embedding_in_ram {
+            weights.embedding_in_ram.insert(Blueprint::default()).add_matrix(&model.embedding, 1);
+        } else {
+            weights.add_matrices([&model.embedding]);
+        }
         weights.narrows = device.gpu().is_some();
         weights.add_matrices([&model.head]);
         model.layers.iter().for_each(|layer| weights.add_layer(layer));
@@ -49,10 +59,9 @@ impl DenseLayout {
             weights.add_layer(&draft.layer);
             weights.add_read(&draft.head_read);
             // The head is most of what a draft reads.
-            let whole_blocks = model.width.is_multiple_of(Format::Q2_0.block_weights());
-            if whole_blocks && 3 * Format::Q2_0.row_bytes(model.width) < 2 * model.head.row_bytes() {
-                weights.head_sketch = Some(weights.blueprint.add_recoded(&model.head, 1, Some(Recoding::SKETCH)));
-            }
+            let is_worthwhile = |to: &Recoding| 3 * to.format.row_bytes(model.width) < 2 * model.head.row_bytes();
+            let sketch = Recoding::sketch_of(&model.head).filter(is_worthwhile);
+            weights.head_sketch = sketch.map(|sketch| weights.blueprint.add_recoded(&model.head, 1, Some(sketch)));
         }
         weights.rope_frequencies = weights.blueprint.add_floats(&model.rope.frequencies().into());
         weights
@@ -60,6 +69,19 @@ impl DenseLayout {
 
     pub fn bytes(&self) -> usize {
         self.blueprint.bytes()
+    }
+
+    /// The bytes that are in RAM although the device has memory of its own.
+    pub fn ram_bytes(&self) -> usize {
+        self.embedding_in_ram.as_ref().map_or(0, Blueprint::bytes)
+    }
+
+    /// Loads and pins [`Self::embedding_in_ram`], if there is one.
+    pub fn load_embedding(&self, device: &Device, threads: &ThreadPool, progress: Advance) -> Result<Option<Buffer>> {
+        let Some(blueprint) = &self.embedding_in_ram else { return Ok(None) };
+        let table = device.allocate_ram(blueprint.bytes())?;
+        threads.install(|| blueprint.fill_ram(&table, progress))?;
+        Ok(Some(device.pin(&table)?))
     }
 
     fn add_layer(&mut self, layer: &Layer) {
@@ -128,6 +150,13 @@ impl DenseWeights<'_> {
         let (offset, format) = self.layout.matrices[matrix];
         let strip_bytes = pack::strip_bytes(format, matrix.inputs()) as u32;
         Matrix { format, strip_bytes, ..packed_matrix(matrix, self.address(offset)) }
+    }
+
+    pub fn embedding(&self, model: &Model) -> Matrix {
+        match self.layout.embedding_in_ram {
+            Some(_) => packed_matrix(&model.embedding, self.embedding),
+            None => self.matrix(&model.embedding),
+        }
     }
 
     /// The head, with outputs of zero added up to [`logit_width`].

@@ -9,7 +9,7 @@ use strata_kernels::{Buffer, Device};
 use strata_model::layers::{Ffn, Moe, Routed};
 use strata_model::{Blobs, Model};
 
-use super::blueprint::{Advance, Blueprint};
+use super::blueprint::{Advance, Blueprint, Recoding};
 use crate::runner::error::Result;
 
 /// Layers start on pages of their own, so that each can be pinned alone.
@@ -33,6 +33,8 @@ pub(crate) struct ExpertLayout {
     /// A model has experts in every layer or in none. The draft layer's come last.
     pub layers: Vec<LayerExperts>,
     pub backing: Backing,
+    /// Whether the draft layer's experts are held in two bits, which changes drafts and so no output.
+    pub sketches_draft: bool,
     /// The blobs that are copied.
     pub blueprint: Blueprint,
 }
@@ -69,18 +71,23 @@ impl LayerExperts {
 }
 
 impl ExpertLayout {
-    pub fn plan(model: &Model, backing: Backing) -> Self {
-        let mut experts = Self { backing, ..Self::default() };
-        for layer in model.all_layers() {
+    pub fn plan(model: &Model, backing: Backing, sketches_draft: bool) -> Self {
+        let mut experts = Self { backing, sketches_draft, ..Self::default() };
+        for (index, layer) in model.all_layers().enumerate() {
             if let Ffn::Moe(moe) = &layer.ffn {
-                experts.add_layer(moe);
+                experts.add_layer(moe, sketches_draft && index >= model.layers.len());
             }
         }
         experts
     }
 
-    fn add_layer(&mut self, moe: &Moe) {
-        let (blueprint, (shape, blob_bytes), mut mapped) = (&mut self.blueprint, moe.blob_layout(), None);
+    fn add_layer(&mut self, moe: &Moe, sketches: bool) {
+        let recodings = match &moe.experts {
+            Routed::Stacks(stacks) if sketches => [&stacks.gate, &stacks.up, &stacks.down].map(Recoding::sketch_of),
+            _ => [None; 3],
+        };
+        let formats = std::array::from_fn(|index| recodings[index].map_or(moe.formats[index], |to| to.format));
+        let (blueprint, (shape, blob_bytes), mut mapped) = (&mut self.blueprint, moe.blob_layout_in(formats), None);
         let start = blueprint.bytes().next_multiple_of(LAYER_ALIGNMENT);
         blueprint.skip_to(start);
         match &moe.experts {
@@ -88,11 +95,10 @@ impl ExpertLayout {
             Routed::Packed(blobs) => (0..moe.count).for_each(|expert| blueprint.add_blob(blobs, expert)),
             Routed::Stacks(stacks) => {
                 for (expert, blob) in (start..).step_by(blob_bytes).take(moe.count).enumerate() {
-                    for (stack, place) in
-                        [(&stacks.gate, shape.gate), (&stacks.up, shape.up), (&stacks.down, shape.down)]
-                    {
+                    let places = [(&stacks.gate, shape.gate), (&stacks.up, shape.up), (&stacks.down, shape.down)];
+                    for ((stack, place), recoding) in places.into_iter().zip(recodings) {
                         blueprint.skip_to(blob + place.offset as usize);
-                        blueprint.add_matrix(&stack.matrix(expert), 1);
+                        blueprint.add_recoded(&stack.matrix(expert), 1, recoding);
                     }
                 }
                 blueprint.skip_to(start + moe.count * blob_bytes);
