@@ -35,6 +35,7 @@ mod tests;
 mod weights;
 mod work;
 
+use std::borrow::BorrowMut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -56,7 +57,7 @@ pub use self::options::{DeviceChoice, LoadProgress, Misses, RunnerOptions};
 use self::plan::Plan;
 pub use self::plan::fit::{Fit, Footprint};
 pub use self::prefill::Picture;
-use self::prefill::{OnLogits, Prefill};
+pub(crate) use self::prefill::{OnLogits, OpenChunk, Passage};
 pub use self::ram::Ram;
 pub use self::sampling::{Logprobs, MAX_LOGIT_BIAS, Sampling};
 pub(crate) use self::sequences::image::{Image, Lane};
@@ -164,7 +165,7 @@ impl Runner {
     /// while the last chunk is still running, so a caller can go chunk by chunk without idling the device.
     #[doc(alias = "prefill")]
     pub fn read(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<()> {
-        self.prefill(sequence, tokens, end, pictures, usize::MAX, None)
+        self.read_passage(Passage { sequence, tokens, end, pictures }, None)
     }
 
     /// Like [`Self::read`], and gives `each` the logits that follow each token. Those that are not finite are an error.
@@ -176,24 +177,18 @@ impl Runner {
         pictures: &[Picture],
         mut each: impl FnMut(&[f32]),
     ) -> Result<()> {
-        self.prefill(sequence, tokens, end, pictures, usize::MAX, Some(&mut each))?;
+        self.read_passage(Passage { sequence, tokens, end, pictures }, Some(&mut each))?;
         Ok(self.model().check_unchanged()?)
     }
 
-    /// Like [`Self::read`], but stops after so many chunks, each as long as there is memory for.
-    pub(crate) fn prefill(
-        &mut self,
-        sequence: &mut Sequence,
-        tokens: &[u32],
-        end: usize,
-        pictures: &[Picture],
-        mut most_chunks: usize,
-        mut on_logits: Option<OnLogits>,
-    ) -> Result<()> {
-        let prefill = Prefill::new(&self.shard.program, sequence, tokens, end, pictures)?;
-        while sequence.len() < end && most_chunks > 0 {
-            prefill.run_chunk(&mut self.shard, &mut self.store, sequence, self.info.chunk_tokens, &mut on_logits)?;
-            most_chunks -= 1;
+    fn read_passage(&mut self, passage: Passage<&mut Sequence>, on_logits: Option<OnLogits>) -> Result<()> {
+        passage.check(&self.shard.program)?;
+        let (wants_logits, ignore) = (on_logits.is_some(), &mut |_: &[f32]| {});
+        let on_logits = on_logits.map_or(ignore as OnLogits, |each| each);
+        while passage.sequence.len() < passage.end {
+            let chunk =
+                self.begin_chunk(vec![Passage { sequence: &mut *passage.sequence, ..passage }], wants_logits)?;
+            self.finish_chunk(chunk, on_logits)?;
         }
         Ok(())
     }
@@ -236,6 +231,29 @@ impl Runner {
     /// Where the experts that windows chose were found so far, if they are cached. Chunks that prefetch do not count.
     pub fn expert_counts(&self) -> Option<TierCounts> {
         self.shard.experts.cache().map(|cache| cache.counts)
+    }
+}
+
+/// What the scheduler needs to run generated windows between a chunk's layers. [`OpenChunk`] has the rules.
+impl Runner {
+    pub(crate) fn begin_chunk<S: BorrowMut<Sequence>>(
+        &mut self,
+        passages: Vec<Passage<S>>,
+        wants_logits: bool,
+    ) -> Result<OpenChunk<S>> {
+        OpenChunk::begin(&mut self.shard, &mut self.store, passages, self.info.chunk_tokens, wants_logits)
+    }
+
+    pub(crate) fn run_layers<S: BorrowMut<Sequence>>(&mut self, chunk: &mut OpenChunk<S>, count: usize) -> Result<()> {
+        chunk.run_layers(&mut self.shard, count)
+    }
+
+    pub(crate) fn finish_chunk<S: BorrowMut<Sequence>>(
+        &mut self,
+        chunk: OpenChunk<S>,
+        on_logits: OnLogits,
+    ) -> Result<Vec<S>> {
+        chunk.finish(&mut self.shard, on_logits)
     }
 }
 

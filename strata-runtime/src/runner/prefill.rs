@@ -1,15 +1,23 @@
-//! Prefill: runs a prompt, a chunk at a time. The host prepares one chunk while the device runs the one before it.
+//! Prefill: runs prompts, a chunk at a time. A chunk goes layer by layer, and generated windows may run in between.
+//!
+//! Nothing here waits for the device unless it must, so the host can prepare one chunk while the one before it runs.
 
+#[cfg(test)]
+mod tests;
+
+use std::borrow::BorrowMut;
 use std::sync::Arc;
 
 use strata_kernels::ops::Row;
 use strata_kernels::{Buffer, Device};
 
 use super::error::{Result, RunnerError, check_tokens, require};
-use super::forward::chunk::{Chunk, ChunkShape, shorter};
+use super::forward::chunk::{Chunk, Span, shorter};
+use super::forward::op_list::OpList;
 use super::forward::program::Program;
 use super::memory::staging::put;
-use super::sequences::sequence::Sequence;
+use super::sequences::pages::PageSwap;
+use super::sequences::sequence::{Cursor, Sequence};
 use super::sequences::store::SequenceStore;
 use super::shard::Shard;
 use super::shard::experts::OpenWindow;
@@ -36,24 +44,141 @@ impl Picture {
 }
 
 /// Is given the logits that follow each token.
-pub(super) type OnLogits<'a> = &'a mut dyn FnMut(&[f32]);
+pub(crate) type OnLogits<'a> = &'a mut dyn FnMut(&[f32]);
 
-/// A whole prompt, of which the part from where a sequence stands up to `end` has been checked.
-#[derive(Clone, Copy)]
-pub(super) struct Prefill<'a> {
-    tokens: &'a [u32],
-    end: usize,
-    pictures: &'a [Picture],
+/// The part of a prompt from where a sequence stands up to `end`. `tokens` and `pictures` are the whole prompt's.
+pub(crate) struct Passage<'a, S> {
+    pub sequence: S,
+    pub tokens: &'a [u32],
+    pub end: usize,
+    pub pictures: &'a [Picture],
 }
 
-impl<'a> Prefill<'a> {
-    pub fn new(
-        program: &Program,
-        sequence: &Sequence,
-        tokens: &'a [u32],
-        end: usize,
-        pictures: &'a [Picture],
+/// A chunk that has begun. It holds its sequences until it is finished, and dropping it sooner spoils them.
+///
+/// Meanwhile generated windows may run, but neither another chunk nor the vision tower, which would take its memory.
+pub(crate) struct OpenChunk<S> {
+    window: OpenWindow,
+    chunk: Chunk,
+    swap: Option<PageSwap>,
+    /// Those of all rows.
+    trigrams: Vec<Trigram>,
+    layers_run: usize,
+    sequences: Vec<S>,
+    /// Where the sequences that have rows, which are the first ones, will stand.
+    cursors: Vec<Cursor>,
+}
+
+impl<S: BorrowMut<Sequence>> OpenChunk<S> {
+    /// Takes as much of the passages, in their order, as `most_rows` and the memory allow. None may be empty.
+    pub(super) fn begin(
+        shard: &mut Shard,
+        store: &mut SequenceStore,
+        mut passages: Vec<Passage<S>>,
+        most_rows: usize,
+        wants_logits: bool,
     ) -> Result<Self> {
+        let mut spans = Passage::spans(&passages, &shard.program, most_rows)?;
+        let prepare =
+            |(passage, span): (&mut Passage<S>, &Span)| store.prepare(passage.sequence.borrow_mut(), span.end);
+        let common: Vec<_> = passages.iter_mut().zip(&spans).map(prepare).collect::<Result<_>>()?;
+        let window = begin_window(shard, &mut spans, wants_logits)?;
+        let (memory, addresses) = (&window.memory, shard.addresses(Some(&window)));
+        let chunk = Chunk::record(&shard.program, &addresses, &shard.device, (&spans, wants_logits), memory.pointer());
+
+        let (mut rows, mut next_tokens, mut trigrams, mut cursors) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (width, mut swap) = (shard.program.model.width, None);
+        for ((passage, span), common) in passages.iter_mut().zip(&spans).zip(common) {
+            let (tokens, start, end, first) = (passage.tokens, span.end - span.rows, span.end, rows.len());
+            tracing::debug!("reading tokens {start} to {end} in {}", Size(memory.bytes()));
+            rows.extend((start..end).map(|index| Row {
+                token: tokens[index],
+                index: index as u32,
+                run_offset: (index - start) as u32,
+                run_length: span.rows as u32,
+                ..common
+            }));
+            // The draft layer takes the token after a row's own. A text's last has none, and nothing will attend to it.
+            next_tokens.extend((start..end).map(|index| tokens.get(index + 1).copied().unwrap_or(0)));
+            let mut cursor = passage.sequence.borrow().cursor.clone();
+            trigrams.extend(Trigram::each(&cursor.recent, &tokens[start..end]));
+            let room = memory.slice(chunk.frame.temporaries + first * width * size_of::<f32>()..);
+            cursor.position = passage.place_rows(&mut rows[first..], cursor.position, &shard.device, &room, width)?;
+            cursor.push(&tokens[start..end]);
+            cursors.push(cursor);
+
+            let sequence = passage.sequence.borrow_mut();
+            if !chunk.page_swap.is_empty() {
+                swap = Some(store.swap_in(sequence, start..end, &memory.slice(chunk.page_swap.clone()))?);
+            }
+            sequence.is_spoiled = true;
+        }
+        shard.workspace.send_table_to(&memory.slice(chunk.table.clone()), |bytes| {
+            let rows_end = put(bytes, 0, &rows);
+            put(bytes, rows_end, &next_tokens)
+        })?;
+        let sequences = passages.into_iter().map(|passage| passage.sequence).collect();
+        Ok(Self { window, chunk, swap, trigrams, layers_run: 0, sequences, cursors })
+    }
+
+    pub fn layers_left(&self) -> usize {
+        self.chunk.layers.len() - self.layers_run
+    }
+
+    /// Queues up to so many further layers. After an error the chunk can only be dropped.
+    pub(super) fn run_layers(&mut self, shard: &mut Shard, count: usize) -> Result<()> {
+        for _ in 0..count.min(self.layers_left()) {
+            if self.layers_run == self.chunk.opening_layers {
+                let frame = self.chunk.frame;
+                shard.send_ngrams(&self.trigrams, Some(self.window.memory.slice(frame.ngrams..frame.temporaries)))?;
+            }
+            let layer = std::mem::take(&mut self.chunk.layers[self.layers_run]);
+            self.run(shard, &layer)?;
+            self.layers_run += 1;
+        }
+        Ok(())
+    }
+
+    /// Queues all that is left, and gives the sequences back, each moved past its rows.
+    ///
+    /// A chunk that wants logits has one sequence, and gives `on_logits` those that follow each of its rows.
+    pub(super) fn finish(mut self, shard: &mut Shard, on_logits: OnLogits) -> Result<Vec<S>> {
+        self.run_layers(shard, usize::MAX)?;
+        let [closing, draft_cache] = [&mut self.chunk.closing, &mut self.chunk.draft_cache].map(std::mem::take);
+        self.run(shard, &closing)?;
+        let (mut logits, mut not_finite, mut lengths) = (Vec::new(), None, self.sequences[0].borrow().len() + 1..);
+        for (rows, head) in std::mem::take(&mut self.chunk.heads) {
+            self.run(shard, &head)?;
+            shard.download_logits(rows, &mut logits)?;
+            for (logits, length) in logits.chunks(shard.program.model.vocabulary).zip(&mut lengths) {
+                not_finite = not_finite.or(logits.iter().any(|logit| !logit.is_finite()).then_some(length));
+                if not_finite.is_none() {
+                    on_logits(logits);
+                }
+            }
+        }
+        self.run(shard, &draft_cache)?;
+        // A host that has stalled also leaves numbers that mean nothing, and is the cause to report.
+        shard.experts.end_window(self.window)?;
+        if let Some(tokens) = not_finite {
+            return Err(RunnerError::NotFinite { tokens });
+        }
+        for (sequence, cursor) in self.sequences.iter_mut().zip(self.cursors) {
+            let sequence = sequence.borrow_mut();
+            (sequence.cursor, sequence.is_spoiled) = (cursor, false);
+        }
+        Ok(self.sequences)
+    }
+
+    fn run(&mut self, shard: &mut Shard, list: &OpList) -> Result<()> {
+        let scratch = self.window.memory.slice(self.chunk.scratch.clone());
+        shard.run(list, &scratch, &mut self.window, self.swap.as_ref())
+    }
+}
+
+impl<S: BorrowMut<Sequence>> Passage<'_, S> {
+    pub(super) fn check(&self, program: &Program) -> Result<()> {
+        let (sequence, &Self { tokens, end, pictures, .. }) = (self.sequence.borrow(), self);
         require(sequence.cursor.answer_start.is_none(), "a prompt cannot follow generated tokens in a sequence")?;
         require((sequence.len()..=tokens.len()).contains(&end), "a read must end within the unread tokens")?;
         let whole = |picture: &Picture| {
@@ -65,81 +190,33 @@ impl<'a> Prefill<'a> {
         if end > program.context {
             return Err(RunnerError::ContextOverflow { tokens: end, context: program.context });
         }
-        Ok(Self { tokens, end, pictures })
+        Ok(())
     }
 
-    /// Runs the next chunk, which has `most_rows` or as many as there is memory for.
-    pub fn run_chunk(
-        self,
-        shard: &mut Shard,
-        store: &mut SequenceStore,
-        sequence: &mut Sequence,
-        most_rows: usize,
-        on_logits: &mut Option<OnLogits>,
-    ) -> Result<()> {
-        let (tokens, start, end) = (self.tokens, sequence.len(), self.end.min(sequence.len() + most_rows));
-        let common = store.prepare(sequence, end)?;
-        let mut shape = ChunkShape { rows: end - start, end, wants_logits: on_logits.is_some() };
-        let mut window = begin_window(shard, &mut shape)?;
-        let (memory, end) = (window.memory.clone(), shape.end);
-        let chunk =
-            Chunk::record(&shard.program, &shard.addresses(Some(&window)), &shard.device, shape, memory.pointer());
-        tracing::debug!("reading tokens {start} to {end} in {}", Size(memory.bytes()));
-
-        let row = |index: usize| Row {
-            token: tokens[index],
-            index: index as u32,
-            run_offset: (index - start) as u32,
-            run_length: shape.rows as u32,
-            ..common
-        };
-        let mut rows: Vec<_> = (start..end).map(row).collect();
-        let (room, width) = (memory.slice(chunk.frame.temporaries..), shard.program.model.width);
-        let next_position = self.place_rows(&mut rows, sequence.cursor.position, &shard.device, &room, width)?;
-        // The draft layer takes the token after a row's own. A text's last has none, and nothing will attend to it.
-        let next_tokens: Vec<_> = (start..end).map(|index| tokens.get(index + 1).copied().unwrap_or(0)).collect();
-        shard.workspace.send_table(|bytes| {
-            let rows_end = put(bytes, 0, &rows);
-            put(bytes, rows_end, &next_tokens)
-        })?;
-        let swap = match chunk.page_swap.clone() {
-            room if room.is_empty() => None,
-            room => Some(store.swap_in(sequence, start..end, &memory.slice(room))?),
-        };
-
-        let scratch = memory.slice(chunk.scratch.clone());
-        let mut run = |shard: &mut Shard, list| shard.run(list, &scratch, &mut window, swap.as_ref());
-        sequence.is_spoiled = true;
-        run(shard, &chunk.opening)?;
-        let trigrams: Vec<_> = Trigram::each(&sequence.cursor.recent, &tokens[start..end]).collect();
-        shard.send_ngrams(&trigrams, Some(memory.slice(chunk.frame.ngrams..chunk.frame.temporaries)))?;
-        run(shard, &chunk.body)?;
-        let (mut logits, mut not_finite, mut lengths) = (Vec::new(), None, start + 1..);
-        for (rows, head) in &chunk.heads {
-            run(shard, head)?;
-            shard.download_logits(*rows, &mut logits)?;
-            for (logits, length) in logits.chunks(shard.program.model.vocabulary).zip(&mut lengths) {
-                not_finite = not_finite.or(logits.iter().any(|logit| !logit.is_finite()).then_some(length));
-                on_logits.iter_mut().filter(|_| not_finite.is_none()).for_each(|each| each(logits));
+    /// The spans of the leading passages, within `most_rows`. One that swaps its pages in has a chunk to itself.
+    fn spans(passages: &[Self], program: &Program, mut most_rows: usize) -> Result<Vec<Span>> {
+        let mut spans: Vec<Span> = Vec::new();
+        for passage in passages {
+            passage.check(program)?;
+            let start = passage.sequence.borrow().len();
+            let rows = most_rows.min(passage.end - start);
+            let span = Span { rows, end: start + rows };
+            if rows == 0 || spans.first().is_some_and(|first| first.swap_bytes(program) + span.swap_bytes(program) > 0)
+            {
+                break;
             }
+            most_rows -= rows;
+            spans.push(span);
         }
-        run(shard, &chunk.draft_cache)?;
-        // A host that has stalled also leaves numbers that mean nothing, and is the cause to report.
-        shard.experts.end_window(window)?;
-        if let Some(tokens) = not_finite {
-            return Err(RunnerError::NotFinite { tokens });
-        }
-        sequence.is_spoiled = false;
-        sequence.cursor.push(&tokens[start..end]);
-        sequence.cursor.position = next_position;
-        Ok(())
+        require(!spans.is_empty(), "a chunk needs a row")?;
+        Ok(spans)
     }
 
     /// Gives rows their positions and uploads those of pictures to `room`. Returns the position that follows.
     ///
     /// All cells of a picture share its first position as their time, so that stands still until the picture ends.
     fn place_rows(
-        self,
+        &self,
         rows: &mut [Row],
         mut position: u32,
         device: &Device,
@@ -176,17 +253,19 @@ impl<'a> Prefill<'a> {
     }
 }
 
-/// Opens a chunk's window, and shortens the chunk until there is memory for it.
-fn begin_window(shard: &mut Shard, shape: &mut ChunkShape) -> Result<OpenWindow> {
+/// Opens a chunk's window, and shortens the chunk from its end until there is memory for it.
+fn begin_window(shard: &mut Shard, spans: &mut Vec<Span>, wants_logits: bool) -> Result<OpenWindow> {
     loop {
-        let bytes = Chunk::bytes(&shard.program, &shard.device, *shape);
-        if let Some(window) = shard.experts.begin_window(shape.rows, bytes)? {
+        let rows = spans.iter().map(|span| span.rows).sum();
+        let bytes = Chunk::bytes_of_spans(&shard.program, &shard.device, (spans, wants_logits));
+        if let Some(window) = shard.experts.begin_window(rows, bytes)? {
             return Ok(window);
         }
-        if shape.rows == 1 {
-            return Err(RunnerError::NoSequenceMemory);
+        match &mut spans[..] {
+            [] | [Span { rows: 1, .. }] => return Err(RunnerError::NoSequenceMemory),
+            [span] => *span = Span { rows: shorter(rows), end: span.end - rows + shorter(rows) },
+            // The rest of a passage would cost another chunk just as the whole of it does.
+            _ => spans.truncate(spans.len() - 1),
         }
-        let dropped = shape.rows - shorter(shape.rows);
-        (shape.rows, shape.end) = (shape.rows - dropped, shape.end - dropped);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use strata_model::Pixels;
 
 use crate::constraint::Mask;
-use crate::runner::{Outcome, Parked, Picture, Run, Runner, RunnerError, Sequence, TierCounts};
+use crate::runner::{Outcome, Parked, Passage, Picture, Run, Runner, RunnerError, Sequence, TierCounts};
 
 pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
 
@@ -81,7 +81,9 @@ impl Backend for Runner {
     }
 
     fn prefill(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<usize> {
-        Runner::prefill(self, sequence, tokens, end, pictures, 1, None).map(|()| sequence.len())
+        let mut chunk = self.begin_chunk(vec![Passage { sequence, tokens, end, pictures }], false)?;
+        self.run_layers(&mut chunk, usize::MAX)?;
+        Ok(self.finish_chunk(chunk, &mut |_| {})?[0].len())
     }
 
     fn prefill_logits(

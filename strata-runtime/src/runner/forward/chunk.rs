@@ -11,12 +11,17 @@ use super::recorder::Recorder;
 use super::workspace::{Frame, MAX_ROWS};
 use crate::runner::sequences::pages::PageSwap;
 
-/// The table of a chunk holds its rows, and then each row's next token. Offsets are into the chunk's own memory.
+/// Offsets are into the chunk's own memory, so generated windows may run between its layers.
 pub(crate) struct Chunk {
     pub frame: Frame,
-    /// Up to the first use of n-gram rows.
-    pub opening: OpList,
-    pub body: OpList,
+    /// Its rows, and then each row's next token.
+    pub table: Range<usize>,
+    /// The first also embeds the rows.
+    pub layers: Vec<OpList>,
+    /// How many of them come before the first use of n-gram rows.
+    pub opening_layers: usize,
+    /// Makes the head's input, if anything needs that.
+    pub closing: OpList,
     /// Each makes the logits of this many further rows.
     pub heads: Vec<(usize, OpList)>,
     pub draft_cache: OpList,
@@ -25,7 +30,15 @@ pub(crate) struct Chunk {
     pub page_swap: Range<usize>,
 }
 
-/// All that a chunk's operations depend on, but for where they work.
+/// One sequence's rows in a chunk.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub rows: usize,
+    /// The sequence's length after them.
+    pub end: usize,
+}
+
+/// All that the operations of a chunk of one sequence depend on, but for where they work.
 #[derive(Clone, Copy)]
 pub(crate) struct ChunkShape {
     pub rows: usize,
@@ -40,22 +53,34 @@ pub(crate) fn shorter(rows: usize) -> usize {
     (rows - 1) / step * step
 }
 
+impl Span {
+    /// The memory for swapping its offloaded pages in, which is none if that would not pay.
+    pub fn swap_bytes(self, program: &Program) -> usize {
+        PageSwap::bytes(&program.layout, self.end - self.rows..self.end)
+    }
+}
+
 impl Chunk {
+    /// `spans` are not empty, and only a lone one can have its pages swapped.
     pub fn record(
         program: &Program,
         addresses: &Addresses,
         device: &Device,
-        shape: ChunkShape,
+        (spans, wants_logits): (&[Span], bool),
         memory: *mut u8,
     ) -> Self {
-        let ChunkShape { rows, end, wants_logits } = shape;
-        let frame = program.chunk_frame(rows);
-        let mut recorder = Recorder::new(program, addresses, (memory, frame), RowKind::Prompt, rows, end);
+        let (rows, depth) = spans.iter().fold((0, 0), |(rows, depth), span| (rows + span.rows, span.end.max(depth)));
+        let table = 0..(rows * (size_of::<Row>() + size_of::<u32>())).next_multiple_of(256);
+        let frame = Frame::new(&program.model, table.end, rows, program.activation_bytes);
+        let mut recorder = Recorder::new(program, addresses, (memory, frame), RowKind::Prompt, rows, depth)
+            .for_spans(memory.cast(), spans);
+        let mut closing = OpList::default();
         recorder.opening();
-        let opening = recorder.take();
+        let mut layers = recorder.take().into_layers(&mut closing);
+        let opening_layers = layers.len();
         recorder.body();
         let head_input = (wants_logits || recorder.draft_follows_final_norm()).then(|| recorder.head_input());
-        let body = recorder.take();
+        layers.extend(recorder.take().into_layers(&mut closing));
         let mut heads = Vec::new();
         if let Some(input) = head_input.filter(|_| wants_logits) {
             for first in (0..rows).step_by(MAX_ROWS) {
@@ -64,21 +89,27 @@ impl Chunk {
                 heads.push((rows.len(), recorder.take()));
             }
         }
-        recorder.draft_cache(addresses.in_workspace(program.workspace.table + rows * size_of::<Row>()));
+        recorder.draft_cache(memory.wrapping_add(rows * size_of::<Row>()).cast());
         let draft_cache = recorder.take();
 
         // Pictures' rows wait among the temporaries until the embedding has read them.
         let temporaries = recorder.peak.max(rows * program.model.width * size_of::<f32>());
         let start = (frame.temporaries + temporaries).next_multiple_of(256);
-        let lists = [&opening, &body, &draft_cache].into_iter().chain(heads.iter().map(|(_, head)| head));
+        let lists = layers.iter().chain([&closing, &draft_cache]).chain(heads.iter().map(|(_, head)| head));
         let scratch = lists.map(|list| device.scratch_bytes(&list.ops)).max().unwrap_or(0);
         let scratch = start..start + scratch.next_multiple_of(256);
-        let page_swap = scratch.end..scratch.end + PageSwap::bytes(&program.layout, end - rows..end);
-        Self { frame, opening, body, heads, draft_cache, scratch, page_swap }
+        let page_swap = scratch.end..scratch.end + if let [span] = spans { span.swap_bytes(program) } else { 0 };
+        Self { frame, table, layers, opening_layers, closing, heads, draft_cache, scratch, page_swap }
     }
 
     /// The memory that a chunk needs, a multiple of 256 bytes.
     pub fn bytes(program: &Program, device: &Device, shape: ChunkShape) -> usize {
+        let ChunkShape { rows, end, wants_logits } = shape;
+        Self::bytes_of_spans(program, device, (&[Span { rows, end }], wants_logits))
+    }
+
+    /// The same for any number of sequences.
+    pub fn bytes_of_spans(program: &Program, device: &Device, shape: (&[Span], bool)) -> usize {
         Self::record(program, &Addresses::planned(), device, shape, PLANNED).page_swap.end
     }
 }

@@ -16,6 +16,19 @@ impl OpList {
         self.labels.push(label);
     }
 
+    /// Cuts the list after each layer, and so just after any routed experts. `rest` starts the first layer, and is
+    /// left with what follows the last.
+    pub fn into_layers(self, rest: &mut Self) -> Vec<Self> {
+        let mut layers = Vec::new();
+        for (op, label) in self.ops.into_iter().zip(self.labels) {
+            rest.push(label, op);
+            if matches!(label, "experts" | "ffn.out") {
+                layers.push(std::mem::take(rest));
+            }
+        }
+        layers
+    }
+
     /// Multiplies the same rows by each of `parts`.
     pub fn project(
         &mut self,

@@ -4,7 +4,7 @@ use strata_kernels::Device;
 use strata_kernels::ops::Place;
 use strata_model::Model;
 
-use super::workspace::{Frame, Results, WorkspaceLayout};
+use super::workspace::{Results, WorkspaceLayout};
 use crate::runner::error::Result;
 use crate::runner::options::RunnerOptions;
 use crate::runner::sequences::layout::{Layout, pages_for};
@@ -65,11 +65,6 @@ impl Program {
             activation_bytes: device.activation_bytes(),
             model,
         })
-    }
-
-    /// The frame of a chunk of so many rows, which starts its memory.
-    pub fn chunk_frame(&self, rows: usize) -> Frame {
-        Frame::new(&self.model, 0, rows, self.activation_bytes)
     }
 }
 

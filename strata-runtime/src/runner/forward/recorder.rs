@@ -8,10 +8,11 @@ use std::ops::Range;
 use std::ptr::{null, null_mut};
 
 use strata_kernels::Op;
-use strata_kernels::ops::{self, Activation, Part, Residual, RowKind, Sink, Window};
+use strata_kernels::ops::{self, Activation, Part, Residual, Row, RowKind, Sink, Window};
 use strata_model::Tensor;
 use strata_model::layers::{Attention, DraftLayer, Ffn, Gdn, Layer, Mixer, Moe, Ple, Read, Swiglu, Vector};
 
+use super::chunk::Span;
 use super::op_list::OpList;
 use super::program::{Addresses, ExpertSource, Program};
 use super::workspace::{Frame, Results, TABLE_SAMPLING};
@@ -28,6 +29,8 @@ pub(crate) struct Recorder<'a> {
     addresses: &'a Addresses,
     weights: DenseWeights<'a>,
     window: Window,
+    /// A chunk's rows, by sequence. Empty for generated rows.
+    spans: &'a [Span],
     /// The residual: one row of floats for each stream of each row.
     streams: *mut f32,
     ngrams: *const Activation,
@@ -63,6 +66,7 @@ impl<'a> Recorder<'a> {
             addresses,
             weights: DenseWeights { layout: &program.weights, base: addresses.weights, embedding: addresses.embedding },
             window: Window { rows: table, count: rows as u32, kind, depth: depth as u32 },
+            spans: &[],
             streams: memory.wrapping_add(frame.streams).cast(),
             ngrams: memory.wrapping_add(frame.ngrams).cast(),
             temporaries: memory.wrapping_add(frame.temporaries),
@@ -70,6 +74,11 @@ impl<'a> Recorder<'a> {
             peak: 0,
             list: OpList::default(),
         }
+    }
+
+    /// Makes the rows those of a chunk's own table, in which each span is one sequence's.
+    pub fn for_spans(self, table: *const Row, spans: &'a [Span]) -> Self {
+        Self { window: Window { rows: table, ..self.window }, spans, ..self }
     }
 
     /// Hands over the operations recorded so far.
@@ -268,7 +277,11 @@ impl<'a> Recorder<'a> {
             state_offset: offsets.ple_state,
             streams: self.streams,
         };
-        self.push("ple", op);
+        for (window, first) in self.sequence_windows() {
+            let (key, value) = (self.skip(key, first, ple.key.outputs()), self.skip(value, first, ple.value.outputs()));
+            let streams = op.streams.wrapping_add(first * (self.stream_count() * op.width) as usize);
+            self.push("ple", ops::Ple { window, key, value, streams, ..op });
+        }
     }
 
     fn gdn(&mut self, gdn: &Gdn, block: Block, offsets: Offsets) {
@@ -292,7 +305,18 @@ impl<'a> Recorder<'a> {
             state_offset: offsets.mixer_state,
             output,
         };
-        self.push("gdn", op);
+        for (window, first) in self.sequence_windows() {
+            let op = ops::Gdn {
+                window,
+                qkv: self.skip(qkv, first, gdn.qkv.outputs()),
+                gate: self.skip(gate, first, gdn.gate.outputs()),
+                alpha: self.skip(alpha, first, gdn.alpha.outputs()),
+                beta: self.skip(beta, first, gdn.beta.outputs()),
+                output: self.skip(output, first, gdn.output.inputs()),
+                ..op
+            };
+            self.push("gdn", op);
+        }
         self.add_product("gdn.out", output, &gdn.output, block.residual);
     }
 
@@ -341,10 +365,38 @@ impl<'a> Recorder<'a> {
             page_offset: offsets.keys_values,
             output,
         };
-        self.push("attention", op);
+        for (window, first) in self.sequence_windows() {
+            let inputs = [query, key, value, indexer_query, indexer_key];
+            let [query, key, value, indexer_query, indexer_key] = std::array::from_fn(|index| {
+                self.skip(inputs[index], first, matrices[index].map_or(0, Tensor::outputs)).cast_const()
+            });
+            let indexer = ops::Indexer { query: indexer_query, key: indexer_key, ..op.indexer };
+            let output = self.skip(output, first, if attends { attention.output.inputs() } else { 0 });
+            self.push("attention", ops::Attention { window, query, key, value, indexer, output, ..op });
+        }
         if attends {
             self.add_product("attention.out", output, &attention.output, block.residual);
         }
+    }
+
+    /// The windows for an operation on sequences' state, each with the place of its first row among all. The kernels
+    /// for generated rows take any number of sequences, and those for a prompt take one.
+    fn sequence_windows(&self) -> Vec<(Window, usize)> {
+        if self.spans.is_empty() {
+            return vec![(self.window, 0)];
+        }
+        let mut next = 0;
+        let window = |&Span { rows: count, end }| {
+            let (first, rows) = (next, self.window.rows.wrapping_add(next));
+            next += count;
+            (Window { rows, count: count as u32, depth: end as u32, ..self.window }, first)
+        };
+        self.spans.iter().map(window).collect()
+    }
+
+    /// The activations that follow so many rows of this width.
+    fn skip(&self, activations: *const Activation, rows: usize, width: usize) -> *mut Activation {
+        activations.wrapping_byte_add(rows * width * self.program.activation_bytes).cast_mut()
     }
 
     fn dense(&mut self, ffn: &Swiglu, block: Block) {

@@ -39,7 +39,7 @@ impl Frame {
 
 /// Offsets into one buffer.
 pub(crate) struct WorkspaceLayout {
-    /// The longest chunk that the table has room for.
+    /// The longest chunk whose table fits in `table_bytes`. A chunk has its own, but sends it in the same way.
     pub most_rows: usize,
     pub table: usize,
     pub table_bytes: usize,

@@ -9,7 +9,7 @@ use crate::runner::plan::Plan;
 
 pub(crate) struct Workspace {
     pub(super) memory: Buffer,
-    /// The part of it that describes the current window's rows.
+    /// The part of it that describes the current generated window's rows.
     pub table: Buffer,
     /// That of generated windows. A chunk has its own.
     pub(super) scratch: Buffer,
@@ -34,7 +34,12 @@ impl Workspace {
 
     /// Has `write` make the next window's table and say how many bytes that reaches, and queues its upload.
     pub fn send_table(&mut self, write: impl FnOnce(&mut [u8]) -> usize) -> Result<()> {
-        self.table_staging.send_with(&self.table, |bytes| Ok(write(bytes)))
+        self.send_table_to(&self.table.clone(), write)
+    }
+
+    /// The same for a chunk, which has a table of its own.
+    pub fn send_table_to(&mut self, table: &Buffer, write: impl FnOnce(&mut [u8]) -> usize) -> Result<()> {
+        self.table_staging.send_with(table, |bytes| Ok(write(bytes)))
     }
 
     /// # Safety
