@@ -66,8 +66,11 @@ fn fit(dense: u64, experts: u64, gpu_memory: u64, ram: u64) -> Fit {
 /// that are downloaded go first, and then those that use the GPU.
 pub fn best(candidates: &[Candidate]) -> Option<&Candidate> {
     [Disk::Downloaded, Disk::HasRoom].into_iter().find_map(|disk| {
-        let possible =
-            || candidates.iter().filter(move |file| file.disk == disk && !matches!(file.fit, Fit::NeedsRam(_)));
+        let possible = || {
+            candidates
+                .iter()
+                .filter(move |file| file.disk == disk && !matches!(file.fit, Fit::NeedsRam(_) | Fit::GpuAndDisk(_)))
+        };
         let first = possible().find(|file| file.fit != Fit::Ram).or(possible().next())?;
         possible().rfind(|file| file.fit == Fit::Gpu && file.entry.family == first.entry.family).or(Some(first))
     })

@@ -46,6 +46,7 @@ pub fn pull(args: &PullArgs) -> Result<()> {
             note!("{name} is downloaded, but needs {} of RAM, which this machine lacks; {cure}.", BinaryBytes(ram));
             return Ok(());
         }
+        Fit::GpuAndDisk(ram) => note!("With less than {} of RAM it waits for the disk, and is slow.", BinaryBytes(ram)),
         Fit::Ram if machine.usable_gpu_memory() > 0 => command += " --device cpu",
         _ => {}
     }

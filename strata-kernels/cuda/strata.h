@@ -36,10 +36,26 @@ static const uint32_t CONV_TAPS = 4;
 /// Rows of f16 inputs that a [`Gdn`] keeps in its state: 15 of an open chunk, 3 before it, two runs' drafts and one
 /// row more make 33. The CPU keeps half as many, in f32.
 static const uint32_t GDN_RING_ROWS = 34;
-/// The most rows in a window that shares its experts with the host.
-static const uint32_t MAX_HOST_ROWS = 256;
+/// How long a [`Mailbox`] may show no progress. It is under a display watchdog's two seconds.
+static const uint64_t HOST_WAIT_NANOSECONDS = 1500000000;
 /// In a [`Mailbox`], a choice that the GPU computes itself.
 static const uint16_t NOT_FOR_HOST = 0xFFFF;
+/// Set in an entry of [`Place::entries`] if its expert is on the GPU.
+static const uint32_t CACHED = 0x80000000;
+/// Slots start at multiples of this many bytes.
+static const uint32_t SLOT_UNIT = 256;
+/// What one recent use makes an expert worth in [`Place::entries`].
+static const uint32_t ONE_USE = 1024;
+/// In a [`Vacancy`], the owner of an empty slot.
+static const uint32_t NO_OWNER = 0xFFFFFFFF;
+/// The most vacancies that one [`Place`] looks at.
+static const uint32_t PLACE_VACANCIES = 512;
+/// In [`Served::way`], an expert that the cache held.
+static const uint16_t WAY_CACHED = 0xFFFF;
+/// One that the host computed.
+static const uint16_t WAY_HOST = 0xFFFE;
+/// One that the GPU read over PCIe without keeping it.
+static const uint16_t WAY_IN_PLACE = 0xFFFD;
 /// In [`Sample::host_tokens`], a row whose logits cannot be sampled.
 static const uint32_t NOT_FINITE = 0xFFFFFFFF;
 /// The most likely tokens that [`Logprobs`] can list.
@@ -253,9 +269,11 @@ typedef struct Mailbox {
     uint32_t layer;
     uint32_t rows;
     /// The expert of each rank of each row, or `NOT_FOR_HOST`.
-    uint16_t choices[MAX_HOST_ROWS * MAX_ACTIVE_EXPERTS];
+    uint16_t choices[MAX_GENERATED_ROWS * MAX_ACTIVE_EXPERTS];
     /// Set to `request` when the outputs are ready.
     uint32_t answer;
+    /// Changes whenever a slow request has got further.
+    uint32_t progress;
     /// Set by the GPU if it stopped waiting.
     uint32_t timed_out;
 } Mailbox;
@@ -264,19 +282,12 @@ typedef struct Mailbox {
 typedef struct Fetch {
     const uint8_t* from;
     uint8_t* to;
+    /// The GPU's clock when its latest piece came.
+    uint64_t arrived;
 } Fetch;
-
-/// How often an expert that a window needed was found in each tier.
-typedef struct TierCounts {
-    uint64_t cached;
-    uint64_t fetched;
-    uint64_t on_host;
-} TierCounts;
 
 /// Who computes the current layer's experts, in device memory. It starts as zeros.
 typedef struct TierPlan {
-    /// Slots that each layer may use. Only the host writes it.
-    uint32_t slot_count;
     /// The latest [`Mailbox::request`].
     uint32_t request;
     /// Nonzero if the current layer made it.
@@ -284,47 +295,84 @@ typedef struct TierPlan {
     /// Nonzero after a wait has timed out, so that no later one is begun.
     uint32_t gave_up;
     uint32_t fetch_count;
-    TierCounts counts;
+    /// The size of each, and the GPU's clock when they were asked for.
+    uint32_t fetch_bytes;
+    uint64_t fetch_start;
     /// For each row, a bit for each rank that the host computes. Only while `is_waiting`.
-    uint32_t host_ranks[MAX_HOST_ROWS];
-    Fetch fetches[MAX_EXPERTS];
+    uint32_t host_ranks[MAX_GENERATED_ROWS];
+    Fetch fetches[PLACE_VACANCIES];
     /// The table for [`Experts::blobs`]. Null for an expert that the host computes, or that no row chose.
     const uint8_t* blobs[MAX_EXPERTS];
 } TierPlan;
 
-/// What [`Place`] and [`Experts`] share.
+/// How the host takes part in [`Experts`]. Generated rows ask it through a [`Place`], and a prompt has asked already.
 typedef struct Tiers {
-    /// Null if no [`Place`] comes before the experts.
+    /// Null if no [`Place`] comes before the experts, and then so are the next three.
     TierPlan* plan;
-    /// This and the next two are in host memory, and null if the host computes nothing.
+    /// In host memory. Null if the host computes nothing.
     Mailbox* mailbox;
-    /// The layer's input rows, in f16.
+    /// The layer's input rows in f16, in host memory.
     Activation* host_inputs;
-    /// A row of f16 for each rank of each row.
-    const Activation* host_outputs;
     /// Device memory for a copy of `host_outputs`.
     Activation* collected;
-    /// Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. Only for generated
-    /// rows, and worthwhile up to [`ROW_TILE`] of them: each tile of rows fetches for itself.
+    /// Rows of f16 in host memory: one for each rank of each generated row. Null if the host computes nothing.
+    const Activation* host_outputs;
+    /// For each rank of each prompt row whose expert has no blob, its row of `host_outputs`. Otherwise null.
+    const uint16_t* host_places;
+    /// Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. It is worthwhile up
+    /// to [`ROW_TILE`] rows, since each tile of rows fetches for itself.
     uint32_t defers_fetches;
 } Tiers;
 
-/// What the cache remembers of an expert.
-typedef struct ExpertUse {
-    /// The layer's clock when a window last chose it.
-    uint32_t last;
-    /// How often the host has computed it lately.
-    uint32_t host_runs;
-    /// How many windows had chosen it by then, in units of 1,024. It fades by half in 32 windows.
-    uint32_t demand;
-} ExpertUse;
+/// What one of a layer's experts costs if the GPU lacks it, in nanoseconds.
+typedef struct MissTimes {
+    /// To fetch it. Zero gives all misses to the host.
+    uint32_t fetch;
+    /// For the host to compute it for one row. Zero gives it only those that cannot be fetched.
+    uint32_t host;
+    /// What each further row adds to that.
+    uint32_t host_row;
+} MissTimes;
 
-/// Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.
+/// A slot that a fetch may take. Until one does, it still serves its owner.
+typedef struct Vacancy {
+    /// The entry of an expert that is in it.
+    uint32_t entry;
+    /// An index into [`Place::entries`], or `NO_OWNER`.
+    uint32_t owner;
+} Vacancy;
+
+/// The vacancies that are left for blobs of one size.
+typedef struct VacancyQueue {
+    uint32_t next;
+    uint32_t end;
+} VacancyQueue;
+
+/// What became of an expert that a layer's rows chose.
+typedef struct Served {
+    /// Its index in [`Place::entries`].
+    uint32_t expert;
+    uint16_t rows;
+    /// The index of the vacancy that it was fetched into, or one of the `WAY_` values.
+    uint16_t way;
+} Served;
+
+/// The sums over a window's [`Place`]s so far.
+typedef struct Totals {
+    /// Entries in [`Place::journal`].
+    uint64_t served;
+    /// The fetches that are known to have ended, and the time that they took.
+    uint64_t fetched_bytes;
+    uint64_t fetch_nanoseconds;
+} Totals;
+
+/// Decides who computes each expert that a layer's generated rows choose, and fetches the GPU's share of the misses.
 ///
-/// A miss goes to the host while that shortens the wait for PCIe. The rest replace the experts in least demand;
-/// beyond those they go to `overflow`, and beyond that they are read where they are.
+/// The misses that are worth most are fetched, and the host takes the others while that shortens the wait for PCIe.
+/// The host has chosen beforehand which slots they may take, and learns from the journal what happened.
 typedef struct Place {
     uint32_t rows;
+    /// Final before the launch just before began.
     const Activation* input;
     const float* logits;
     uint32_t count;
@@ -332,26 +380,38 @@ typedef struct Place {
     uint32_t width;
     /// Passed on in the mailbox.
     uint32_t layer;
-    /// Every expert's blob in host memory, `blob_bytes` apart, which is a multiple of 16.
-    const uint8_t* host_blobs;
+    /// A multiple of 16.
     uint32_t blob_bytes;
-    /// Slot `s` is at `slots + s * slot_stride`.
+    /// The layer's first expert in `entries` and `sources`, which have all layers'.
+    uint32_t first;
+    /// `CACHED` plus the expert's slot in units of `SLOT_UNIT` from `slots`, or else what it is worth.
+    uint32_t* entries;
+    /// The expert's blob in pinned host memory, or null if only the host can reach it.
+    const uint8_t* const* sources;
     uint8_t* slots;
-    size_t slot_stride;
-    /// `owners[s * owner_stride]` is one more than the expert in slot `s`, or zero.
-    uint32_t* owners;
-    uint32_t owner_stride;
-    /// One for each expert, and then one whose `last` is the layer's clock.
-    ExpertUse* uses;
-    /// Room for `overflow_count` blobs that are not kept.
-    uint8_t* overflow;
-    uint32_t overflow_count;
-    /// Nanoseconds to fetch one expert. Zero gives all misses to the host.
-    uint32_t fetch_time;
-    /// Nanoseconds for the host to compute one. Zero gives it none, as it must beyond `MAX_HOST_ROWS`.
-    uint32_t host_time;
+    const Vacancy* vacancies;
+    VacancyQueue* queue;
+    const MissTimes* times;
+    Totals* totals;
+    /// In host memory: a copy of `totals`, and room for every expert that the window's layers choose.
+    Totals* host_totals;
+    Served* journal;
     Tiers tiers;
 } Place;
+
+/// Tells the host which experts some rows choose, and gives it the rows so that it can compute some.
+typedef struct Route {
+    uint32_t rows;
+    const float* logits;
+    uint32_t count;
+    uint32_t active;
+    /// The expert of each rank of each row.
+    uint16_t* choices;
+    const Activation* input;
+    uint32_t width;
+    /// Receives the input in f16. May be null.
+    Activation* host_inputs;
+} Route;
 
 /// Routes each row, runs its experts, and adds them and the shared expert to the residual.
 ///
@@ -378,7 +438,8 @@ typedef struct Experts {
     Matrix shared_up;
     Matrix shared_down;
     Residual residual;
-    /// With a plan, the launch just before must be a [`Place`] of the same rows. Only on CUDA.
+    /// With a plan, the operation just before must be a [`Place`] of the same generated rows. The host can take part
+    /// only if the routed experts are quantised and, in a prompt, `gate` and `up` take the same blocks of input.
     Tiers tiers;
 } Experts;
 
@@ -720,6 +781,7 @@ void strata_mix(const Mix* op, Launch* launch);
 void strata_project(const Project* op, Launch* launch);
 void strata_swiglu(const Swiglu* op, Launch* launch);
 void strata_place(const Place* op, Launch* launch);
+void strata_route(const Route* op, Launch* launch);
 void strata_experts(const Experts* op, Launch* launch);
 void strata_gdn(const Gdn* op, Launch* launch);
 void strata_ple(const Ple* op, Launch* launch);

@@ -122,8 +122,9 @@ impl Stream {
         Ok(self.context.cuda.new_event(Some(flags))?)
     }
 
-    pub(crate) fn mark(self: &Arc<Self>) -> Result<Mark> {
-        let event = self.new_event(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+    pub(crate) fn mark(self: &Arc<Self>, is_timed: bool) -> Result<Mark> {
+        use sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
+        let event = self.new_event(if is_timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING })?;
         // SAFETY: the event and the stream are live, and of one context.
         unsafe { result::event::record(event.cu_event(), self.bind()?) }?;
         Ok(Mark { event, _stream: self.clone() })
@@ -154,5 +155,14 @@ pub(crate) struct Mark {
 impl Mark {
     pub(crate) fn wait(&self) -> Result<()> {
         Ok(self.event.synchronize()?)
+    }
+
+    pub(crate) fn is_reached(&self) -> bool {
+        // SAFETY: the event is live.
+        unsafe { sys::cuEventQuery(self.event.cu_event()) != sys::CUresult::CUDA_ERROR_NOT_READY }
+    }
+
+    pub(crate) fn seconds_since(&self, start: &Self) -> Result<f64> {
+        Ok(1e-3 * f64::from(start.event.elapsed_ms(&self.event)?))
     }
 }

@@ -138,7 +138,7 @@ impl Device {
         ops.iter().try_for_each(Op::check)?;
         match &self.backend {
             // SAFETY: passed on from the caller.
-            Backend::Cpu(pool) => unsafe { run_on_cpu(pool, &self.with_host_addresses(ops)) },
+            Backend::Cpu(pool) => unsafe { run_on_cpu(pool, ops) },
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.run(ops, scratch) }?,
         }
@@ -149,7 +149,7 @@ impl Device {
     pub fn record(&self, ops: &[Op], scratch: &Buffer) -> Result<Recording> {
         ops.iter().try_for_each(Op::check)?;
         Ok(Recording(match &self.backend {
-            Backend::Cpu(pool) => Recorded::List(pool.clone(), self.with_host_addresses(ops)),
+            Backend::Cpu(pool) => Recorded::List(pool.clone(), ops.to_vec()),
             // SAFETY: capturing touches no memory that the operations name.
             Backend::Gpu(gpu) => Recorded::Graph(gpu.capture(|| unsafe { gpu.run(ops, scratch) })?),
         }))
@@ -169,9 +169,7 @@ impl Device {
             start.elapsed().as_secs_f64()
         };
         match &self.backend {
-            Backend::Cpu(pool) => {
-                Ok(parallel::lead(pool, || self.with_host_addresses(ops).iter().map(time_on_cpu).collect()))
-            }
+            Backend::Cpu(pool) => Ok(parallel::lead(pool, || ops.iter().map(time_on_cpu).collect())),
             // SAFETY: passed on from the caller.
             Backend::Gpu(gpu) => unsafe { gpu.profile(ops, scratch) },
         }
@@ -184,7 +182,12 @@ impl Device {
 
     /// Marks the work queued so far.
     pub fn fence(&self) -> Result<Fence> {
-        Ok(Fence(self.queue().map(|gpu| gpu.stream.mark()).transpose()?))
+        Ok(Fence(self.queue().map(|gpu| gpu.stream.mark(false)).transpose()?))
+    }
+
+    /// A fence that also notes when it is reached, which holds the queue up for a moment.
+    pub fn timed_fence(&self) -> Result<Fence> {
+        Ok(Fence(self.queue().map(|gpu| gpu.stream.mark(true)).transpose()?))
     }
 
     /// Holds this queue's later work until another queue, of any device, reaches `fence`.
@@ -210,6 +213,16 @@ impl Fence {
     /// Waits until the work before this point has ended.
     pub fn wait(&self) -> Result<()> {
         self.0.as_ref().map_or(Ok(()), Mark::wait)
+    }
+
+    /// Whether [`Self::wait`] would return at once, perhaps with an error.
+    pub fn is_reached(&self) -> bool {
+        self.0.as_ref().is_none_or(Mark::is_reached)
+    }
+
+    /// The time between two [timed](Device::timed_fence) fences of one queue. It waits for them, and is zero on the CPU.
+    pub fn seconds_since(&self, start: &Self) -> Result<f64> {
+        self.0.as_ref().zip(start.0.as_ref()).map_or(Ok(0.0), |(end, start)| end.seconds_since(start))
     }
 }
 

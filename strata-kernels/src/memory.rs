@@ -13,10 +13,8 @@ use bytemuck::{NoUninit, Pod};
 use cudarc::driver::{DriverError, result, sys};
 use memmap2::MmapMut;
 
-use crate::{Device, Error, Op, Result};
-
-/// Set in the address by which a [`Device::limited_cpu`] knows pinned memory. The host cannot follow such an address.
-const PINNED_BIT: usize = 1 << 54;
+use crate::cpu::PINNED_BIT;
+use crate::{Device, Error, Result};
 
 /// A checked span of memory, which keeps its allocation alive. Clones and slices name the same bytes.
 ///
@@ -238,24 +236,6 @@ impl Device {
         self.readable(buffer)
     }
 
-    /// Operations as the CPU can run them. Only these two read memory that was pinned afterwards.
-    pub(crate) fn with_host_addresses(&self, ops: &[Op]) -> Vec<Op> {
-        let translate = |op: &Op| match *op {
-            Op::Place(mut place) if self.has_own_memory() => {
-                let is_pinned = place.host_blobs.addr() & PINNED_BIT != 0;
-                assert!(is_pinned || place.fetch_time == 0, "experts can be fetched only by their pinned address");
-                place.host_blobs = place.host_blobs.map_addr(|address| address & !PINNED_BIT);
-                place.into()
-            }
-            Op::Embed(mut embed) => {
-                embed.table.data = embed.table.data.map_addr(|address| address & !PINNED_BIT);
-                embed.into()
-            }
-            op => op,
-        };
-        ops.iter().map(translate).collect()
-    }
-
     fn map_ram(&self, bytes: usize, is_counted: bool) -> Result<Allocation> {
         let mut map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { memory: "RAM", bytes })?;
         crate::platform::prefer_huge_pages(&map);
@@ -345,6 +325,12 @@ impl Buffer {
             Bound::Unbounded => self.bytes,
         };
         self.part(start, end.wrapping_sub(start))
+    }
+
+    /// Both as one, if `next` starts where this one ends in the same allocation.
+    pub fn joined(&self, next: &Self) -> Option<Self> {
+        let is_adjacent = Arc::ptr_eq(&self.allocation, &next.allocation) && self.offset + self.bytes == next.offset;
+        is_adjacent.then(|| Self { bytes: self.bytes + next.bytes, ..self.clone() })
     }
 
     /// Writes `values` at a byte offset, after the queued work of the device that allocated it, and waits.

@@ -62,6 +62,11 @@ impl Blobs {
         self.0.row(expert)
     }
 
+    /// Starts reading an expert's blob from the disk.
+    pub fn prefetch(&self, expert: usize) {
+        self.0.prefetch_rows(expert..expert + 1);
+    }
+
     /// Copies an expert's blob and checks it.
     pub fn read(&self, expert: usize, blob: &mut [u8]) -> Result<()> {
         self.0.read_rows(expert..expert + 1, blob)?;

@@ -133,6 +133,11 @@ impl Tensor {
         self.file().prefetch(self.row_offset(index), self.row_bytes());
     }
 
+    /// Starts reading rows of the first matrix from the disk.
+    pub fn prefetch_rows(&self, rows: Range<usize>) {
+        self.file().prefetch(self.row_offset(rows.start), rows.len() * self.row_stride);
+    }
+
     /// Copies rows of the first matrix. Unlike [`Self::row`], this leaves no pages mapped into the process.
     pub fn read_rows(&self, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
         assert!(rows.end <= self.outputs() && bytes.len() == rows.len() * self.row_bytes());

@@ -152,6 +152,7 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
         let fit = match *fit {
             Fit::Gpu => "runs wholly on the GPU".to_owned(),
             Fit::GpuAndRam => "runs on the GPU and RAM".to_owned(),
+            Fit::GpuAndDisk(ram) => format!("runs slowly without {} of RAM", gibibytes(ram)),
             Fit::Ram => "runs on the CPU".to_owned(),
             Fit::NeedsRam(ram) => format!("needs {} of RAM", gibibytes(ram)),
         };

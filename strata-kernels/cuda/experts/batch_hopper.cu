@@ -4,7 +4,6 @@
 // takes a fifth less time than mma. Q2_0 suits it, as one scale covers a whole tile.
 #include "common/wgmma.cuh"
 #include "experts/batch.cuh"
-#include "experts/from_host.cuh"
 #include "formats/tile.cuh"
 
 namespace {
@@ -214,7 +213,6 @@ template <bool DOWN>
 __global__ void __launch_bounds__(THREADS, 2)
     multiply_q2_0(const __grid_constant__ Experts op, const __grid_constant__ ExpertBatches work) {
 #if __CUDA_ARCH__ == 900
-    if (DOWN && is_collector(op)) return collect_from_host(op, blockIdx.x == 0);
     wait_for_inputs();
     const Batch batch = work.batches[blockIdx.y];
     // The shuffles tell the compiler that these are the same throughout the warp.
@@ -261,5 +259,5 @@ void make_batch_hidden_on_hopper(const Experts& op, const ExpertBatches& work, L
 
 void make_batch_outputs_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch) {
     const dim3 grid{divide_up(op.width, DOWN_PASSES * BLOCK_OUTPUTS), work.batch_limit};
-    start(launch, multiply_q2_0<true>, {with_collector(op, grid), THREADS, SHARED_BYTES}, op, work);
+    start(launch, multiply_q2_0<true>, {grid, THREADS, SHARED_BYTES}, op, work);
 }

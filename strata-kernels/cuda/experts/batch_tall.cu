@@ -2,7 +2,6 @@
 //
 // Gates and ups may differ in format, so a block's warps can reach a barrier in different copies of the code.
 #include "experts/batch_ring.cuh"
-#include "experts/from_host.cuh"
 #include "matmul/dispatch.cuh"
 #include "matmul/product.cuh"
 
@@ -171,7 +170,6 @@ template <uint32_t STRIPS>
 __global__ void __launch_bounds__(THREADS, 2)
     multiply_batches(const __grid_constant__ Experts op, const __grid_constant__ ExpertBatches work, bool down) {
     constexpr FormatSet SET = STRIPS == 2 ? LIGHT : ALL_FORMATS;
-    if (down && is_collector(op)) return collect_from_host(op, blockIdx.x == 0);
     wait_for_inputs();
     const Batch batch = work.batches[blockIdx.y];
     if (batch.rows == 0) return;
@@ -212,7 +210,7 @@ template <uint32_t STRIPS>
 void start_outputs(const Experts& op, const ExpertBatches& work, Launch& launch) {
     const uint32_t bytes = BatchRing::BYTES + Codebook::bytes(op.down.format);
     const dim3 grid{divide_up(op.width, BLOCK_OUTPUTS<STRIPS>), work.batch_limit};
-    start(launch, multiply_batches<STRIPS>, {with_collector(op, grid), THREADS, bytes}, op, work, true);
+    start(launch, multiply_batches<STRIPS>, {grid, THREADS, bytes}, op, work, true);
 }
 
 }  // namespace

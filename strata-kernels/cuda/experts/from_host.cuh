@@ -5,16 +5,12 @@
 #include "common/math.cuh"
 #include "strata.h"
 
-/// Well under a display watchdog's two seconds.
-constexpr uint64_t HOST_WAIT_NANOSECONDS = 1'000'000'000;
-
-/// A bit for each of a row's ranks whose output is `collected`.
-DEVICE uint32_t host_ranks(const Experts& op, uint32_t row) {
-    return op.tiers.mailbox && op.tiers.plan->is_waiting ? op.tiers.plan->host_ranks[row] : 0;
-}
-
-DEVICE const __half* collected(const Experts& op, uint32_t row, uint32_t rank) {
-    return op.tiers.collected + (size_t(row) * op.active + rank) * op.width;
+/// The output of a row's expert, if the host has computed it. Otherwise null.
+DEVICE const __half* host_output(const Experts& op, size_t row, uint32_t rank, uint32_t expert) {
+    if (!op.tiers.host_outputs || op.blobs[expert]) return nullptr;
+    const size_t pair = row * op.active + rank;
+    return op.tiers.host_places ? op.tiers.host_outputs + size_t(op.tiers.host_places[pair]) * op.width
+                                : op.tiers.collected + pair * op.width;
 }
 
 /// Pairs with the host's releasing store, so that its outputs are visible once its answer is. The CPU lies outside the
@@ -35,13 +31,17 @@ DEVICE void collect_from_host(const Experts& op, bool is_first) {
 
     // Wait for the host's answer.
     if (threadIdx.x == 0 && !plan.gave_up) {
-        Mailbox& mailbox = *op.tiers.mailbox;
+        volatile Mailbox& mailbox = *op.tiers.mailbox;
         const uint32_t request = plan.request;
-        for (const uint64_t start = nanoseconds(); acquire_answer(mailbox) != request;)
-            if (nanoseconds() - start > HOST_WAIT_NANOSECONDS) {
-                static_cast<volatile Mailbox&>(mailbox).timed_out = plan.gave_up = 1;
-                break;
-            }
+        uint32_t progress = 0;
+        for (uint64_t since = nanoseconds(); acquire_answer(*op.tiers.mailbox) != request;) {
+            if (nanoseconds() - since < HOST_WAIT_NANOSECONDS) continue;
+            const uint32_t before = progress;
+            since = nanoseconds();
+            if ((progress = mailbox.progress) != before) continue;
+            mailbox.timed_out = plan.gave_up = 1;
+            break;
+        }
     }
 
     // Copy its outputs, a tile of rows at a time. A *pair* is a row and one of its ranks.

@@ -111,7 +111,8 @@ struct Combination {
         const uint32_t rank = min(threadIdx.x % WARP, op.active - 1);
         const Assignment own = choices.assignments[row * op.active + rank];
         const Activation* output = outputs + size_t(choices.first[own.choice.expert] + own.place) * op.width;
-        return {own.choice.weight, host_ranks(op, row) >> rank & 1 ? collected(op, row, rank) : output};
+        const Activation* from_host = host_output(op, row, rank, own.choice.expert);
+        return {own.choice.weight, from_host ? from_host : output};
     }
 
     /// `IN_FLIGHT` outputs are loaded at a time.

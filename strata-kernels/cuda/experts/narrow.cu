@@ -149,7 +149,7 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
          entry += SUBBLOCKS * shape.entries_at_once) {
         const uint8_t* blob = is_shared ? shared.data : plan.blobs[entry];
         const uint32_t choosers = is_shared ? (1u << rows) - 1 : plan.rows[entry];
-        if (const Fetch* fetch = find_fetch(op.tiers.plan, fetches, blob)) {
+        if (Fetch* fetch = find_fetch(op.tiers.plan, fetches, blob)) {
             // A warp brings the strip that it alone reads, and its share of what the next launch does.
 #pragma unroll 1
             for (uint32_t is_down = strip * STRIP_ROWS >= width; is_down < 2; ++is_down)

@@ -8,7 +8,7 @@
 constexpr uint32_t PCIE_LOADS = 4, PCIE_PIECE = PCIE_LOADS * WARP * sizeof(uint4);
 
 /// A warp copies `bytes` of a blob, from `offset` on. Both are multiples of 16.
-DEVICE void copy_over_pcie(Fetch fetch, uint32_t offset, uint32_t bytes) {
+DEVICE void copy_over_pcie(Fetch& fetch, uint32_t offset, uint32_t bytes) {
     const uint4* from = reinterpret_cast<const uint4*>(fetch.from + offset);
     uint4* to = reinterpret_cast<uint4*>(fetch.to + offset);
     // Whole lines cross PCIe faster, so the lanes line up with them.
@@ -23,11 +23,12 @@ DEVICE void copy_over_pcie(Fetch fetch, uint32_t offset, uint32_t bytes) {
         for (int i = 0, word = first; i < PCIE_LOADS; ++i, word += WARP)
             if (word >= 0 && word < words) to[word] = loaded[i];
     }
+    if (threadIdx.x % WARP == 0) atomicMax(reinterpret_cast<unsigned long long*>(&fetch.arrived), nanoseconds());
     __syncwarp();  // The lanes go on to read what the others stored.
 }
 
 /// Which of a plan's first `count` fetches brings `blob`, or null. The whole warp calls it.
-DEVICE const Fetch* find_fetch(const TierPlan* plan, uint32_t count, const uint8_t* blob) {
+DEVICE Fetch* find_fetch(TierPlan* plan, uint32_t count, const uint8_t* blob) {
 #pragma unroll 1
     for (uint32_t first = 0; first < count; first += WARP) {
         const uint32_t own = first + threadIdx.x % WARP;

@@ -1,186 +1,181 @@
 // Decides where a layer's experts are computed, in one block, and then fetches the chosen ones over PCIe.
-// `src/cpu/experts/place.rs` states the same policy plainly, and explains its constants.
+// `src/cpu/experts/place.rs` states the same rules plainly.
 #include "common/launch.cuh"
 #include "experts/pcie.cuh"
 #include "experts/routing.cuh"
 
 namespace {
 
-constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP;
-constexpr uint32_t ROWS_AT_MEMORY_SPEED = 4, FORGET_AFTER = 64, ONE_USE = 1024, HALF_LIFE = 32;
-constexpr uint16_t NO_SLOT = 0xFFFF;
+constexpr uint32_t THREADS = PLACE_VACANCIES, WARPS = THREADS / WARP;
 
 using Key = unsigned long long;
 
-/// The layer's cache and this window's demands on it.
-struct CacheState {
-    /// By expert. `rows_of` counts the rows that chose it, and `uses` has its demand as faded by now.
+/// The layer's part of the cache, and this window's demands on it.
+struct Layer {
+    /// By expert. `rows_of` counts the rows that chose it.
+    const uint8_t* sources[MAX_EXPERTS];
+    uint32_t entries[MAX_EXPERTS];
     uint32_t rows_of[MAX_EXPERTS];
-    ExpertUse uses[MAX_EXPERTS];
-    uint16_t slot_of[MAX_EXPERTS];
     uint8_t on_host[MAX_EXPERTS];
-    /// By slot: one more than its expert, or zero.
-    uint16_t owners[MAX_EXPERTS];
-    /// *Misses* are the chosen experts that have no slot, in most demand first. *Victims* are the slots that this
-    /// window does not use: empty ones first, and then those in least demand.
-    uint16_t misses[MAX_EXPERTS], victims[MAX_EXPERTS];
+    /// *Misses* are the chosen experts that have no slot: those that can be fetched first, and the most worth first.
     Key keys[MAX_EXPERTS];
-    uint16_t choices[MAX_HOST_ROWS * MAX_ACTIVE_EXPERTS];
-    /// A miss is *overdue* once the host has spent the time of two fetches on it.
-    uint32_t miss_count, victim_count, overdue_count, cached_count, fetched_count;
+    uint16_t misses[MAX_EXPERTS];
+    /// The queue's next ones, and the indices of those among them that the misses take.
+    Vacancy vacancies[THREADS];
+    uint16_t taken[THREADS];
+    uint16_t choices[MAX_GENERATED_ROWS * MAX_ACTIVE_EXPERTS];
+    uint32_t hit_count, miss_count, fetchable_count, fetched_count, taken_count;
+    Key last_arrival;
 };
-static_assert(sizeof(CacheState) <= 48 * 1024, "static shared memory");
+static_assert(sizeof(Layer) <= 40 * 1024, "static shared memory, beside the router's");
 
-DEVICE uint32_t faded(uint32_t demand, uint32_t age) {
-    const uint32_t halved = demand >> min(age / HALF_LIFE, 31u);
-    return halved - halved * (age % HALF_LIFE) / (2 * HALF_LIFE);
+template <typename Visit>
+DEVICE void each(uint32_t count, Visit visit) {
+    for (uint32_t index = threadIdx.x; index < count; index += THREADS) visit(index);
 }
 
-/// Writes the low 16 bits of distinct keys to `sorted`, lowest key first. The whole block calls it.
-DEVICE void sort_keys(const Key* keys, uint32_t count, uint16_t* sorted) {
-    for (uint32_t index = threadIdx.x; index < count; index += THREADS) {
-        const Key own = keys[index];
-        uint32_t lower = 0;
-#pragma unroll 8
-        for (uint32_t other = 0; other < count; ++other) lower += keys[other] < own;
-        sorted[lower] = uint16_t(own);
-    }
-    __syncthreads();  // `sorted` is whole before it is read, and `keys` is free to be filled again.
-}
-
-/// How many of the sorted misses the GPU takes. The host takes them from the end, while it would still finish before
-/// the fetches do. The GPU takes at least as many as are overdue, or over slow PCIe the cache would never fill.
-DEVICE uint32_t gpu_share(const Place& op, const CacheState& cache) {
-    if (!op.fetch_time || !op.host_time) return op.fetch_time ? cache.miss_count : 0;
-    uint32_t share = cache.miss_count;
-    for (Key host_time = 0; share > cache.overdue_count; --share) {
-        host_time += Key(op.host_time) * divide_up(cache.rows_of[cache.misses[share - 1]], ROWS_AT_MEMORY_SPEED);
-        if (host_time >= Key(op.fetch_time) * share) break;
+/// How many of the sorted misses the GPU takes. The host takes them from the end: those that cannot be fetched, and
+/// then more while it would still finish before the fetches do.
+DEVICE uint32_t gpu_share(MissTimes times, const Layer& layer) {
+    if (!times.fetch) return 0;
+    uint32_t share = layer.miss_count;
+    for (Key host_time = 0; share > 0; --share) {
+        host_time += times.host + Key(times.host_row) * (layer.rows_of[layer.misses[share - 1]] - 1);
+        if (share <= layer.fetchable_count && (!times.host || host_time >= Key(times.fetch) * share)) break;
     }
     return share;
 }
 
-/// Sends the host its rows and choices. The whole block calls it.
-DEVICE void ask_host(const Place& op, const CacheState& cache) {
-    Mailbox& mailbox = *op.tiers.mailbox;
-    TierPlan& plan = *op.tiers.plan;
-    const uint32_t lane = threadIdx.x % WARP, words = op.width / 8;
-    for (uint32_t row = threadIdx.x / WARP; row < op.rows; row += WARPS) {
-        const uint16_t expert = lane < op.active ? cache.choices[row * op.active + lane] : 0;
-        const uint32_t ranks = __ballot_sync(~0u, lane < op.active && cache.on_host[expert]);
-        if (lane < op.active) mailbox.choices[row * op.active + lane] = ranks >> lane & 1 ? expert : NOT_FOR_HOST;
-        if (lane == 0) plan.host_ranks[row] = ranks;
+/// Lists the first `wanted` of `offered` vacancies whose owners this layer does not need. One whole warp calls it.
+DEVICE void take_vacancies(const Place& op, Layer& layer, uint32_t offered, uint32_t wanted) {
+    const uint32_t lane = threadIdx.x;
+    uint32_t found = 0;
+    for (uint32_t index = lane; index - lane < offered && found < wanted; index += WARP) {
+        const uint32_t owner = layer.vacancies[index].owner - op.first;
+        const bool is_free = index < offered && (owner >= op.count || !layer.rows_of[owner]);
+        const uint32_t free = __ballot_sync(~0u, is_free);
+        if (is_free) layer.taken[found + __popc(free & ((1u << lane) - 1))] = index;
+        found += __popc(free);
     }
-    for (uint32_t word = threadIdx.x; word < op.rows * words; word += THREADS)
-        reinterpret_cast<uint4*>(op.tiers.host_inputs)[word] = reinterpret_cast<const uint4*>(op.input)[word];
-    if (threadIdx.x == 0) mailbox.layer = op.layer, mailbox.rows = op.rows;
+    if (lane == 0) layer.fetched_count = wanted, layer.taken_count = min(found, wanted);
+}
+
+/// Sends the host its choices. It has the rows already. The whole block calls it.
+DEVICE void ask_host(const Place& op, const Layer& layer, uint32_t request) {
+    Mailbox& mailbox = *op.tiers.mailbox;
+    const uint32_t lane = threadIdx.x % WARP;
+    for (uint32_t row = threadIdx.x / WARP; row < op.rows; row += WARPS) {
+        const uint16_t expert = lane < op.active ? layer.choices[row * op.active + lane] : 0;
+        const uint32_t ranks = __ballot_sync(~0u, lane < op.active && layer.on_host[expert]);
+        if (lane < op.active) mailbox.choices[row * op.active + lane] = ranks >> lane & 1 ? expert : NOT_FOR_HOST;
+        if (lane == 0) op.tiers.plan->host_ranks[row] = ranks;
+    }
+    if (threadIdx.x == 0) mailbox.layer = op.layer, mailbox.rows = op.rows, mailbox.progress = 0;
     __syncthreads();  // Every thread's writes come before the one fence, and so before the request.
     if (threadIdx.x != 0) return;
-    const uint32_t request = ++plan.request;
+    op.tiers.plan->request = request;
     __threadfence_system();
     static_cast<volatile Mailbox&>(mailbox).request = request;
 }
 
 __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__ Place op) {
-    __shared__ CacheState cache;
+    __shared__ Layer layer;
     TierPlan& plan = *op.tiers.plan;
-    const auto each = [](uint32_t count, auto visit) {
-        for (uint32_t index = threadIdx.x; index < count; index += THREADS) visit(index);
-    };
 
-    // Load the cache's state. Only an earlier window writes it, so this need not wait for the inputs.
-    const uint32_t slots = min(plan.slot_count, op.count), now = op.uses[op.count].last + 1;
+    // Load the cache's state and send the host the rows, since the router writes neither.
+    const VacancyQueue queue = *op.queue;
+    const MissTimes times = *op.times;
+    const uint32_t offered = min(queue.end - queue.next, THREADS), request = plan.request + 1;
+    const uint32_t last_fetches = plan.fetch_count, last_bytes = plan.fetch_bytes;
+    const uint64_t last_start = plan.fetch_start;
+    Totals totals = *op.totals;
     each(op.count, [&](uint32_t expert) {
-        cache.rows_of[expert] = cache.on_host[expert] = 0;
-        cache.slot_of[expert] = NO_SLOT;
-        const ExpertUse use = op.uses[expert];
-        const uint32_t age = now - use.last;
-        cache.uses[expert] = {now, age > FORGET_AFTER ? 0 : use.host_runs, faded(use.demand, age)};
+        layer.rows_of[expert] = layer.on_host[expert] = 0;
+        layer.entries[expert] = __ldcg(op.entries + op.first + expert);
+        layer.sources[expert] = op.sources[op.first + expert];
     });
-    if (threadIdx.x == 0) cache.miss_count = cache.victim_count = cache.overdue_count = cache.cached_count = 0;
-    __syncthreads();  // `slot_of` and the counts are reset before other threads write them.
-    each(slots, [&](uint32_t slot) {
-        if (const uint32_t owner = cache.owners[slot] = op.owners[slot * op.owner_stride])
-            cache.slot_of[owner - 1] = slot;
-    });
-    TierCounts counts = plan.counts;
+    layer.vacancies[threadIdx.x] = threadIdx.x < offered ? op.vacancies[queue.next + threadIdx.x] : Vacancy{};
+    if (op.tiers.mailbox)
+        each(op.rows * op.width / 8, [&](uint32_t word) {
+            reinterpret_cast<uint4*>(op.tiers.host_inputs)[word] = reinterpret_cast<const uint4*>(op.input)[word];
+        });
+    if (threadIdx.x == 0) layer.hit_count = layer.miss_count = layer.fetchable_count = layer.last_arrival = 0;
+    __syncthreads();  // The counts are reset before other threads add to them.
+    each(last_fetches, [&](uint32_t index) { atomicMax(&layer.last_arrival, Key(plan.fetches[index].arrived)); });
     wait_for_inputs();
 
     // Route the rows, a warp for each.
     for (uint32_t row = threadIdx.x / WARP, rank = threadIdx.x % WARP; row < op.rows; row += WARPS) {
         const uint32_t expert = choose_expert<WARPS>(op.logits + size_t(row) * op.count, op.count, op.active);
-        if (rank < op.active) atomicAdd(&cache.rows_of[expert], 1u);
-        if (rank < op.active && op.host_time) cache.choices[row * op.active + rank] = expert;
+        if (rank < op.active) atomicAdd(&layer.rows_of[expert], 1u), layer.choices[row * op.active + rank] = expert;
     }
-    __syncthreads();  // `rows_of` and `slot_of` are complete before they are read.
+    __syncthreads();  // `rows_of` is complete before it is read.
 
     // Serve the hits, and list the misses.
+    Served* const journal = op.journal + totals.served;
+    const auto slot_of = [&](uint32_t entry) { return op.slots + size_t(entry - CACHED) * SLOT_UNIT; };
     each(op.count, [&](uint32_t expert) {
-        const ExpertUse use = cache.uses[expert];
-        const uint32_t rows = cache.rows_of[expert], slot = cache.slot_of[expert];
-        plan.blobs[expert] = rows && slot != NO_SLOT ? op.slots + slot * op.slot_stride : nullptr;
+        const uint32_t rows = layer.rows_of[expert], entry = layer.entries[expert];
+        plan.blobs[expert] = rows && entry >= CACHED ? slot_of(entry) : nullptr;
         if (!rows) return;
-        if (slot != NO_SLOT) {
-            op.uses[expert] = {now, 0, use.demand + ONE_USE};
-            atomicAdd(&cache.cached_count, 1u);
+        if (entry >= CACHED) {
+            journal[atomicAdd(&layer.hit_count, 1u)] = {op.first + expert, uint16_t(rows), WAY_CACHED};
             return;
         }
-        cache.keys[atomicAdd(&cache.miss_count, 1u)] = Key(~(use.demand + rows * ONE_USE)) << 16 | expert;
-        if (Key(use.host_runs) * op.host_time >= 2 * Key(op.fetch_time)) atomicAdd(&cache.overdue_count, 1u);
+        const bool is_fetchable = layer.sources[expert];
+        layer.keys[atomicAdd(&layer.miss_count, 1u)] =
+            Key(!is_fetchable) << 48 | Key(~(entry + rows * ONE_USE)) << 16 | expert;
+        if (is_fetchable) atomicAdd(&layer.fetchable_count, 1u);
     });
     __syncthreads();  // All misses are listed before they are counted and sorted.
 
-    // Share the misses between the GPU and the host, and order the slots that they may take.
-    const uint32_t misses = cache.miss_count;
-    uint32_t fetched = 0;
-    if (misses) {
-        sort_keys(cache.keys, misses, cache.misses);
-        if (threadIdx.x == 0) cache.fetched_count = gpu_share(op, cache);
-        each(slots, [&](uint32_t slot) {
-            const uint32_t owner = cache.owners[slot];
-            if (owner && cache.rows_of[owner - 1]) return;
-            const Key worth = owner ? cache.uses[owner - 1].demand + 1 : 0;
-            cache.keys[atomicAdd(&cache.victim_count, 1u)] = worth << 16 | slot;
-        });
-        __syncthreads();  // The share and the victims' keys are written before they are read.
-        fetched = cache.fetched_count;
-        if (fetched) sort_keys(cache.keys, cache.victim_count, cache.victims);
-    }
-
-    // Give each of the GPU's misses a slot, or else overflow room, or else leave it to be read over PCIe in place.
-    const uint32_t victims = cache.victim_count, copied = min(fetched, victims + op.overflow_count);
+    // Share the misses between the GPU and the host, and find slots for the GPU's.
+    const uint32_t misses = layer.miss_count;
     each(misses, [&](uint32_t index) {
-        const uint32_t expert = cache.misses[index];
-        const ExpertUse use = cache.uses[expert];
-        op.uses[expert] = {now, index < fetched ? 0 : use.host_runs + 1, use.demand + ONE_USE};
-        cache.on_host[expert] = index >= fetched;
-        const uint8_t* source = op.host_blobs + size_t(expert) * op.blob_bytes;
-        if (index >= copied) {
-            if (index < fetched) plan.blobs[expert] = source;
-            return;
-        }
-        if (index < victims) op.owners[cache.victims[index] * op.owner_stride] = expert + 1;
-        uint8_t* const target = index < victims ? op.slots + cache.victims[index] * op.slot_stride
-                                                : op.overflow + size_t(index - victims) * op.blob_bytes;
-        plan.fetches[index] = {source, target};
-        plan.blobs[expert] = target;
+        const Key own = layer.keys[index];
+        uint32_t lower = 0;
+        for (uint32_t other = 0; other < misses; ++other) lower += layer.keys[other] < own;
+        layer.misses[lower] = uint16_t(own);
     });
-    if (threadIdx.x == 0) {
-        counts.cached += cache.cached_count, counts.fetched += fetched, counts.on_host += misses - fetched;
-        plan.counts = counts;
-        plan.fetch_count = copied;
+    __syncthreads();  // The misses are in order before they are shared.
+    if (threadIdx.x < WARP) take_vacancies(op, layer, offered, gpu_share(times, layer));
+    __syncthreads();  // The share and its vacancies are written before they are read.
+
+    // A miss of the GPU's that has no slot is read over PCIe in place.
+    const uint32_t fetched = layer.fetched_count, kept = layer.taken_count;
+    each(misses, [&](uint32_t index) {
+        const uint32_t expert = layer.misses[index];
+        const uint16_t way = index < kept ? queue.next + layer.taken[index] : index < fetched ? WAY_IN_PLACE : WAY_HOST;
+        journal[layer.hit_count + index] = {op.first + expert, uint16_t(layer.rows_of[expert]), way};
+        layer.on_host[expert] = way == WAY_HOST;
+        if (way == WAY_IN_PLACE) plan.blobs[expert] = layer.sources[expert];
+        if (index >= kept) return;
+        const Vacancy vacancy = layer.vacancies[layer.taken[index]];
+        if (vacancy.owner != NO_OWNER) op.entries[vacancy.owner] = 0;
+        op.entries[op.first + expert] = vacancy.entry;
+        plan.fetches[index] = {layer.sources[expert], slot_of(vacancy.entry), 0};
+        plan.blobs[expert] = slot_of(vacancy.entry);
+    });
+    if (threadIdx.x == THREADS - 1) {
+        if (kept) op.queue->next = queue.next + layer.taken[kept - 1] + 1;
+        if (layer.last_arrival > last_start) {
+            totals.fetched_bytes += uint64_t(last_fetches) * last_bytes;
+            totals.fetch_nanoseconds += layer.last_arrival - last_start;
+        }
+        totals.served += layer.hit_count + misses;
+        *op.totals = *op.host_totals = totals;
+        plan.fetch_count = kept, plan.fetch_bytes = op.blob_bytes, plan.fetch_start = nanoseconds();
         plan.is_waiting = fetched < misses;
-        op.uses[op.count].last = now;
     }
     if (fetched == misses) return;
     __syncthreads();  // `on_host` is complete before `ask_host` reads it.
-    ask_host(op, cache);
+    ask_host(op, layer, request);
 }
 
 /// Enough warps to saturate PCIe, on few enough blocks to leave room for the launches that follow.
 constexpr uint32_t FETCH_BLOCKS = 32, FETCH_WARPS = 8;
 
-__global__ __launch_bounds__(FETCH_WARPS* WARP) void fetch_experts(const TierPlan* plan, uint32_t blob_bytes) {
+__global__ __launch_bounds__(FETCH_WARPS* WARP) void fetch_experts(TierPlan* plan, uint32_t blob_bytes) {
     wait_for_inputs();
     const uint32_t pieces = divide_up(blob_bytes, PCIE_PIECE), total = plan->fetch_count * pieces;
     for (uint32_t piece = blockIdx.x * FETCH_WARPS + warp_index(); piece < total; piece += FETCH_BLOCKS * FETCH_WARPS) {

@@ -2,7 +2,7 @@
 //!
 //! All tasks that make hidden values come before any that uses them, so a thread waits only for tasks under way.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
@@ -24,8 +24,11 @@ use crate::threads::{Repeatable, Scatter};
 /// Tasks for each thread in each half, which evens out threads of unequal speed.
 const TASKS_A_THREAD: usize = 3;
 
-pub(super) struct Job<'a> {
+/// A `B` holds an expert's weights.
+pub(super) struct Job<'a, B> {
     layer: HostLayer,
+    /// One for each item.
+    blobs: Vec<B>,
     items: Vec<Item>,
     /// Strips in a task of each half: first those of `gate` and `up`, then those of `down`.
     steps: [usize; 2],
@@ -35,7 +38,6 @@ pub(super) struct Job<'a> {
 
 /// An expert and up to a panel of its rows.
 struct Item {
-    expert: usize,
     /// `row * active + rank`, which is also the row of the output.
     pairs: Vec<usize>,
     /// Quantised whole, and by halves, as far as `gate` and `up` need them.
@@ -61,13 +63,14 @@ pub(super) enum Made {
     Outputs { places: Vec<usize>, values: Vec<[f16; ROWS]> },
 }
 
-impl<'a> Job<'a> {
+impl<'a, B: Deref<Target: AsRef<[u8]>>> Job<'a, B> {
     /// `choices` has `layer.active` entries for each row, and `read_row` gives a row's inputs. The `outputs` have a row
     /// for each choice.
     pub fn new(
         set: InstructionSet,
         layer: HostLayer,
         choices: &[u16],
+        blob: impl Fn(usize) -> B,
         read_row: impl Fn(usize, &mut [f16]),
         outputs: Scatter<'a, f16>,
         threads: usize,
@@ -90,7 +93,6 @@ impl<'a> Job<'a> {
         pairs.sort_by_key(|&pair| choices[pair]);
         let groups = pairs.chunk_by(|&a, &b| choices[a] == choices[b]).flat_map(|pairs| pairs.chunks(PANEL_ROWS));
         let items = groups.map(|pairs| Item {
-            expert: choices[pairs[0]].into(),
             inputs: [0, 1].map(|form| panel(pairs.iter().map(|pair| &rows[pair / layer.active][form][..]))),
             hidden: (0..pairs.len() * hidden.next_multiple_of(WIDTH)).map(|_| AtomicU32::new(0)).collect(),
             strips_left: hidden.div_ceil(ROWS).into(),
@@ -103,7 +105,8 @@ impl<'a> Job<'a> {
             (items.len() * strips / (TASKS_A_THREAD * threads)).clamp(1, strips)
         };
         let steps = [hidden, width].map(step);
-        Self { layer, items, steps, set, outputs }
+        let blobs = items.iter().map(|item| blob(choices[item.pairs[0]].into())).collect();
+        Self { layer, blobs, items, steps, set, outputs }
     }
 
     pub fn tasks(&self) -> usize {
@@ -173,7 +176,7 @@ impl<'a> Job<'a> {
     }
 }
 
-impl Repeatable for Job<'_> {
+impl<B: Deref<Target: AsRef<[u8]>>> Repeatable for Job<'_, B> {
     type Output = Made;
 
     fn needs(&self, task: usize) -> Range<usize> {
@@ -182,8 +185,8 @@ impl Repeatable for Job<'_> {
     }
 
     fn compute(&self, task: usize) -> Made {
-        let Task { item, is_down, strips, .. } = self.task(task);
-        let [gate, up, down] = self.layer.shape.weights(self.layer.blob(item.expert));
+        let Task { item, index, is_down, strips } = self.task(task);
+        let [gate, up, down] = self.layer.shape.weights((*self.blobs[index]).as_ref());
         if is_down {
             let hidden = item.hidden_blocks.get().expect("the tasks that this one needs are stored");
             let (places, sums) = self.multiply(item, down, hidden, strips);
@@ -217,12 +220,13 @@ impl ExpertShape {
     /// number of rows.
     pub fn run(&self, set: InstructionSet, blob: &[u8], rows: &[f16]) -> Vec<f16> {
         self.check().unwrap_or_else(|reason| panic!("{reason}"));
-        assert!(self.matrices().iter().all(|(matrix, ..)| !matrix.format.is_float()), "the expert must be quantised");
+        assert!(self.is_quantised(), "the expert must be quantised");
         assert!(rows.len().is_multiple_of(self.width), "not rows of {} values", self.width);
-        let layer = HostLayer { shape: *self, count: 1, active: 1, blobs: blob.as_ptr(), blob_bytes: blob.len() };
+        let layer = HostLayer { shape: *self, count: 1, active: 1 };
         let mut outputs = vec![f16::ZERO; rows.len()];
         let read_row = |row: usize, to: &mut [f16]| to.copy_from_slice(&rows[row * self.width..][..self.width]);
-        let job = Job::new(set, layer, &vec![0; rows.len() / self.width], read_row, Scatter::new(&mut outputs), 1);
+        let job =
+            Job::new(set, layer, &vec![0; rows.len() / self.width], |_| blob, read_row, Scatter::new(&mut outputs), 1);
         (0..job.tasks()).for_each(|task| job.store(task, job.compute(task)));
         outputs
     }

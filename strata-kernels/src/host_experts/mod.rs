@@ -5,6 +5,6 @@ mod layer;
 #[cfg(feature = "devices")]
 mod pool;
 
-pub use layer::HostLayer;
+pub use layer::{Blob, BlobSource, HostLayer};
 #[cfg(feature = "devices")]
 pub use pool::{Awake, HostExperts};

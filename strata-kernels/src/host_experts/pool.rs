@@ -5,6 +5,7 @@
 //! so one that the system pauses does not hold up the GPU.
 
 use std::mem::offset_of;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 use std::sync::Arc;
@@ -14,15 +15,17 @@ use std::time::{Duration, Instant};
 
 use half::f16;
 
-use super::job::Job;
-use super::layer::HostLayer;
-use crate::ops::{MAX_ACTIVE_EXPERTS, MAX_HOST_ROWS, Mailbox, NOT_FOR_HOST, Tiers};
+use super::job::{Job, Made};
+use super::layer::{Blob, BlobSource, HostLayer};
+use crate::ops::{MAX_ACTIVE_EXPERTS, MAX_GENERATED_ROWS, Mailbox, NOT_FOR_HOST, Tiers};
 use crate::simd::InstructionSet;
-use crate::threads::{Board, Scatter, Takeover, spin};
+use crate::threads::{Board, Repeatable, Scatter, Takeover, spin};
 use crate::{Buffer, Device, Error, Result};
 
 /// The threads stay up this long after a window, since the next one usually follows at once.
 const LINGER: Duration = Duration::from_millis(2);
+/// A request that has taken this long tells the GPU of each step, so that it goes on waiting.
+const SLOW: Duration = Duration::from_millis(10);
 
 /// The host's side of [`Tiers`].
 pub struct HostExperts {
@@ -32,6 +35,8 @@ pub struct HostExperts {
 
 struct Shared {
     layers: Vec<HostLayer>,
+    blobs: Arc<dyn BlobSource>,
+    busy_nanoseconds: AtomicU64,
     thread_count: usize,
     mailbox: Buffer,
     inputs: Buffer,
@@ -42,7 +47,31 @@ struct Shared {
 }
 
 /// A request's job and its progress, or `None` if the request names no layer or no expert.
-type Posted = Option<(Job<'static>, Takeover)>;
+type Posted = Option<(Job<'static, Blob>, Takeover, Instant)>;
+
+/// A job that tells of its progress.
+struct Watched<'a> {
+    job: &'a Job<'static, Blob>,
+    shared: &'a Shared,
+    start: Instant,
+}
+
+impl Repeatable for Watched<'_> {
+    type Output = Made;
+
+    fn needs(&self, task: usize) -> Range<usize> {
+        self.job.needs(task)
+    }
+
+    fn compute(&self, task: usize) -> Made {
+        self.job.compute(task)
+    }
+
+    fn store(&self, task: usize, made: Made) {
+        self.job.store(task, made);
+        self.shared.note_progress(self.start);
+    }
+}
 
 /// Keeps the threads answering until it is dropped.
 pub struct Awake(Arc<Shared>);
@@ -55,19 +84,18 @@ impl Drop for Awake {
 
 impl HostExperts {
     /// Starts `threads` threads that serve these layers, which requests name by their index.
-    ///
-    /// # Safety
-    /// The layers' blobs must stay valid and unchanged until the result is dropped.
-    pub unsafe fn start(device: &Device, layers: Vec<HostLayer>, threads: usize) -> Result<Self> {
+    pub fn start(device: &Device, layers: Vec<HostLayer>, blobs: Arc<dyn BlobSource>, threads: usize) -> Result<Self> {
         layers.iter().try_for_each(HostLayer::check)?;
         let most = |size: fn(&HostLayer) -> usize| layers.iter().map(size).max().unwrap_or(0);
-        let row_bytes = MAX_HOST_ROWS as usize * most(|layer| layer.shape.width) * size_of::<f16>();
+        let row_bytes = MAX_GENERATED_ROWS as usize * most(|layer| layer.shape.width) * size_of::<f16>();
         let shared = Arc::new(Shared {
             thread_count: threads.max(1),
             mailbox: device.allocate_host(size_of::<Mailbox>())?,
             inputs: device.allocate_host(row_bytes)?,
             outputs: device.allocate_host(row_bytes * most(|layer| layer.active))?,
             layers,
+            blobs,
+            busy_nanoseconds: 0.into(),
             wakers: 0.into(),
             has_panicked: false.into(),
             is_stopped: false.into(),
@@ -135,6 +163,11 @@ impl HostExperts {
         Awake(self.shared.clone())
     }
 
+    /// How long all requests so far have taken, from the first sight of each to its answer.
+    pub fn busy_time(&self) -> Duration {
+        Duration::from_nanos(self.shared.busy_nanoseconds.load(Ordering::Relaxed))
+    }
+
     /// Whether every request so far was answered. If not, results are wrong from then until a [`Self::restart`].
     pub fn check(&self) -> Result<()> {
         if self.shared.has_panicked.load(Ordering::Acquire) {
@@ -146,16 +179,17 @@ impl HostExperts {
         }
     }
 
-    /// Asks for one row's experts as the GPU would, and gives the time until the answer.
+    /// Asks as the GPU would for so many rows that all choose these experts, and gives the time until the answer.
     ///
     /// # Safety
     /// No work that may ask for experts can be running.
-    pub unsafe fn time(&mut self, layer: usize, experts: &[u16]) -> Result<Duration> {
+    pub unsafe fn time(&mut self, layer: usize, rows: usize, experts: &[u16]) -> Result<Duration> {
         let (_awake, shared) = (self.wake(), &*self.shared);
         shared.word(offset_of!(Mailbox, layer)).store(layer as u32, Ordering::Relaxed);
-        shared.word(offset_of!(Mailbox, rows)).store(1, Ordering::Relaxed);
-        for (rank, choice) in shared.choices()[..MAX_ACTIVE_EXPERTS as usize].iter().enumerate() {
-            choice.store(experts.get(rank).copied().unwrap_or(NOT_FOR_HOST), Ordering::Relaxed);
+        shared.word(offset_of!(Mailbox, rows)).store(rows as u32, Ordering::Relaxed);
+        let active = shared.layers[layer].active;
+        for (place, choice) in shared.choices()[..rows * active].iter().enumerate() {
+            choice.store(experts.get(place % active).copied().unwrap_or(NOT_FOR_HOST), Ordering::Relaxed);
         }
         // The GPU counts its requests upwards, so going down from its last cannot be taken for its next.
         let (start, request) = (Instant::now(), shared.request().load(Ordering::Relaxed).wrapping_sub(1));
@@ -195,7 +229,7 @@ impl Shared {
     }
 
     fn choices(&self) -> &[AtomicU16] {
-        let count = (MAX_HOST_ROWS * MAX_ACTIVE_EXPERTS) as usize;
+        let count = (MAX_GENERATED_ROWS * MAX_ACTIVE_EXPERTS) as usize;
         // SAFETY: as for `word`.
         unsafe { slice::from_raw_parts(self.mailbox.range(offset_of!(Mailbox, choices), 2 * count), count) }
     }
@@ -211,6 +245,12 @@ impl Shared {
         !self.is_stopped.load(Ordering::Acquire) && !self.has_panicked.load(Ordering::Acquire)
     }
 
+    fn note_progress(&self, start: Instant) {
+        if start.elapsed() > SLOW {
+            self.word(offset_of!(Mailbox, progress)).fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
     /// One thread's life.
     fn serve(&self, board: &Board<Posted>) {
         let mut seen = 0;
@@ -223,9 +263,10 @@ impl Shared {
                 }
             } else if let Some((request, posted)) = board.job(self.request(), || self.read_job()).as_deref() {
                 seen = *request;
-                let (job, progress) = posted.as_ref().expect("a request names a layer and an expert");
-                if progress.help(job, || self.is_running()) {
+                let &(ref job, ref progress, start) = posted.as_ref().expect("a request names a layer and an expert");
+                if progress.help(&Watched { job, shared: self, start }, || self.is_running()) {
                     self.answer().store(*request, Ordering::Release);
+                    self.busy_nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
                 }
             }
         }
@@ -234,10 +275,18 @@ impl Shared {
     /// A thread that is late may read parts of the next request here, so it trusts nothing and reads only atomics.
     fn read_job(&self) -> Posted {
         let field = |offset| self.word(offset).load(Ordering::Relaxed) as usize;
-        let layer = *self.layers.get(field(offset_of!(Mailbox, layer)))?;
-        let rows = field(offset_of!(Mailbox, rows)).min(MAX_HOST_ROWS as usize);
+        let (start, index) = (Instant::now(), field(offset_of!(Mailbox, layer)));
+        let layer = *self.layers.get(index)?;
+        let rows = field(offset_of!(Mailbox, rows)).min(MAX_GENERATED_ROWS as usize);
         let choices: Vec<_> =
             self.choices()[..rows * layer.active].iter().map(|choice| choice.load(Ordering::Relaxed)).collect();
+        for expert in choices.iter().filter(|&&expert| expert != NOT_FOR_HOST).map(|&expert| usize::from(expert)) {
+            (expert < layer.count).then(|| self.blobs.prefetch(index, expert))?;
+        }
+        let blob = |expert| {
+            self.note_progress(start);
+            self.blobs.blob(index, expert)
+        };
         let read_row = |row, values: &mut [f16]| {
             for (values, word) in values.as_chunks_mut::<4>().0.iter_mut().zip(self.input_row(row, layer.shape.width)) {
                 *values = bytemuck::cast(word.load(Ordering::Relaxed));
@@ -246,8 +295,8 @@ impl Shared {
         // SAFETY: the outputs outlive the threads. A job writes them only before its answer, and the GPU reads them
         // only between that and its next request.
         let outputs = unsafe { Scatter::from_raw(self.outputs.pointer(), self.outputs.bytes() / size_of::<f16>()) };
-        let job = Job::new(InstructionSet::best(), layer, &choices, read_row, outputs, self.thread_count);
+        let job = Job::new(InstructionSet::best(), layer, &choices, blob, read_row, outputs, self.thread_count);
         let progress = Takeover::new(job.tasks());
-        (job.tasks() > 0).then_some((job, progress))
+        (job.tasks() > 0).then_some((job, progress, start))
     }
 }

@@ -24,10 +24,26 @@ pub const GDN_HEAD_WIDTH: u32 = 128;
 pub const CONV_TAPS: u32 = 4;
 #[doc = " Rows of f16 inputs that a [`Gdn`] keeps in its state: 15 of an open chunk, 3 before it, two runs' drafts and one\n row more make 33. The CPU keeps half as many, in f32."]
 pub const GDN_RING_ROWS: u32 = 34;
-#[doc = " The most rows in a window that shares its experts with the host."]
-pub const MAX_HOST_ROWS: u32 = 256;
+#[doc = " How long a [`Mailbox`] may show no progress. It is under a display watchdog's two seconds."]
+pub const HOST_WAIT_NANOSECONDS: u64 = 1500000000;
 #[doc = " In a [`Mailbox`], a choice that the GPU computes itself."]
 pub const NOT_FOR_HOST: u16 = 65535;
+#[doc = " Set in an entry of [`Place::entries`] if its expert is on the GPU."]
+pub const CACHED: u32 = 2147483648;
+#[doc = " Slots start at multiples of this many bytes."]
+pub const SLOT_UNIT: u32 = 256;
+#[doc = " What one recent use makes an expert worth in [`Place::entries`]."]
+pub const ONE_USE: u32 = 1024;
+#[doc = " In a [`Vacancy`], the owner of an empty slot."]
+pub const NO_OWNER: u32 = 4294967295;
+#[doc = " The most vacancies that one [`Place`] looks at."]
+pub const PLACE_VACANCIES: u32 = 512;
+#[doc = " In [`Served::way`], an expert that the cache held."]
+pub const WAY_CACHED: u16 = 65535;
+#[doc = " One that the host computed."]
+pub const WAY_HOST: u16 = 65534;
+#[doc = " One that the GPU read over PCIe without keeping it."]
+pub const WAY_IN_PLACE: u16 = 65533;
 #[doc = " In [`Sample::host_tokens`], a row whose logits cannot be sampled."]
 pub const NOT_FINITE: u32 = 4294967295;
 #[doc = " The most likely tokens that [`Logprobs`] can list."]
@@ -367,9 +383,11 @@ pub struct Mailbox {
     pub layer: u32,
     pub rows: u32,
     #[doc = " The expert of each rank of each row, or `NOT_FOR_HOST`."]
-    pub choices: [u16; 4096usize],
+    pub choices: [u16; 2048usize],
     #[doc = " Set to `request` when the outputs are ready."]
     pub answer: u32,
+    #[doc = " Changes whenever a slow request has got further."]
+    pub progress: u32,
     #[doc = " Set by the GPU if it stopped waiting."]
     pub timed_out: u32,
 }
@@ -388,6 +406,8 @@ impl Default for Mailbox {
 pub struct Fetch {
     pub from: *const u8,
     pub to: *mut u8,
+    #[doc = " The GPU's clock when its latest piece came."]
+    pub arrived: u64,
 }
 impl Default for Fetch {
     fn default() -> Self {
@@ -398,20 +418,10 @@ impl Default for Fetch {
         }
     }
 }
-#[doc = " How often an expert that a window needed was found in each tier."]
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
-pub struct TierCounts {
-    pub cached: u64,
-    pub fetched: u64,
-    pub on_host: u64,
-}
 #[doc = " Who computes the current layer's experts, in device memory. It starts as zeros."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct TierPlan {
-    #[doc = " Slots that each layer may use. Only the host writes it."]
-    pub slot_count: u32,
     #[doc = " The latest [`Mailbox::request`]."]
     pub request: u32,
     #[doc = " Nonzero if the current layer made it."]
@@ -419,10 +429,12 @@ pub struct TierPlan {
     #[doc = " Nonzero after a wait has timed out, so that no later one is begun."]
     pub gave_up: u32,
     pub fetch_count: u32,
-    pub counts: TierCounts,
+    #[doc = " The size of each, and the GPU's clock when they were asked for."]
+    pub fetch_bytes: u32,
+    pub fetch_start: u64,
     #[doc = " For each row, a bit for each rank that the host computes. Only while `is_waiting`."]
-    pub host_ranks: [u32; 256usize],
-    pub fetches: [Fetch; 1024usize],
+    pub host_ranks: [u32; 128usize],
+    pub fetches: [Fetch; 512usize],
     #[doc = " The table for [`Experts::blobs`]. Null for an expert that the host computes, or that no row chose."]
     pub blobs: [*const u8; 1024usize],
 }
@@ -435,21 +447,23 @@ impl Default for TierPlan {
         }
     }
 }
-#[doc = " What [`Place`] and [`Experts`] share."]
+#[doc = " How the host takes part in [`Experts`]. Generated rows ask it through a [`Place`], and a prompt has asked already."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Tiers {
-    #[doc = " Null if no [`Place`] comes before the experts."]
+    #[doc = " Null if no [`Place`] comes before the experts, and then so are the next three."]
     pub plan: *mut TierPlan,
-    #[doc = " This and the next two are in host memory, and null if the host computes nothing."]
+    #[doc = " In host memory. Null if the host computes nothing."]
     pub mailbox: *mut Mailbox,
-    #[doc = " The layer's input rows, in f16."]
+    #[doc = " The layer's input rows in f16, in host memory."]
     pub host_inputs: *mut Activation,
-    #[doc = " A row of f16 for each rank of each row."]
-    pub host_outputs: *const Activation,
     #[doc = " Device memory for a copy of `host_outputs`."]
     pub collected: *mut Activation,
-    #[doc = " Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. Only for generated\n rows, and worthwhile up to [`ROW_TILE`] of them: each tile of rows fetches for itself."]
+    #[doc = " Rows of f16 in host memory: one for each rank of each generated row. Null if the host computes nothing."]
+    pub host_outputs: *const Activation,
+    #[doc = " For each rank of each prompt row whose expert has no blob, its row of `host_outputs`. Otherwise null."]
+    pub host_places: *const u16,
+    #[doc = " Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. It is worthwhile up\n to [`ROW_TILE`] rows, since each tile of rows fetches for itself."]
     pub defers_fetches: u32,
 }
 impl Default for Tiers {
@@ -461,22 +475,59 @@ impl Default for Tiers {
         }
     }
 }
-#[doc = " What the cache remembers of an expert."]
+#[doc = " What one of a layer's experts costs if the GPU lacks it, in nanoseconds."]
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
-pub struct ExpertUse {
-    #[doc = " The layer's clock when a window last chose it."]
-    pub last: u32,
-    #[doc = " How often the host has computed it lately."]
-    pub host_runs: u32,
-    #[doc = " How many windows had chosen it by then, in units of 1,024. It fades by half in 32 windows."]
-    pub demand: u32,
+pub struct MissTimes {
+    #[doc = " To fetch it. Zero gives all misses to the host."]
+    pub fetch: u32,
+    #[doc = " For the host to compute it for one row. Zero gives it only those that cannot be fetched."]
+    pub host: u32,
+    #[doc = " What each further row adds to that."]
+    pub host_row: u32,
 }
-#[doc = " Decides who computes each expert that a layer's rows choose, and fetches those that the GPU lacks.\n\n A miss goes to the host while that shortens the wait for PCIe. The rest replace the experts in least demand;\n beyond those they go to `overflow`, and beyond that they are read where they are."]
+#[doc = " A slot that a fetch may take. Until one does, it still serves its owner."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Vacancy {
+    #[doc = " The entry of an expert that is in it."]
+    pub entry: u32,
+    #[doc = " An index into [`Place::entries`], or `NO_OWNER`."]
+    pub owner: u32,
+}
+#[doc = " The vacancies that are left for blobs of one size."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct VacancyQueue {
+    pub next: u32,
+    pub end: u32,
+}
+#[doc = " What became of an expert that a layer's rows chose."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Served {
+    #[doc = " Its index in [`Place::entries`]."]
+    pub expert: u32,
+    pub rows: u16,
+    #[doc = " The index of the vacancy that it was fetched into, or one of the `WAY_` values."]
+    pub way: u16,
+}
+#[doc = " The sums over a window's [`Place`]s so far."]
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct Totals {
+    #[doc = " Entries in [`Place::journal`]."]
+    pub served: u64,
+    #[doc = " The fetches that are known to have ended, and the time that they took."]
+    pub fetched_bytes: u64,
+    pub fetch_nanoseconds: u64,
+}
+#[doc = " Decides who computes each expert that a layer's generated rows choose, and fetches the GPU's share of the misses.\n\n The misses that are worth most are fetched, and the host takes the others while that shortens the wait for PCIe.\n The host has chosen beforehand which slots they may take, and learns from the journal what happened."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Place {
     pub rows: u32,
+    #[doc = " Final before the launch just before began."]
     pub input: *const Activation,
     pub logits: *const f32,
     pub count: u32,
@@ -484,27 +535,49 @@ pub struct Place {
     pub width: u32,
     #[doc = " Passed on in the mailbox."]
     pub layer: u32,
-    #[doc = " Every expert's blob in host memory, `blob_bytes` apart, which is a multiple of 16."]
-    pub host_blobs: *const u8,
+    #[doc = " A multiple of 16."]
     pub blob_bytes: u32,
-    #[doc = " Slot `s` is at `slots + s * slot_stride`."]
+    #[doc = " The layer's first expert in `entries` and `sources`, which have all layers'."]
+    pub first: u32,
+    #[doc = " `CACHED` plus the expert's slot in units of `SLOT_UNIT` from `slots`, or else what it is worth."]
+    pub entries: *mut u32,
+    #[doc = " The expert's blob in pinned host memory, or null if only the host can reach it."]
+    pub sources: *const *const u8,
     pub slots: *mut u8,
-    pub slot_stride: usize,
-    #[doc = " `owners[s * owner_stride]` is one more than the expert in slot `s`, or zero."]
-    pub owners: *mut u32,
-    pub owner_stride: u32,
-    #[doc = " One for each expert, and then one whose `last` is the layer's clock."]
-    pub uses: *mut ExpertUse,
-    #[doc = " Room for `overflow_count` blobs that are not kept."]
-    pub overflow: *mut u8,
-    pub overflow_count: u32,
-    #[doc = " Nanoseconds to fetch one expert. Zero gives all misses to the host."]
-    pub fetch_time: u32,
-    #[doc = " Nanoseconds for the host to compute one. Zero gives it none, as it must beyond `MAX_HOST_ROWS`."]
-    pub host_time: u32,
+    pub vacancies: *const Vacancy,
+    pub queue: *mut VacancyQueue,
+    pub times: *const MissTimes,
+    pub totals: *mut Totals,
+    #[doc = " In host memory: a copy of `totals`, and room for every expert that the window's layers choose."]
+    pub host_totals: *mut Totals,
+    pub journal: *mut Served,
     pub tiers: Tiers,
 }
 impl Default for Place {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[doc = " Tells the host which experts some rows choose, and gives it the rows so that it can compute some."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Route {
+    pub rows: u32,
+    pub logits: *const f32,
+    pub count: u32,
+    pub active: u32,
+    #[doc = " The expert of each rank of each row."]
+    pub choices: *mut u16,
+    pub input: *const Activation,
+    pub width: u32,
+    #[doc = " Receives the input in f16. May be null."]
+    pub host_inputs: *mut Activation,
+}
+impl Default for Route {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -537,7 +610,7 @@ pub struct Experts {
     pub shared_up: Matrix,
     pub shared_down: Matrix,
     pub residual: Residual,
-    #[doc = " With a plan, the launch just before must be a [`Place`] of the same rows. Only on CUDA."]
+    #[doc = " With a plan, the operation just before must be a [`Place`] of the same generated rows. The host can take part\n only if the routed experts are quantised and, in a prompt, `gate` and `up` take the same blocks of input."]
     pub tiers: Tiers,
 }
 impl Default for Experts {
@@ -1047,6 +1120,9 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn strata_place(op: *const Place, launch: *mut Launch);
+}
+unsafe extern "C" {
+    pub fn strata_route(op: *const Route, launch: *mut Launch);
 }
 unsafe extern "C" {
     pub fn strata_experts(op: *const Experts, launch: *mut Launch);

@@ -6,6 +6,7 @@
 use std::ops::RangeInclusive;
 
 use super::bindings::*;
+use crate::matmul::ExpertShape;
 use crate::pack;
 
 // These three are far above any model's sizes, and keep the launchers' sums within 32 bits.
@@ -171,6 +172,13 @@ impl Check for Experts {
         streams(self.residual.stream_count)?;
         check_routing(self.count as usize, self.active as usize)?;
         check_expert(self.width as usize, self.hidden as usize, [self.gate, self.up, self.down])?;
+        if !self.tiers.host_outputs.is_null() {
+            let is_asked = self.kind == RowKind::Generated && !self.tiers.mailbox.is_null();
+            let has_places = self.kind == RowKind::Prompt && !self.tiers.host_places.is_null();
+            let shape = ExpertShape::from(self);
+            let can_share = is_asked && shape.is_quantised() || has_places && shape.shares_prompts();
+            within("the number of rows that the host shares in", self.rows, 0..=if can_share { MOST_ROWS } else { 0 })?;
+        }
         let hidden = self.shared_down.inputs;
         shaped(&self.shared_down, hidden, self.width)?;
         shaped(&self.shared_gate, self.width, hidden)?;
@@ -244,13 +252,18 @@ impl Check for Pick {
 
 impl Check for Place {
     fn check(&self) -> Checked {
-        rows(self.rows)?;
-        if self.host_time > 0 {
-            within("the number of rows that the host shares in", self.rows, 0..=MAX_HOST_ROWS as usize)?;
-        }
+        within("the number of rows", self.rows, 0..=MAX_GENERATED_ROWS as usize)?;
         check_routing(self.count as usize, self.active as usize)?;
         multiple("the width", self.width as usize, 8)?;
         multiple("a blob's size", self.blob_bytes as usize, 16)
+    }
+}
+
+impl Check for Route {
+    fn check(&self) -> Checked {
+        rows(self.rows)?;
+        multiple("the width", self.width as usize, 8)?;
+        check_routing(self.count as usize, self.active as usize)
     }
 }
 

@@ -8,6 +8,7 @@ mod grid;
 mod op;
 mod state;
 
+pub use crate::cpu::experts::place::Miss;
 pub use attention::UnknownCacheFormat;
 pub use bindings::*;
 pub use check::InvalidSize;

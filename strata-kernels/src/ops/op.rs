@@ -87,6 +87,7 @@ operations! {
     Ple: "ple", recurrence::ple, strata_ple;
     Project: "project", matmul::project, strata_project;
     Refine: "refine", sampling::refine, strata_refine;
+    Route: "route", experts::routing, strata_route;
     Sample: "sample", sampling::sample, strata_sample;
     Swiglu: "swiglu", matmul::swiglu, strata_swiglu;
 }

@@ -85,8 +85,8 @@ pub(super) fn run_window(
         shard.launch(draft_cache)?;
         (0..depth).try_for_each(|_| shard.launch(draft))?;
     }
-    shard.device.synchronize()?;
     shard.experts.end_window(window)?;
+    shard.device.synchronize()?;
     if depth == 0 && has_draft_layer {
         // Nothing waits for this, so it runs during the host's next step.
         shard.launch(draft_cache)?;

@@ -12,7 +12,7 @@ use super::size::Size;
 pub struct CacheInfo {
     /// Its size while no sequence or chunk takes any of it.
     pub bytes: usize,
-    /// The experts of each layer that this holds.
+    /// The experts that this holds for each layer, on average.
     pub slots: usize,
     /// The experts in a layer.
     pub experts: usize,
@@ -22,6 +22,17 @@ pub struct CacheInfo {
     pub host_rate: f64,
     /// Bytes of experts that the GPU cannot fetch, because they are not pinned.
     pub unpinned_bytes: usize,
+}
+
+/// How often an expert that a window needed was found in each tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TierCounts {
+    /// On the GPU.
+    pub cached: u64,
+    /// It was brought to the GPU.
+    pub fetched: u64,
+    /// The CPU computed it.
+    pub on_host: u64,
 }
 
 /// Where a loaded model is and what it can take. It displays as a few lines for the user.
@@ -51,8 +62,10 @@ pub struct RunnerInfo {
     pub embedding_bytes: usize,
     /// Bytes of routed experts: on the device, or in RAM if there is a cache.
     pub expert_bytes: usize,
-    /// Bytes of routed experts that RAM has no room for, which stay in a pack file.
+    /// Bytes of routed experts that RAM has no room for, which are read from their file when they are needed.
     pub mapped_bytes: usize,
+    /// Bytes of RAM that the experts left for other uses, if they are in RAM.
+    pub spare_ram: Option<usize>,
     /// The GPU's cache of them, if they do not all fit.
     pub cache: Option<CacheInfo>,
     /// Bytes of the n-gram table, which stays on disk.
@@ -82,14 +95,14 @@ impl fmt::Display for RunnerInfo {
             let size = Size(self.mapped_bytes);
             writeln!(
                 f,
-                "         {size} of experts stay in the pack for lack of RAM, so some are read from disk as they are needed"
+                "         RAM has no room for {size} more experts, which are on the GPU or are read from disk when needed"
             )?;
         }
         if let Some(cache) = &self.cache {
             let CacheInfo { bytes, slots, experts, fetch_rate, host_rate, unpinned_bytes } = *cache;
             writeln!(
                 f,
-                "experts: up to {slots} of each layer's {experts} on the GPU, in {} shared with the context",
+                "experts: about {slots} of each layer's {experts} on the GPU, in {} shared with the context",
                 Size(bytes)
             )?;
             write!(
@@ -100,11 +113,7 @@ impl fmt::Display for RunnerInfo {
             )?;
             match unpinned_bytes {
                 0 => writeln!(f)?,
-                _ => writeln!(
-                    f,
-                    "; {} are not pinned, which slows prompts and leaves their misses to the CPU",
-                    Size(unpinned_bytes)
-                )?,
+                _ => writeln!(f, "; {} are not pinned, so the CPU has more to do", Size(unpinned_bytes))?,
             }
         }
         write!(f, "context: {} tokens, read {} at a time", self.context, self.chunk_tokens)?;

@@ -43,7 +43,7 @@ use rayon::ThreadPoolBuilder;
 use strata_kernels::Op;
 pub use strata_kernels::Peaks;
 pub use strata_kernels::matmul::InstructionSet;
-pub use strata_kernels::ops::{CacheFormat, TierCounts};
+pub use strata_kernels::ops::CacheFormat;
 use strata_model::{Model, Pixels};
 
 pub use self::decode::{Outcome, Run};
@@ -52,7 +52,7 @@ pub use self::error::RunnerError;
 pub(crate) use self::error::check_tokens;
 use self::forward::window::Segment;
 use self::forward::workspace::MAX_ROWS;
-pub use self::info::{CacheInfo, RunnerInfo};
+pub use self::info::{CacheInfo, RunnerInfo, TierCounts};
 pub use self::options::{DeviceChoice, LoadProgress, Misses, RunnerOptions};
 use self::plan::Plan;
 pub use self::plan::fit::{Fit, Footprint};
@@ -228,7 +228,7 @@ impl Runner {
         Ok(self.shard.device.synchronize()?)
     }
 
-    /// Where the experts that windows chose were found so far, if they are cached. Chunks that prefetch do not count.
+    /// Where the experts that windows chose were found so far, if they are cached. Very long chunks do not count.
     pub fn expert_counts(&self) -> Option<TierCounts> {
         self.shard.experts.cache().map(|cache| cache.counts)
     }

@@ -78,7 +78,8 @@ impl<S: BorrowMut<Sequence>> OpenChunk<S> {
         most_rows: usize,
         wants_logits: bool,
     ) -> Result<Self> {
-        let mut spans = Passage::spans(&passages, &shard.program, most_rows)?;
+        let left = passages.iter().map(|passage| passage.end.saturating_sub(passage.sequence.borrow().len())).sum();
+        let mut spans = Passage::spans(&passages, &shard.program, shard.experts.chunk_rows(left, most_rows))?;
         let prepare =
             |(passage, span): (&mut Passage<S>, &Span)| store.prepare(passage.sequence.borrow_mut(), span.end);
         let common: Vec<_> = passages.iter_mut().zip(&spans).map(prepare).collect::<Result<_>>()?;
@@ -158,7 +159,7 @@ impl<S: BorrowMut<Sequence>> OpenChunk<S> {
             }
         }
         self.run(shard, &draft_cache)?;
-        // A host that has stalled also leaves numbers that mean nothing, and is the cause to report.
+        // An expert that could not be read also leaves numbers that mean nothing, and is the cause to report.
         shard.experts.end_window(self.window)?;
         if let Some(tokens) = not_finite {
             return Err(RunnerError::NotFinite { tokens });

@@ -16,7 +16,9 @@ impl Ram {
     pub fn probe() -> Option<Self> {
         let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
         let system = System::new_with_specifics(memory).ok()?;
-        let total = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory());
-        Some(Self { total, available: system.available_memory().min(total) })
+        let (total, available) = (system.total_memory(), system.available_memory());
+        // A container's free memory leaves out its page cache, which it can take back.
+        let (limit, taken) = system.cgroup_limits().map_or((total, 0), |limits| (limits.total_memory, limits.rss));
+        Some(Self { total: total.min(limit), available: available.min(limit.saturating_sub(taken)) })
     }
 }

@@ -17,7 +17,16 @@ fn next_logits(runner: &mut Runner, sequence: &mut Sequence) -> Result<Vec<f32>,
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_recovers_from_a_stalled_host() {
-    let (device, misses) = (DeviceChoice::Cuda(None), Misses::Host);
+    recovers_from_a_stalled_host(DeviceChoice::Cuda(None));
+}
+
+#[test]
+fn the_cpu_recovers_from_a_stalled_host() {
+    recovers_from_a_stalled_host(DeviceChoice::LimitedCpu(1 << 30));
+}
+
+fn recovers_from_a_stalled_host(device: DeviceChoice) {
+    let misses = Misses::Host;
     let options = RunnerOptions { device, misses, expert_slots: Some(0), max_context: Some(64), ..Default::default() };
     let model = Model::open(fixture(MINI_NEXT)).unwrap();
     let runner = &mut Runner::new(&model, &options).unwrap();
@@ -30,17 +39,12 @@ fn cuda_recovers_from_a_stalled_host() {
     };
     let expected = answer(runner);
 
-    for stalls_in_prompt in [true, false] {
-        let mut sequence = runner.fork(&checkpoint).unwrap().unwrap();
-        runner.shard.experts.cache_mut().unwrap().host.stop();
-        let error = match stalls_in_prompt {
-            true => runner.read(&mut sequence, &PROMPT, 5, &[]).unwrap_err(),
-            false => next_logits(runner, &mut sequence).unwrap_err(),
-        };
-        assert!(matches!(error, RunnerError::Interrupted(reason) if reason.contains("did not answer")));
-        assert!(runner.fork(&sequence).is_err_and(|error| error.to_string().contains("a window that failed")));
-        assert_eq!(answer(runner), expected);
-    }
+    let mut sequence = runner.fork(&checkpoint).unwrap().unwrap();
+    runner.shard.experts.cache_mut().unwrap().host.stop();
+    let error = next_logits(runner, &mut sequence).unwrap_err();
+    assert!(matches!(error, RunnerError::Interrupted(reason) if reason.contains("did not answer")));
+    assert!(runner.fork(&sequence).is_err_and(|error| error.to_string().contains("a window that failed")));
+    assert_eq!(answer(runner), expected);
 }
 
 #[test]

@@ -42,7 +42,7 @@ impl Limits {
             chunk_cost: 256,
             drafts: options.spec - 1,
             has_draft_layer: info.has_draft_layer,
-            cache_bytes: options.cache_bytes,
+            cache_bytes: options.cache_bytes.min(info.spare_ram.unwrap_or(usize::MAX)),
             token_bytes: size_of::<u32>(),
             least_parked: 1024,
             resident_checkpoints: usize::MAX,

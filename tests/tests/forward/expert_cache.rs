@@ -1,4 +1,4 @@
-//! The same bytes wherever the experts are: resident, cached, fetched, prefetched, or computed by the host.
+//! The same bytes wherever the experts are: resident, cached, fetched, computed by the host, or read from disk.
 //!
 //! Without a GPU, the CPU stands in for one with a limited memory.
 
@@ -11,7 +11,8 @@ use crate::kit::*;
 on_each_device!(
     misses_are_served_either_way,
     float_experts_are_fetched,
-    unpinned_layers_go_to_the_host_and_are_cached_between_windows,
+    unpinned_experts_go_to_the_host_and_are_cached_meanwhile,
+    experts_that_ram_has_no_room_for_come_from_the_gpu_or_the_file,
     the_smallest_budget_is_shared_by_cache_chunks_and_sequences,
     experts_that_a_sequence_has_overwritten_are_evicted,
     a_picture_harms_no_cached_expert,
@@ -72,7 +73,7 @@ fn float_experts_are_fetched(device: DeviceChoice) {
     assert_eq!(counts, [[true, true, false]]);
 }
 
-fn unpinned_layers_go_to_the_host_and_are_cached_between_windows(device: DeviceChoice) {
+fn unpinned_experts_go_to_the_host_and_are_cached_meanwhile(device: DeviceChoice) {
     let pinning = |bytes| RunnerOptions { pinned_memory: Some(bytes), ..cached(device, 6, Misses::Fetch) };
     let model = mini_next();
     let is_partly_pinned = |options: &RunnerOptions| {
@@ -80,7 +81,22 @@ fn unpinned_layers_go_to_the_host_and_are_cached_between_windows(device: DeviceC
         (1..info.expert_bytes * 3 / 4).contains(&info.cache.unwrap().unpinned_bytes)
     };
     let partly = (4..16).map(|step| pinning(step << 21)).find(is_partly_pinned).unwrap();
-    assert_eq!(check(&model, device, &[partly, pinning(0)]), [[true; 3], [true, false, true]]);
+    assert_eq!(check(&model, device, &[partly, pinning(0)]), [[true; 3]; 2]);
+    let on_host = RunnerOptions { misses: Misses::Host, ..pinning(0) };
+    assert_eq!(check(&model, device, &[on_host]), [[true, false, true]]);
+}
+
+fn experts_that_ram_has_no_room_for_come_from_the_gpu_or_the_file(device: DeviceChoice) {
+    let model = mini_next();
+    let with_ram = |ram, slots| RunnerOptions { ram: Some(ram), ..cached(device, slots, Misses::Shared) };
+    let whole = load_model(&model, &with_ram(1 << 40, 6)).info().clone();
+    let least = (1 << 40) - whole.spare_ram.unwrap() + (1536 << 20) - whole.expert_bytes;
+    let ways = [(0, 6), (1, 6), (3, 6), (3, 12)]
+        .map(|(quarters, slots)| with_ram(least + quarters * whole.expert_bytes / 4, slots));
+    let left_out = ways.each_ref().map(|options| load_model(&model, options).info().mapped_bytes);
+    assert!(left_out[0] > left_out[1] && left_out[1] > left_out[2] && left_out[2] > 0, "{left_out:?}");
+    check(&model, device, &ways);
+    check(&model, device, &[RunnerOptions { pinned_memory: Some(0), ..ways[2].clone() }]);
 }
 
 fn the_smallest_budget_is_shared_by_cache_chunks_and_sequences(device: DeviceChoice) {

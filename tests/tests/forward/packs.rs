@@ -38,7 +38,7 @@ fn a_pack_gives_the_same_bytes_loaded_or_mapped(device: DeviceChoice) {
         assert_eq!(runner.info().mapped_bytes > 0, is_mapped);
         let has_cache = options.expert_slots.is_some() && options.device != DeviceChoice::Cpu;
         let is_unpinned = runner.info().cache.as_ref().map(|cache| cache.unpinned_bytes > 0);
-        assert_eq!(is_unpinned, has_cache.then_some(is_mapped));
+        assert_eq!(is_unpinned, has_cache.then_some(false));
         let (logits, tokens) = results(&mut runner);
         assert_same_bits(&format!("{options:?}"), &logits, &expected.0, pack.vocabulary);
         assert_eq!(tokens, expected.1);

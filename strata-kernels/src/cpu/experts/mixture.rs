@@ -5,7 +5,7 @@ use std::slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::routing::route;
+use super::routing::{route, to_halves};
 use crate::cpu::matmul::swiglu::gate_values;
 use crate::cpu::matmul::{ExpertShape, Input, InstructionSet, Weights, multiply_each};
 use crate::cpu::residual::streams::Streams;
@@ -27,6 +27,9 @@ pub(crate) unsafe fn run(op: &Experts) {
     let floats = |values: *const f32, width: usize| unsafe { slice::from_raw_parts(values, rows * width) };
     let (input, logits) = (floats(op.input.cast(), width), floats(op.logits, count));
     let shared_logits = floats(op.shared_logit, 1);
+    let rounded = shape.is_quantised().then(|| parallel::map(rows, |row| to_halves(&input[row * width..][..width])));
+    let rounded = rounded.map(|rows| rows.concat().to_f32_vec());
+    let input = rounded.as_deref().unwrap_or(input);
     // SAFETY: as above.
     let (shared, streams) = unsafe {
         let shared = [&op.shared_gate, &op.shared_up, &op.shared_down].map(|matrix| Weights::new(matrix));
@@ -34,12 +37,15 @@ pub(crate) unsafe fn run(op: &Experts) {
     };
 
     let choices = parallel::map(rows, |row| route(&logits[row * count..][..count], active));
+    // SAFETY: as above.
+    let blobs = unsafe { slice::from_raw_parts(op.blobs, count) };
     // Each choice's expert, and its place among all choices.
-    let mut pairs: Vec<_> = choices.iter().flatten().map(|choice| choice.expert).zip(0..).collect();
+    let pairs = choices.iter().flatten().map(|choice| choice.expert).zip(0..);
+    let (hosts, mut pairs): (Vec<_>, Vec<_>) = pairs.partition(|&(expert, _)| blobs[expert].is_null());
     pairs.sort_unstable();
     let groups: Vec<&[(usize, usize)]> = pairs.chunk_by(|a, b| a.0 == b.0).collect();
     // SAFETY: as above.
-    let blob = |expert: usize| unsafe { slice::from_raw_parts(*op.blobs.add(expert), shape.blob_bytes()) };
+    let blob = |expert: usize| unsafe { slice::from_raw_parts(blobs[expert], shape.blob_bytes()) };
     let routed: Vec<_> = groups.iter().map(|group| shape.weights(blob(group[0].0))).collect();
     let formats = [shape.gate.format, shape.up.format];
     let all_rows = Input::new(formats.into_iter().chain([shared[0].format, shared[1].format]), input, width);
@@ -47,7 +53,7 @@ pub(crate) unsafe fn run(op: &Experts) {
         Input::gather(formats, groups[group].len(), width, |pair| &input[groups[group][pair].1 / active * width..])
     };
     // Rows of outputs in the order of the pairs, and then the shared expert's.
-    let outputs = if rows < MANY_ROWS || groups.len() < MANY_EXPERTS * rayon::current_num_threads() {
+    let mut outputs = if rows < MANY_ROWS || groups.len() < MANY_EXPERTS * rayon::current_num_threads() {
         let gathered = parallel::map(if rows > 1 { groups.len() } else { 0 }, gather);
         let inputs = gathered.iter().chain(std::iter::repeat(&all_rows));
         vec![feed_forward(&routed.into_iter().chain([shared]).zip(inputs).collect::<Vec<_>>())]
@@ -57,8 +63,12 @@ pub(crate) unsafe fn run(op: &Experts) {
         outputs
     };
 
-    let mut chosen: Vec<&[f32]> = vec![&[]; pairs.len() + rows];
-    let places = pairs.iter().map(|&(_, place)| place).chain(pairs.len()..);
+    // SAFETY: as above.
+    outputs.extend(hosts.iter().map(|&(_, place)| unsafe { host_output(op, place) }.to_f32_vec()));
+
+    let mut chosen: Vec<&[f32]> = vec![&[]; rows * active + rows];
+    let places = pairs.iter().map(|pair| pair.1).chain(rows * active..chosen.len());
+    let places = places.chain(hosts.iter().map(|pair| pair.1));
     for (place, output) in places.zip(outputs.iter().flat_map(|outputs| outputs.chunks(width))) {
         chosen[place] = output;
     }
@@ -69,13 +79,26 @@ pub(crate) unsafe fn run(op: &Experts) {
         for (choice, output) in choices[row].iter().zip(&chosen[row * active..]) {
             add_weighted(sums, choice.weight, &output[first..], rounds);
         }
-        add_weighted(sums, sigmoid(shared_logits[row]), &chosen[pairs.len() + row][first..], false);
+        add_weighted(sums, sigmoid(shared_logits[row]), &chosen[rows * active + row][first..], false);
         vectorised(
             #[inline(always)]
             // SAFETY: no two tasks share a value.
             || unsafe { streams.add(row, first, sums) },
         );
     });
+}
+
+/// What the host has computed for the choice at `place`.
+///
+/// # Safety
+/// The operation's tiers must be valid, and the choice must be the host's.
+unsafe fn host_output(op: &Experts, place: usize) -> &[f16] {
+    let (tiers, width) = (op.tiers, op.width as usize);
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let row = if tiers.host_places.is_null() { place } else { usize::from(*tiers.host_places.add(place)) };
+        slice::from_raw_parts(tiers.host_outputs.cast::<f16>().add(row * width), width)
+    }
 }
 
 /// The outputs of several experts, each for its own rows. They go step by step together, so that threads meet seldom.

@@ -1,5 +1,5 @@
-//! Mixtures of experts, and the policy of the cache that holds some of them.
+//! Mixtures of experts, and who computes those that a device lacks.
 
 pub(crate) mod mixture;
 pub(crate) mod place;
-mod routing;
+pub(crate) mod routing;

@@ -1,108 +1,149 @@
-//! The expert cache's policy, stated plainly as the reference for the GPU's. It asks no host for anything.
+//! Who computes a layer's experts, stated plainly as the reference for the GPU's kernel.
 
 use std::cmp::Reverse;
 use std::ptr::null;
 use std::slice;
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
 
-use super::routing::route;
-use crate::ops::{ExpertUse, Place};
+use super::routing::{route, to_halves};
+use crate::cpu::host_address;
+use crate::ops::{
+    CACHED, HOST_WAIT_NANOSECONDS, MissTimes, NO_OWNER, NOT_FOR_HOST, ONE_USE, PLACE_VACANCIES, Place, SLOT_UNIT,
+    Served, TierPlan, WAY_CACHED, WAY_HOST, WAY_IN_PLACE,
+};
+use crate::threads::spin;
 
-/// The host computes an expert for this many rows in the time that it takes to read it.
-const ROWS_AT_MEMORY_SPEED: u32 = 4;
-/// Windows after which an expert's runs on the host no longer count.
-const FORGET_AFTER: u32 = 64;
-/// What one window adds to an expert's demand.
-const ONE_USE: u32 = 1024;
-/// Windows in which demand fades by half. Recency alone would do if every miss were kept, but the host's are not.
-const HALF_LIFE: u32 = 32;
+/// An expert that a layer's rows chose and the GPU lacks.
+#[derive(Clone, Copy, Debug)]
+pub struct Miss {
+    /// Its index.
+    pub expert: usize,
+    /// How many rows chose it.
+    pub rows: u32,
+    /// Its entry in [`Place::entries`].
+    pub worth: u32,
+    /// Whether it has a source in pinned RAM.
+    pub is_fetchable: bool,
+}
 
-impl ExpertUse {
-    /// Its demand at the layer's clock `now`.
-    pub fn demand_at(&self, now: u32) -> u32 {
-        let age = now.wrapping_sub(self.last);
-        let halved = self.demand >> (age / HALF_LIFE).min(31);
-        halved - halved * (age % HALF_LIFE) / (2 * HALF_LIFE)
+impl MissTimes {
+    /// The host's time for an expert that so many rows chose.
+    pub fn on_host(&self, rows: u32) -> u64 {
+        u64::from(self.host) + u64::from(self.host_row) * u64::from(rows - 1)
+    }
+
+    /// Sorts a layer's misses, and says how many of the first the GPU takes. The host takes the others.
+    ///
+    /// Those that are worth most come first, since what is fetched also stays.
+    pub fn share(&self, misses: &mut [Miss]) -> usize {
+        misses.sort_by_key(|miss| (!miss.is_fetchable, Reverse(miss.worth + miss.rows * ONE_USE), miss.expert));
+        // Asking the host takes about as long as the GPU then needs for a fetched expert, so neither counts.
+        let mut host_time = 0;
+        let stays = |&(index, miss): &(usize, &Miss)| {
+            host_time += self.on_host(miss.rows);
+            let host_is_slower = self.host == 0 || host_time >= u64::from(self.fetch) * (index as u64 + 1);
+            self.fetch > 0 && miss.is_fetchable && host_is_slower
+        };
+        misses.iter().enumerate().rev().find(stays).map_or(0, |(index, _)| index + 1)
     }
 }
 
 pub(crate) unsafe fn run(op: &Place) {
-    let (count, blob_bytes) = (op.count as usize, op.blob_bytes as usize);
+    let (count, first) = (op.count as usize, op.first as usize);
     // SAFETY: the caller vouches for the operation's pointers.
-    let (plan, uses, logits) = unsafe {
+    let (plan, queue, totals, times, logits, sources) = unsafe {
         let logits = slice::from_raw_parts(op.logits, op.rows as usize * count);
-        (&mut *op.tiers.plan, slice::from_raw_parts_mut(op.uses, count + 1), logits)
+        let sources = slice::from_raw_parts(op.sources.add(first), count);
+        (&mut *op.tiers.plan, &mut *op.queue, &mut *op.totals, *op.times, logits, sources)
     };
-    let owner = |slot: usize| op.owners.wrapping_add(slot * op.owner_stride as usize);
-    let slot_address = |slot: usize| op.slots.wrapping_add(slot * op.slot_stride);
-    // SAFETY: as above.
-    let read_owner = |slot| unsafe { *owner(slot) as usize }.checked_sub(1);
-    let owners: Vec<_> = (0..count.min(plan.slot_count as usize)).map(read_owner).collect();
-
     let mut rows_of = vec![0_u32; count];
-    logits.chunks(count).flat_map(|logits| route(logits, op.active as usize)).for_each(|one| rows_of[one.expert] += 1);
-    let now = uses[count].last.wrapping_add(1);
-    let before = uses.to_vec();
-    let age = |expert: usize| now.wrapping_sub(before[expert].last);
-    let demand = |expert: usize| before[expert].demand_at(now);
-    let host_runs = |expert: usize| if age(expert) > FORGET_AFTER { 0 } else { before[expert].host_runs };
-
+    let choices = logits.chunks(count).flat_map(|logits| route(logits, op.active as usize));
+    let choices: Vec<_> = choices.map(|choice| choice.expert).collect();
+    choices.iter().for_each(|&expert| rows_of[expert] += 1);
+    let slot_of = |entry: u32| op.slots.wrapping_add((entry - CACHED) as usize * SLOT_UNIT as usize);
     plan.blobs[..count].fill(null());
+    let mut serve = |expert: usize, way: u16, blob: *const u8| {
+        let served = Served { expert: (first + expert) as u32, rows: rows_of[expert] as u16, way };
+        // SAFETY: as above.
+        unsafe { op.journal.add(totals.served as usize).write(served) };
+        (plan.blobs[expert], totals.served) = (blob, totals.served + 1);
+    };
+
     let mut misses = Vec::new();
     for expert in (0..count).filter(|&expert| rows_of[expert] > 0) {
-        uses[expert] = ExpertUse { last: now, host_runs: 0, demand: demand(expert) + ONE_USE };
-        match owners.iter().position(|&owner| owner == Some(expert)) {
-            Some(slot) => (plan.blobs[expert], plan.counts.cached) = (slot_address(slot), plan.counts.cached + 1),
-            None => misses.push(expert),
+        // SAFETY: as above.
+        match unsafe { *op.entries.add(first + expert) } {
+            entry @ CACHED.. => serve(expert, WAY_CACHED, slot_of(entry)),
+            worth => {
+                misses.push(Miss { expert, rows: rows_of[expert], worth, is_fetchable: !sources[expert].is_null() })
+            }
         }
     }
-    uses[count].last = now;
+    let fetched = times.share(&mut misses);
+    misses[fetched..].iter().for_each(|miss| serve(miss.expert, WAY_HOST, null()));
 
-    // The experts in most demand go to the GPU, where they can stay.
-    misses.sort_by_key(|&expert| Reverse(demand(expert) + rows_of[expert] * ONE_USE));
-    let fetched = gpu_share(op, &misses.iter().map(|&miss| (rows_of[miss], host_runs(miss))).collect::<Vec<_>>());
-    misses[fetched..].iter().for_each(|&expert| uses[expert].host_runs = host_runs(expert) + 1);
-    if op.tiers.mailbox.is_null() {
-        // Nobody can be asked, so the CPU that runs the window computes the host's share too, where it lies.
-        misses[fetched..]
-            .iter()
-            .for_each(|&expert| plan.blobs[expert] = op.host_blobs.wrapping_add(expert * blob_bytes));
-    }
-    plan.counts.fetched += fetched as u64;
-    plan.counts.on_host += (misses.len() - fetched) as u64;
-
-    let mut victims: Vec<_> =
-        (0..owners.len()).filter(|&slot| owners[slot].is_none_or(|own| rows_of[own] == 0)).collect();
-    victims.sort_by_key(|&slot| owners[slot].map(demand));
-    let overflow = (0..op.overflow_count as usize).map(|index| op.overflow.wrapping_add(index * blob_bytes));
-    let mut targets = victims.iter().map(|&slot| slot_address(slot)).chain(overflow);
-    for (index, &expert) in misses[..fetched].iter().enumerate() {
-        let (source, target) = (op.host_blobs.wrapping_add(expert * blob_bytes), targets.next());
-        plan.blobs[expert] = target.map_or(source, <*mut u8>::cast_const);
+    let offered = queue.next..queue.end.min(queue.next + PLACE_VACANCIES);
+    // SAFETY: as above.
+    let offered = offered.map(|index| (index, unsafe { *op.vacancies.add(index as usize) }));
+    let is_needed = |owner: u32| rows_of.get((owner as usize).wrapping_sub(first)).is_some_and(|&rows| rows > 0);
+    let mut vacancies = offered.filter(|(_, vacancy)| !is_needed(vacancy.owner));
+    for &Miss { expert, .. } in &misses[..fetched] {
+        let Some((index, vacancy)) = vacancies.next() else {
+            serve(expert, WAY_IN_PLACE, host_address(sources[expert]));
+            continue;
+        };
         // SAFETY: as above.
         unsafe {
-            target.inspect(|target| target.copy_from_nonoverlapping(source, blob_bytes));
-            victims.get(index).inspect(|&&slot| *owner(slot) = expert as u32 + 1);
+            slot_of(vacancy.entry).copy_from_nonoverlapping(host_address(sources[expert]), op.blob_bytes as usize);
+            if vacancy.owner != NO_OWNER {
+                *op.entries.add(vacancy.owner as usize) = 0;
+            }
+            *op.entries.add(first + expert) = vacancy.entry;
         }
+        queue.next = index + 1;
+        serve(expert, index as u16, slot_of(vacancy.entry));
+    }
+    // SAFETY: as above.
+    unsafe { op.host_totals.write(*totals) };
+    if fetched < misses.len() && plan.gave_up == 0 {
+        // SAFETY: as above.
+        unsafe { ask_host(op, plan, &choices) };
     }
 }
 
-/// How many of the misses the GPU takes, given each one's rows and recent runs on the host.
-fn gpu_share(op: &Place, misses: &[(u32, u32)]) -> usize {
-    let (fetch_time, host_time) = (u64::from(op.fetch_time), u64::from(op.host_time));
-    if fetch_time == 0 || host_time == 0 {
-        return if fetch_time == 0 { 0 } else { misses.len() };
-    }
-    // Over a slow link the host always wins the one window, and the cache would never learn. So an expert is fetched
-    // regardless once the host has spent the time of two fetches on it.
-    let overdue = misses.iter().filter(|&&(_, runs)| u64::from(runs) * host_time >= 2 * fetch_time).count();
-    // Asking the host takes about as long as the GPU then needs for a fetched expert, so neither counts.
-    let (mut share, mut host_total) = (misses.len(), 0);
-    while share > overdue {
-        host_total += host_time * u64::from(misses[share - 1].0.div_ceil(ROWS_AT_MEMORY_SPEED));
-        if host_total >= fetch_time * share as u64 {
-            break;
+/// Has the host compute the choices that the plan has no blob for, and waits for it.
+///
+/// # Safety
+/// The operation's input and tiers must be valid.
+unsafe fn ask_host(op: &Place, plan: &mut TierPlan, choices: &[usize]) {
+    let mailbox = op.tiers.mailbox;
+    plan.request = plan.request.wrapping_add(1);
+    // SAFETY: passed on from the caller. Everyone uses the mailbox and the inputs only as atomics of these sizes.
+    let [answer, progress, timed_out] = unsafe {
+        let input = to_halves(slice::from_raw_parts(op.input.cast(), (op.rows * op.width) as usize));
+        for (place, &four) in input.as_chunks::<4>().0.iter().enumerate() {
+            let word = AtomicU64::from_ptr(op.tiers.host_inputs.cast::<u64>().add(place));
+            word.store(bytemuck::cast(four), Ordering::Relaxed);
         }
-        share -= 1;
+        for (place, &expert) in choices.iter().enumerate() {
+            let choice = if plan.blobs[expert].is_null() { expert as u16 } else { NOT_FOR_HOST };
+            AtomicU16::from_ptr(&raw mut (*mailbox).choices[place]).store(choice, Ordering::Relaxed);
+        }
+        AtomicU32::from_ptr(&raw mut (*mailbox).layer).store(op.layer, Ordering::Relaxed);
+        AtomicU32::from_ptr(&raw mut (*mailbox).rows).store(op.rows, Ordering::Relaxed);
+        AtomicU32::from_ptr(&raw mut (*mailbox).request).store(plan.request, Ordering::Release);
+        [&raw mut (*mailbox).answer, &raw mut (*mailbox).progress, &raw mut (*mailbox).timed_out]
+            .map(|word| AtomicU32::from_ptr(word))
+    };
+    let (mut before, is_answered) =
+        (progress.load(Ordering::Relaxed), || answer.load(Ordering::Acquire) == plan.request);
+    while !spin::for_at_most(Duration::from_nanos(HOST_WAIT_NANOSECONDS), is_answered) {
+        let now = progress.load(Ordering::Relaxed);
+        if std::mem::replace(&mut before, now) == now {
+            timed_out.store(1, Ordering::Release);
+            plan.gave_up = 1;
+            return;
+        }
     }
-    share
 }

@@ -1,11 +1,41 @@
 //! Chooses a row's experts from the router's logits.
 
-use crate::simd::math::exp;
+use std::slice;
+
+use half::f16;
+use half::vec::HalfFloatVecExt;
+
+use crate::ops::Route;
+use crate::simd::math::{exp, saturate};
 
 /// One of a row's experts.
 pub(super) struct Choice {
     pub(super) expert: usize,
     pub(super) weight: f32,
+}
+
+pub(crate) unsafe fn run(op: &Route) {
+    let (rows, count, active) = (op.rows as usize, op.count as usize, op.active as usize);
+    // SAFETY: the caller vouches for the operation's pointers.
+    let (logits, choices) = unsafe {
+        (slice::from_raw_parts(op.logits, rows * count), slice::from_raw_parts_mut(op.choices, rows * active))
+    };
+    for (place, choice) in choices.iter_mut().zip(logits.chunks(count).flat_map(|logits| route(logits, active))) {
+        *place = choice.expert as u16;
+    }
+    if !op.host_inputs.is_null() {
+        let values = rows * op.width as usize;
+        // SAFETY: as above, and the CPU's activations are f32.
+        unsafe {
+            slice::from_raw_parts_mut(op.host_inputs.cast(), values)
+                .copy_from_slice(&to_halves(slice::from_raw_parts(op.input.cast(), values)));
+        }
+    }
+}
+
+/// Rows as a quantised expert takes them, on any device.
+pub(super) fn to_halves(values: &[f32]) -> Vec<f16> {
+    Vec::from_f32_slice(&values.iter().map(|&value| saturate(value)).collect::<Vec<_>>())
 }
 
 /// The `active` largest logits, with ties to the lowest index, and their softmax.

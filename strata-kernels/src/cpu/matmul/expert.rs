@@ -26,6 +26,16 @@ impl From<&Experts> for ExpertShape {
 }
 
 impl ExpertShape {
+    /// Whether no matrix is of floats. Only then does the CPU give an expert the bits that a GPU does.
+    pub fn is_quantised(&self) -> bool {
+        [self.gate, self.up, self.down].iter().all(|matrix| !matrix.format.is_float())
+    }
+
+    /// Whether the host can compute some of a prompt's experts. A GPU's kernels for the other shapes take no outputs.
+    pub fn shares_prompts(&self) -> bool {
+        self.is_quantised() && self.gate.format.has_half_blocks() == self.up.format.has_half_blocks()
+    }
+
     /// Whether the kernels can take these sizes and formats.
     pub fn check(&self) -> Result<(), InvalidSize> {
         check_expert(self.width, self.hidden, [self.gate, self.up, self.down])

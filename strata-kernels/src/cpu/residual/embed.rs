@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use crate::cpu::host_address;
 use crate::ops::Embed;
 use crate::pack::{packed_bytes, unpack_row};
 use crate::threads::parallel;
@@ -21,7 +22,8 @@ pub(crate) unsafe fn run(op: &Embed) {
             row if row.embedding.is_null() => Source::Token(row.token),
             row => Source::Picture(slice::from_raw_parts(row.embedding, width)),
         };
-        let table = slice::from_raw_parts(op.table.data, packed_bytes(format, width, op.table.outputs as usize));
+        let table =
+            slice::from_raw_parts(host_address(op.table.data), packed_bytes(format, width, op.table.outputs as usize));
         (table, slice::from_raw_parts_mut(op.streams, count * wide), (0..count).map(source).collect::<Vec<_>>())
     };
     parallel::for_each_of(streams.chunks_mut(wide).zip(sources), |(streams, source)| {

@@ -1,71 +1,92 @@
-//! Copies experts from the backing store to the GPU over PCIe, on a queue of its own.
+//! Copies experts between RAM and the GPU over PCIe, on a queue of its own.
 
-use std::ops::Range;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
-use strata_kernels::{Buffer, Device};
+use strata_kernels::{Buffer, Device, Fence};
 
-use super::backing::BackedLayer;
+use super::store::Store;
+use super::timer::Timer;
 use crate::runner::error::Result;
 use crate::runner::memory::staging::Relay;
 
 /// What a thread passes on at a time from memory that is not pinned, which stays in its core's cache.
-const RELAYED_BYTES: usize = 1 << 20;
+const RELAYED_BYTES: usize = 768 << 10;
+/// Copies are timed if they come to this much at once.
+const TIMED_BYTES: usize = 8 << 20;
+
+/// An expert, and where on the device it goes.
+pub(super) type Transfer = (usize, Buffer);
 
 pub(super) struct Link {
     pub queue: Device,
-    threads: Arc<ThreadPool>,
+    /// Of the copies from pinned RAM, by the byte.
+    pub timer: Timer,
+    store: Arc<Store>,
     /// For experts that are not pinned, which the driver would copy with one thread.
     relay: Relay,
-}
-
-/// The copy of some adjacent experts.
-pub(super) struct Transfer {
-    target: Buffer,
-    source: Buffer,
-    is_pinned: bool,
-}
-
-impl Transfer {
-    /// They go to the start of `target`.
-    pub fn new(layer: &BackedLayer, experts: Range<usize>, target: &Buffer) -> Self {
-        let blob_bytes = layer.experts.blob_bytes;
-        let source = layer.blobs.part(experts.start * blob_bytes, experts.len() * blob_bytes);
-        Self { target: target.slice(..source.bytes()), source, is_pinned: layer.is_pinned }
-    }
-
-    fn pieces(&self) -> impl Iterator<Item = (&Self, Range<usize>)> {
-        let bytes = self.source.bytes();
-        (0..bytes).step_by(RELAYED_BYTES).map(move |start| (self, start..bytes.min(start + RELAYED_BYTES)))
-    }
+    /// The ends of the last batches that [`Self::pace`] was told of.
+    batches: VecDeque<Fence>,
 }
 
 impl Link {
-    pub fn new(device: &Device, threads: &Arc<ThreadPool>) -> Result<Self> {
+    pub fn new(device: &Device, threads: &ThreadPool, store: &Arc<Store>) -> Result<Self> {
         let queue = device.second_queue()?;
-        Ok(Self { relay: Relay::new(&queue, threads, RELAYED_BYTES)?, queue, threads: threads.clone() })
+        let relay = Relay::new(&queue, threads, RELAYED_BYTES)?;
+        Ok(Self { relay, queue, timer: Timer::default(), store: store.clone(), batches: VecDeque::new() })
     }
 
-    /// Queues copies, in any order. Those that are not pinned hold the caller until they are nearly done.
-    pub fn send(&self, transfers: &[Transfer]) -> Result<()> {
-        for transfer in transfers.iter().filter(|transfer| transfer.is_pinned) {
-            self.queue.copy(&transfer.target, &transfer.source)?;
+    /// Queues the copies of the experts that are pinned, and gives back the others.
+    pub fn send_pinned(&mut self, transfers: Vec<Transfer>) -> Result<Vec<Transfer>> {
+        let (mut copies, mut others) = (Vec::<(Buffer, Buffer)>::new(), Vec::new());
+        for (expert, to) in transfers {
+            let Some(home) = self.store.is_pinned(expert).then(|| self.store.home(expert)).flatten() else {
+                self.store.read_ahead(expert);
+                others.push((expert, to));
+                continue;
+            };
+            let joined = copies.last().and_then(|last| last.0.joined(&to).zip(last.1.joined(&home.blob)));
+            copies.truncate(copies.len() - usize::from(joined.is_some()));
+            copies.push(joined.unwrap_or_else(|| (to, home.blob.clone())));
         }
-        let unpinned = transfers.iter().filter(|transfer| !transfer.is_pinned);
-        let pieces: Vec<_> = unpinned.flat_map(Transfer::pieces).collect();
-        if pieces.is_empty() {
-            return Ok(());
-        }
-        let pass_on = |(transfer, piece): (&Transfer, Range<usize>)| {
-            self.relay.send(&transfer.target.slice(piece.clone()), |bytes| {
-                // SAFETY: nothing writes the backing store once it is loaded.
-                bytes.copy_from_slice(&unsafe { transfer.source.host_bytes() }[piece]);
+        let bytes: usize = copies.iter().map(|(to, _)| to.bytes()).sum();
+        let start = (bytes >= TIMED_BYTES).then(|| self.queue.timed_fence()).transpose()?;
+        copies.iter().try_for_each(|(to, from)| self.queue.copy(to, from))?;
+        start.map_or(Ok(()), |start| self.timer.add(start, &self.queue, bytes))?;
+        Ok(others)
+    }
+
+    /// Passes an expert on through the calling thread's pinned buffers, which holds it until the copy is nearly done.
+    pub fn relay(&self, (expert, to): &Transfer) -> Result<()> {
+        let blob = self.store.get(*expert);
+        for (start, piece) in (0..).step_by(RELAYED_BYTES).zip((*blob).as_ref().chunks(RELAYED_BYTES)) {
+            self.relay.send(&to.part(start, piece.len()), |bytes| {
+                bytes.copy_from_slice(piece);
                 Ok(())
-            })
-        };
-        // In order, so that a disk is read from front to back.
-        self.threads.install(|| pieces.into_iter().par_bridge().try_for_each(pass_on))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Queues copies, in any order. `threads` relay those that are not pinned.
+    pub fn send(&mut self, transfers: Vec<Transfer>, threads: &ThreadPool) -> Result<()> {
+        match &self.send_pinned(transfers)?[..] {
+            [] => Ok(()),
+            [one] => self.relay(one),
+            // In order, so that a disk is read from front to back.
+            many => threads.install(|| many.iter().par_bridge().try_for_each(|transfer| self.relay(transfer))),
+        }
+    }
+
+    /// Ends a batch of copies that nothing is waiting for, and waits for the one before it. The link then stays busy, and
+    /// yet is soon free for copies that matter more.
+    pub fn pace(&mut self) -> Result<()> {
+        self.batches.push_back(self.queue.fence()?);
+        if self.batches.len() > 1 {
+            self.batches.pop_front().map_or(Ok(()), |before| before.wait())?;
+        }
+        Ok(())
     }
 }

@@ -1,13 +1,16 @@
 //! Remembers which experts were cached, so that the next run can start with them.
 //!
-//! A profile is little-endian words: a tag, a version, the layer count, the slots' owners, and a checksum of those.
+//! A profile is little-endian words: a tag, a version, the layer count, rows with a word for each layer, and a checksum
+//! of all those. A row's word is one more than an expert of that layer, or zero.
 
 use std::io::ErrorKind;
 use std::path::Path;
 
-use super::slots::{Admission, Owners};
+use super::directory::Directory;
 
 const HEADER: [u32; 2] = [u32::from_le_bytes(*b"STXP"), 1];
+/// A profile's experts count as used once, a while ago.
+const STARTING_DEMAND: [f32; 3] = [0.0, 0.5, 1.0];
 
 fn encode(owners: &[u32], layers: usize) -> Vec<u8> {
     let words = HEADER.into_iter().chain([layers as u32]).chain(owners.iter().copied());
@@ -28,25 +31,45 @@ fn decode(bytes: &[u8], counts: &[usize]) -> Option<Vec<Vec<usize>>> {
     (encode(owners, counts.len()) == bytes).then(|| counts.iter().enumerate().map(layer).collect())?
 }
 
-/// What the profile at `path` puts in the first `slots` slots of layers with these counts of experts.
+/// Gives the experts of the profile at `path` slots in an empty directory, as far as it has room.
 ///
-/// `None` if it is damaged or another model's. It may be some other file altogether, so it must not be replaced.
-pub(super) fn load(path: &Path, counts: &[usize], slots: usize) -> Option<Vec<Admission>> {
+/// False if the file is damaged or another model's. It may be some other file altogether, so it must not be replaced.
+pub(super) fn load(path: &Path, directory: &mut Directory) -> bool {
+    let counts: Vec<_> = directory.layers.iter().map(|layer| layer.count).collect();
     let layers = match std::fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        bytes => decode(&bytes.ok()?, counts)?,
+        Err(error) if error.kind() == ErrorKind::NotFound => return true,
+        bytes => bytes.ok().and_then(|bytes| decode(&bytes, &counts)),
     };
-    let admissions = layers.into_iter().enumerate().flat_map(|(layer, experts)| {
-        experts.into_iter().take(slots).enumerate().map(move |(slot, expert)| Admission { layer, expert, slot })
-    });
-    Some(admissions.collect())
+    let Some(layers) = layers else {
+        tracing::warn!("ignoring {}, which is damaged or no expert profile of this model: delete it", path.display());
+        return false;
+    };
+    for pool in 0..directory.pools.len() {
+        let rows = 0..layers.iter().map(Vec::len).max().unwrap_or(0);
+        let places = rows.flat_map(|row| directory.pools[pool].iter().map(move |&layer| (row, layer)));
+        let experts =
+            places.filter_map(|(row, layer)| Some(directory.experts_of(layer).start + layers[layer].get(row)?));
+        let slots = directory.usable().filter(|&slot| directory.pool_of_slot(slot) == pool);
+        for (expert, slot) in experts.zip(slots).collect::<Vec<_>>() {
+            directory.demand.credit(expert, STARTING_DEMAND);
+            directory.put(expert, slot);
+        }
+    }
+    true
 }
 
-pub(super) fn save(path: &Path, owners: &Owners) -> std::io::Result<()> {
+pub(super) fn save(path: &Path, directory: &Directory) -> std::io::Result<()> {
+    let mut layers = vec![Vec::new(); directory.layers.len()];
+    for expert in directory.usable().filter_map(|slot| directory.owner(slot)) {
+        let layer = directory.layer_of(expert);
+        layers[layer].push((expert - directory.experts_of(layer).start) as u32 + 1);
+    }
+    let rows = 0..layers.iter().map(Vec::len).max().unwrap_or(0);
+    let words: Vec<_> = rows.flat_map(|row| layers.iter().map(move |layer| *layer.get(row).unwrap_or(&0))).collect();
     path.parent().map(std::fs::create_dir_all).transpose()?;
     // Two processes may run one model, and end together.
     let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
-    std::fs::write(&partial, encode(&owners.words, owners.layers))?;
+    std::fs::write(&partial, encode(&words, layers.len()))?;
     std::fs::rename(partial, path)
 }
 

@@ -1,60 +1,62 @@
 //! The sizes of an expert cache, which the budget needs before there is one.
 
-use strata_kernels::ops::MAX_HOST_ROWS;
+use strata_kernels::ops::MAX_GENERATED_ROWS;
 
+use super::directory::LayerSize;
 use crate::runner::options::RunnerOptions;
 use crate::runner::weights::experts::LayerExperts;
 
-/// A chunk with this many choices for each expert of a layer needs most of them, so it prefetches them all.
-const PREFETCH_CHOICES: usize = 32;
+/// A chunk is *long* if it has this many choices for each expert of a layer, and so needs most of them.
+const LONG_CHOICES: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(crate) struct CacheSizes {
-    /// One slot of each layer, which is also the distance between two slots of one.
+    /// One slot of each layer's size.
     pub slot_stride: usize,
-    /// The fewest slots that a layer should be left with, and the most that it can use.
+    /// The fewest slots for each layer that sequences should leave, and the most that are of use.
     pub least_slots: usize,
     pub most_slots: usize,
-    /// Device memory for the plan and the counters.
+    /// Device memory outside the arena.
     pub state_bytes: usize,
-    /// Room for any one of the main layers.
+    /// Room for any one of the main layers, and for the experts that a row chooses in it.
     layer_bytes: usize,
-    /// The fewest rows of a chunk that prefetches its experts.
-    pub prefetch_rows: usize,
-    /// Room for the outputs that the host computes for one layer.
-    pub collected_bytes: usize,
+    row_bytes: usize,
+    pub(super) long_rows: usize,
+    /// Room for the outputs that the host computes for one layer of a generated window.
+    pub(super) collected_bytes: usize,
+}
+
+impl LayerExperts {
+    pub(super) fn size(&self) -> LayerSize {
+        LayerSize { count: self.count, active: self.active, blob_bytes: self.blob_bytes }
+    }
 }
 
 impl CacheSizes {
     pub fn new(layers: &[LayerExperts], main_layers: usize, options: &RunnerOptions) -> Self {
         let most = |size: fn(&LayerExperts) -> usize| layers.iter().map(size).max().unwrap_or(0);
+        let most_of_main = |size: fn(&LayerExperts) -> usize| layers[..main_layers].iter().map(size).max().unwrap_or(0);
         let most_slots = most(|layer| layer.count).min(options.expert_slots.unwrap_or(usize::MAX));
         let collected_bytes =
-            MAX_HOST_ROWS as usize * most(|layer| layer.active * layer.shape.width) * size_of::<half::f16>();
+            MAX_GENERATED_ROWS as usize * most(|layer| layer.active * layer.shape.width) * size_of::<half::f16>();
         Self {
-            slot_stride: layers.iter().map(|layer| layer.blob_bytes).sum(),
+            slot_stride: layers.iter().map(|layer| layer.size().slot_bytes()).sum(),
             least_slots: most(|layer| layer.active).min(most_slots),
             most_slots,
-            // The counters are a few hundred kilobytes, and each allocation is rounded up.
+            // The tables are a few hundred kilobytes, and each allocation is rounded up.
             state_bytes: collected_bytes + (8 << 20),
-            layer_bytes: layers[..main_layers].iter().map(LayerExperts::bytes).max().unwrap_or(0),
-            prefetch_rows: most(|layer| PREFETCH_CHOICES * layer.count / layer.active),
+            layer_bytes: most_of_main(LayerExperts::bytes),
+            row_bytes: most_of_main(|layer| layer.active * layer.blob_bytes),
+            long_rows: most(|layer| LONG_CHOICES * layer.count / layer.active),
             collected_bytes,
         }
     }
 
-    /// The slots that each layer has in so many bytes.
-    pub fn slots_in(&self, bytes: usize) -> usize {
-        (bytes / self.slot_stride).min(self.most_slots)
-    }
-
-    /// The least that a chunk of this many rows borrows besides its own memory.
-    pub fn prefetch_bytes(&self, rows: usize) -> usize {
-        if rows >= self.prefetch_rows { self.landing_room().0 } else { 0 }
-    }
-
-    /// The least and the most room for prefetched experts. An extra quarter of a layer keeps the link busy.
-    pub fn landing_room(&self) -> (usize, usize) {
-        ((self.layer_bytes + self.layer_bytes / 4).next_multiple_of(256), 2 * self.layer_bytes)
+    /// The least and the most room in which a chunk's missing experts land. It holds all that one layer can need, and in
+    /// a long chunk some of the next one's, which keeps the link busy.
+    pub fn landing_room(&self, rows: usize) -> (usize, usize) {
+        let layer = self.layer_bytes.min(rows * self.row_bytes);
+        let (least, most) = if rows >= self.long_rows { (layer + layer / 4, 2 * layer) } else { (layer, layer) };
+        (least.next_multiple_of(256), most.next_multiple_of(256))
     }
 }

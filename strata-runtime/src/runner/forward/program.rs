@@ -43,7 +43,7 @@ pub(crate) struct Addresses {
 pub(crate) enum ExpertSource {
     /// Through a table with the address of every layer's every expert.
     Table(*const *const u8),
-    /// Through the expert cache, whose operation for each layer this holds, without rows.
+    /// For generated rows only: through the expert cache, whose operation for each layer this holds, without rows.
     Cache(Vec<Place>),
 }
 

@@ -438,10 +438,7 @@ impl<'a> Recorder<'a> {
 
     /// Has the expert cache decide who computes each of the experts that `op` will need.
     fn place(&mut self, mut place: ops::Place, op: &mut ops::Experts) {
-        if op.rows > ops::MAX_HOST_ROWS || place.host_time == 0 {
-            (place.host_time, place.tiers) = (0, ops::Tiers { plan: place.tiers.plan, ..Default::default() });
-        }
-        place.tiers.defers_fetches = (op.kind == RowKind::Generated && op.rows <= ops::ROW_TILE).into();
+        place.tiers.defers_fetches = (op.rows <= ops::ROW_TILE).into();
         op.blobs = place.tiers.plan.wrapping_byte_add(offset_of!(ops::TierPlan, blobs)).cast();
         op.tiers = place.tiers;
         self.push("place", ops::Place { rows: op.rows, input: op.input, logits: op.logits, ..place });

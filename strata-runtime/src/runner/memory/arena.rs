@@ -1,11 +1,13 @@
 //! The device memory that is left after the dense weights, when the experts do not all fit. Only this file divides it.
 //!
 //! ```text
-//! | the expert cache  →      | borrowed for one window |      ←  sequences |
+//! | loans |  ←  the expert cache  →  |  ←  sequences |
 //! ```
 //!
-//! Sequences grow down from the top, a prompt chunk or the vision tower borrows just below them, and the expert cache
-//! has what remains. All three work on one queue, so memory can change hands without a wait.
+//! Sequences grow down from the top, a prompt chunk or the vision tower borrows at the bottom, and the expert cache has
+//! what lies between. All three work on one queue, so memory can change hands without a wait.
+
+use std::ops::Range;
 
 use strata_kernels::{Buffer, Device};
 
@@ -21,12 +23,24 @@ pub(crate) struct Arena {
     sequences: Pool,
 }
 
-/// Who has the memory below the sequences, until the next division.
+/// The bytes that the cache has, until a loan or a sequence takes some.
 pub(crate) struct Division {
-    pub cache: Buffer,
-    /// How much of the cache's part no sequence has written over since the last division.
-    pub intact_bytes: usize,
-    pub borrowed: Buffer,
+    pub cache: Range<usize>,
+    /// No sequence has written below this since the last division.
+    pub intact_end: usize,
+}
+
+/// Memory that no sequence takes until this is dropped.
+pub(crate) struct Loan {
+    pub memory: Buffer,
+    sequences: Pool,
+    end: usize,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.sequences.lift_floor(self.end);
+    }
 }
 
 impl Arena {
@@ -37,20 +51,31 @@ impl Arena {
         Ok(Self { memory, sequences: sequences.clone() })
     }
 
-    /// The bytes below the sequences, which are the most that can be borrowed.
-    pub fn spare_bytes(&self) -> usize {
-        self.memory.bytes() - self.sequences.reach()
+    pub fn memory(&self) -> &Buffer {
+        &self.memory
     }
 
-    /// Lends some of the spare bytes, and takes back what was lent before.
-    pub fn divide(&mut self, borrowed_bytes: usize) -> Division {
-        let untouched = self.memory.bytes() - self.sequences.take_furthest_reach();
-        let cache_bytes = self.spare_bytes() - borrowed_bytes;
-        Division {
-            cache: self.memory.slice(..cache_bytes),
-            intact_bytes: cache_bytes.min(untouched),
-            borrowed: self.memory.part(cache_bytes, borrowed_bytes),
-        }
+    /// The bytes between the loans and the sequences, which are the most that can be lent.
+    pub fn spare_bytes(&self) -> usize {
+        self.memory.bytes() - self.sequences.reach() - self.sequences.floor()
+    }
+
+    pub fn is_lent(&self) -> bool {
+        self.sequences.floor() > 0
+    }
+
+    /// The cache must follow the next [`Self::divide`] before the memory is used.
+    pub fn lend(&mut self, bytes: usize) -> Option<Loan> {
+        let (start, sequences) = (self.sequences.floor(), self.sequences.clone());
+        (bytes <= self.spare_bytes()).then(|| {
+            sequences.set_floor(start + bytes);
+            Loan { memory: self.memory.part(start, bytes), sequences, end: start + bytes }
+        })
+    }
+
+    pub fn divide(&mut self) -> Division {
+        let (intact_end, start) = (self.memory.bytes() - self.sequences.take_furthest_reach(), self.sequences.floor());
+        Division { cache: start..start + self.spare_bytes(), intact_end }
     }
 }
 
@@ -61,15 +86,18 @@ mod tests {
     #[test]
     fn the_parts_never_overlap_and_a_sequence_that_has_gone_still_counts_once() {
         let device = Device::cpu(1).unwrap();
-        let pool = Pool::new(&device, 256, 8, 1).unwrap();
+        let pool = Pool::new(&device, 256, 15, 1).unwrap();
         let mut arena = Arena::new(&device, 4096, &pool).unwrap();
-        let (kept, gone) = (pool.lease(1, 8).unwrap().unwrap(), pool.lease(4, 8).unwrap().unwrap());
+        let (_kept, gone) = (pool.lease(1, 15).unwrap().unwrap(), pool.lease(4, 15).unwrap().unwrap());
         drop(gone);
 
-        let Division { cache, intact_bytes, borrowed } = arena.divide(512);
-        assert_eq!((cache.bytes(), intact_bytes), (4096 - 256 - 512, 4096 - 5 * 256));
-        assert_eq!(cache.range::<u8>(cache.bytes(), 0), borrowed.pointer());
-        assert_eq!(borrowed.range::<u8>(512, 0), kept.memory.pointer());
-        assert_eq!(arena.divide(0).intact_bytes, 4096 - 256);
+        let loans = [512, 256].map(|bytes| arena.lend(bytes).unwrap());
+        assert_eq!(loans[1].memory.pointer::<u8>(), arena.memory().range(512, 0));
+        let Division { cache, intact_end } = arena.divide();
+        assert_eq!((cache, intact_end), (768..4096 - 256, 4096 - 5 * 256));
+        assert_eq!(arena.divide().intact_end, 4096 - 256);
+        assert!(arena.lend(4096 - 768).is_none() && pool.lease(13, 15).unwrap().is_none());
+        drop(loans);
+        assert!(pool.lease(13, 15).unwrap().is_some() && !arena.is_lent());
     }
 }

@@ -10,6 +10,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use strata_kernels::{Buffer, Device, Error};
 
 use crate::runner::error::Result;
+use crate::runner::ram::Ram;
+
+const LEAST_FREE_RAM: usize = 512 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Pool(Arc<Mutex<Slabs>>);
@@ -28,6 +31,8 @@ struct Slabs {
     leased: usize,
     /// The end of the furthest lease since this was last read.
     furthest: usize,
+    /// No lease may start before any of these offsets in the first slab.
+    floors: Vec<usize>,
 }
 
 struct Slab {
@@ -56,6 +61,7 @@ impl Pool {
             shared_blocks: blocks,
             leased: 0,
             furthest: 0,
+            floors: Vec::new(),
         };
         Ok(Self(Arc::new(Mutex::new(slabs))))
     }
@@ -63,7 +69,13 @@ impl Pool {
     /// A pool of single blocks in pinned RAM.
     pub fn in_host_memory(device: &Device, block_bytes: usize, blocks: usize) -> Result<Self> {
         let pool = Self::new(device, block_bytes, blocks, 1)?;
-        pool.lock().allocate = Device::allocate_host;
+        // Pinned RAM cannot be swapped out, so a request had better wait than have the system kill the process.
+        pool.lock().allocate = |device, bytes| match Ram::probe() {
+            Some(ram) if ram.available < (bytes + LEAST_FREE_RAM) as u64 => {
+                Err(Error::OutOfMemory { memory: "RAM", bytes })
+            }
+            _ => device.allocate_host(bytes),
+        };
         Ok(pool)
     }
 
@@ -88,6 +100,20 @@ impl Pool {
         std::mem::replace(&mut slabs.furthest, now) * slabs.block_bytes
     }
 
+    /// The bytes at the start of the first slab that no lease may take.
+    pub(super) fn floor(&self) -> usize {
+        self.lock().floor()
+    }
+
+    pub(super) fn set_floor(&self, bytes: usize) {
+        self.lock().floors.push(bytes);
+    }
+
+    pub(super) fn lift_floor(&self, bytes: usize) {
+        let floors = &mut self.lock().floors;
+        floors.iter().position(|&floor| floor == bytes).map(|place| floors.swap_remove(place));
+    }
+
     fn lock(&self) -> MutexGuard<'_, Slabs> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -109,7 +135,10 @@ impl Pool {
             return Ok(None);
         }
         loop {
-            let gap = |slab: &Slab| slab.used.windows(count).position(|blocks| !blocks.contains(&true));
+            let gap = |slab: &Slab| {
+                let reachable = slab.used.len().min((slab.buffer.bytes() - slabs.floor()) / slabs.block_bytes);
+                slab.used[..reachable].windows(count).position(|blocks| !blocks.contains(&true))
+            };
             if let Some((slab, first)) = slabs.slabs.iter().enumerate().find_map(|(i, slab)| Some((i, gap(slab)?))) {
                 (slabs.leased, slabs.furthest) = (slabs.leased + count, slabs.furthest.max(first + count));
                 slabs.slabs[slab].used[first..first + count].fill(true);
@@ -129,6 +158,12 @@ impl Pool {
             }
             slabs.unallocated -= blocks;
         }
+    }
+}
+
+impl Slabs {
+    fn floor(&self) -> usize {
+        self.floors.iter().copied().max().unwrap_or(0)
     }
 }
 

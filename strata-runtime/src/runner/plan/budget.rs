@@ -3,7 +3,7 @@
 use strata_kernels::Device;
 use strata_kernels::ops::PAGE_TOKENS;
 
-use super::fit::{Footprint, GpuMemory};
+use super::fit::{Footprint, GpuMemory, RAM_MARGIN};
 use crate::runner::error::{Result, RunnerError};
 use crate::runner::expert_cache::sizes::CacheSizes;
 use crate::runner::forward::chunk::{Chunk, ChunkShape, shorter};
@@ -11,6 +11,7 @@ use crate::runner::forward::program::Program;
 use crate::runner::forward::window::WorkspaceSize;
 use crate::runner::forward::workspace::MAX_ROWS;
 use crate::runner::options::RunnerOptions;
+use crate::runner::ram::Ram;
 use crate::runner::sequences::layout::{Layout, pages_for};
 
 /// A default context is never cut below this.
@@ -62,7 +63,12 @@ impl Budget {
         let workspace = WorkspaceSize::measure(program, device);
         let planner = Planner { program, device, largest_chunk: program.workspace.most_rows, wanted };
 
-        let division = match device.free_memory()? {
+        // Such a GPU's memory is the system's, of which the driver counts the page cache as taken.
+        let shared = device
+            .gpu()
+            .filter(|gpu| gpu.shares_ram)
+            .and_then(|_| options.ram.or(Some(Ram::probe()?.available as usize)));
+        let division = match shared.map(|ram| ram.saturating_sub(RAM_MARGIN)).or(device.free_memory()?) {
             None => Division { pool_bytes: planner.ample_pool(), ..planner.resident(usize::MAX, 0) },
             Some(free) => {
                 let memory = GpuMemory::new(free, options.vram, device.gpu().is_some_and(|gpu| gpu.has_desktop));
@@ -120,11 +126,11 @@ impl Planner<'_> {
     /// An arena that an expert cache shares with chunks and sequences.
     fn cached(&self, spare: usize, options: &RunnerOptions) -> Division {
         let sizes = CacheSizes::new(&self.program.experts.layers, self.program.model.layers.len(), options);
-        let borrowed = |rows: usize| self.chunk_bytes(rows) + sizes.prefetch_bytes(rows);
+        let borrowed = |rows: usize| self.chunk_bytes(rows) + sizes.landing_room(rows).0;
         let useful = sizes.most_slots * sizes.slot_stride + borrowed(self.largest_chunk) + self.ample_pool();
         let arena_bytes = spare.saturating_sub(sizes.state_bytes).min(useful) / 256 * 256;
         let first_chunk = |rows: usize| borrowed(rows) + self.program.layout.sequence_bytes(rows);
-        let kept = (sizes.least_slots * sizes.slot_stride + borrowed(self.shortest_chunk())).next_multiple_of(256);
+        let kept = (sizes.least_slots * sizes.slot_stride).max(borrowed(self.shortest_chunk())).next_multiple_of(256);
         Division {
             chunk: self.largest_chunk(|rows| first_chunk(rows) <= arena_bytes),
             chunk_bytes: 0,

@@ -8,8 +8,11 @@ pub(super) const MARGIN: usize = 384 << 20;
 const DESKTOP_MARGIN: usize = 1 << 30;
 /// What a CUDA context holds before anything is allocated, which a cap on the whole process must allow for.
 pub(super) const CUDA_CONTEXT: usize = 640 << 20;
-/// RAM that the weights must leave to the rest of the process.
-const RAM_MARGIN: usize = 2 << 30;
+/// RAM that the weights must leave, and the part of it that a process needs even without a prefix cache.
+pub(super) const RAM_MARGIN: usize = 3 << 30;
+pub(super) const PROCESS_RAM: usize = 1536 << 20;
+/// A GPU's model is at home if no more than one of this many experts is left on the disk alone.
+const DISK_SHARE: usize = 10;
 /// About what Flash-Next needs for its workspace, a short chunk and a sequence of 32,768 tokens.
 const USUAL_WORKING_BYTES: usize = 1280 << 20;
 
@@ -52,8 +55,10 @@ pub struct Footprint {
 pub enum Fit {
     /// All on the GPU.
     Gpu,
-    /// The routed experts in RAM, with the rest and a cache of them on the GPU.
+    /// The dense weights on the GPU, and nearly every routed expert there or in RAM.
     GpuAndRam,
+    /// The same, but slowed by reading many experts from the disk. This many bytes of RAM would spare it that.
+    GpuAndDisk(u64),
     /// All in RAM, for the CPU.
     Ram,
     /// It would fit with this many bytes of RAM.
@@ -75,8 +80,11 @@ impl Footprint {
     pub fn fit(&self, gpu_bytes: u64, ram_bytes: u64) -> Fit {
         let gpu = GpuMemory::new((gpu_bytes as usize).saturating_sub(CUDA_CONTEXT), None, true);
         let has_dense = gpu.holds(self.dense.saturating_add(self.working));
-        match self.ram_bytes(has_dense) as u64 {
+        let on_gpu = gpu.available.saturating_sub(gpu.overhead + self.dense + self.working);
+        let spared = if has_dense { on_gpu + self.experts / DISK_SHARE } else { 0 };
+        match self.ram_bytes(has_dense).saturating_sub(spared) as u64 {
             _ if self.is_resident(gpu) => Fit::Gpu,
+            needed if needed > ram_bytes && has_dense => Fit::GpuAndDisk(needed),
             needed if needed > ram_bytes => Fit::NeedsRam(needed),
             _ if has_dense => Fit::GpuAndRam,
             _ => Fit::Ram,
@@ -88,7 +96,7 @@ impl Footprint {
         gpu.holds(self.dense.saturating_add(self.experts).saturating_add(self.working))
     }
 
-    /// The RAM that it needs otherwise, since RAM then keeps every expert.
+    /// The RAM that it needs otherwise, if RAM is to keep every expert.
     pub(super) fn ram_bytes(&self, gpu_has_dense: bool) -> usize {
         self.experts.saturating_add(if gpu_has_dense { 0 } else { self.dense }).saturating_add(RAM_MARGIN)
     }
@@ -115,12 +123,13 @@ mod tests {
     fn a_model_moves_to_ram_as_the_card_shrinks() {
         let (model, gib) = (Footprint::estimate(4 << 30, 30 << 30), |count: u64| count << 30);
         assert_eq!(
-            [48, 12, 6, 0].map(|gpu| model.fit(gib(gpu), gib(36))),
+            [48, 12, 6, 0].map(|gpu| model.fit(gib(gpu), gib(37))),
             [Fit::Gpu, Fit::GpuAndRam, Fit::Ram, Fit::Ram]
         );
         assert_eq!(
-            [48, 12, 0].map(|gpu| model.fit(gib(gpu), gib(31))),
-            [Fit::Gpu, Fit::NeedsRam(gib(32)), Fit::NeedsRam(gib(36))]
+            [48, 12, 0].map(|gpu| model.fit(gib(gpu), gib(25))),
+            [Fit::Gpu, Fit::GpuAndRam, Fit::NeedsRam(gib(37))]
         );
+        assert_eq!(model.fit(gib(12), gib(16)), Fit::GpuAndDisk(gib(25) - (128 << 20)));
     }
 }

@@ -5,12 +5,12 @@
 use std::sync::Arc;
 
 use rayon::ThreadPool;
-use strata_kernels::{Buffer, Device};
+use strata_kernels::{Buffer, Device, ops};
 
 use crate::runner::error::Result;
-use crate::runner::expert_cache::prefetch::Prefetch;
-use crate::runner::expert_cache::{ExpertCache, Supply};
-use crate::runner::forward::program::{ExpertSource, Program};
+use crate::runner::expert_cache::ExpertCache;
+use crate::runner::expert_cache::chunk::Supply;
+use crate::runner::forward::program::{ExpertSource, PLANNED, Program};
 use crate::runner::memory::arena::Arena;
 use crate::runner::memory::pool::Pool;
 use crate::runner::options::RunnerOptions;
@@ -32,31 +32,27 @@ pub(crate) enum Experts {
         table: Buffer,
         chunk: Buffer,
     },
-    Cached {
-        cache: Box<ExpertCache>,
-        arena: Arena,
-    },
+    Cached(Box<ExpertCache>),
 }
 
 /// What a window holds until it ends.
 pub(crate) struct OpenWindow {
     /// The bytes that it asked for.
     pub memory: Buffer,
+    /// Present if it is a chunk and the experts are cached.
     supply: Option<Supply>,
 }
 
 impl OpenWindow {
-    pub fn prefetch(&mut self) -> Option<&mut Prefetch> {
-        match &mut self.supply {
-            Some(Supply::Prefetched(prefetch)) => Some(prefetch),
-            _ => None,
-        }
+    /// Whether its `Experts` operations must go through [`Experts::supply`].
+    pub fn needs_supply(&self) -> bool {
+        self.supply.is_some()
     }
 }
 
 impl ExpertMemory {
     /// If the plan has an arena, `sequences` is confined to it.
-    pub fn allocate(Plan { program, budget }: &Plan, device: &Device, sequences: &Pool) -> Result<Self> {
+    pub fn allocate(Plan { program, budget, .. }: &Plan, device: &Device, sequences: &Pool) -> Result<Self> {
         Ok(match budget.arena_bytes {
             Some(bytes) => Self::Arena(Arena::new(device, bytes, sequences)?),
             None => Self::Resident {
@@ -75,9 +71,8 @@ impl ExpertMemory {
     ) -> Result<Experts> {
         let layout = &program.experts;
         match self {
-            Self::Arena(mut arena) => {
-                let cache = ExpertCache::load(program, &mut arena, (device, threads), options, progress)?;
-                Ok(Experts::Cached { cache: Box::new(cache), arena })
+            Self::Arena(arena) => {
+                Ok(Experts::Cached(Box::new(ExpertCache::load(program, arena, (device, threads), options, progress)?)))
             }
             Self::Resident { blobs, chunk } => {
                 layout.check_mapped(threads, progress)?;
@@ -95,19 +90,21 @@ impl ExpertMemory {
 
 impl Experts {
     pub fn cache(&self) -> Option<&ExpertCache> {
-        if let Self::Cached { cache, .. } = self { Some(cache) } else { None }
+        if let Self::Cached(cache) = self { Some(cache) } else { None }
     }
 
     #[cfg(test)]
     pub fn cache_mut(&mut self) -> Option<&mut ExpertCache> {
-        if let Self::Cached { cache, .. } = self { Some(cache) } else { None }
+        if let Self::Cached(cache) = self { Some(cache) } else { None }
     }
 
     /// How an open window finds its experts. Without one, how every generated window does.
     pub fn source(&self, window: Option<&OpenWindow>) -> ExpertSource {
         match self {
             Self::Resident { table, .. } => ExpertSource::Table(table.pointer()),
-            Self::Cached { cache, .. } => cache.source(window.and_then(|window| window.supply.as_ref())),
+            // Each layer's table is made when its turn comes.
+            Self::Cached(_) if window.is_some_and(OpenWindow::needs_supply) => ExpertSource::Table(PLANNED.cast()),
+            Self::Cached(cache) => ExpertSource::Cache(cache.places()),
         }
     }
 
@@ -123,25 +120,50 @@ impl Experts {
                 }
                 Some(OpenWindow { memory: chunk.slice(..bytes), supply: None })
             }
-            Self::Cached { cache, arena } => cache
-                .begin_window(arena, prompt_rows, bytes)?
-                .map(|(memory, supply)| OpenWindow { memory, supply: Some(supply) }),
+            Self::Cached(cache) if prompt_rows == 0 => Some(OpenWindow { memory: cache.begin_window()?, supply: None }),
+            Self::Cached(cache) => {
+                let supply = cache.begin_chunk(prompt_rows, bytes)?;
+                supply.map(|supply| OpenWindow { memory: supply.memory.clone(), supply: Some(supply) })
+            }
         })
     }
 
-    /// Call it once the window has been queued. An error means that its results are wrong.
-    pub fn end_window(&mut self, window: OpenWindow) -> Result<()> {
-        match (self, window.supply) {
-            (Self::Cached { cache, .. }, Some(supply)) => cache.end_window(supply),
+    /// Call it once a chunk's router has been queued. It gives the operation to queue next, and may wait for the device.
+    pub fn supply(&mut self, window: &mut OpenWindow, op: ops::Experts) -> Result<ops::Experts> {
+        match (self, &mut window.supply) {
+            (Self::Cached(cache), Some(supply)) => cache.supply(supply, op),
+            _ => Ok(op),
+        }
+    }
+
+    /// Call it once that operation has been queued. Generated windows may then run before the chunk's next layer.
+    pub fn end_layer(&mut self, window: &mut OpenWindow) -> Result<()> {
+        match (self, &mut window.supply) {
+            (Self::Cached(cache), Some(supply)) => cache.end_layer(supply),
             _ => Ok(()),
         }
     }
 
-    /// Device memory that is free until the next window, if there is so much.
+    /// Call it as soon as the window has been queued, since a cache tends itself while a generated one runs. An error
+    /// means that its results are wrong.
+    pub fn end_window(&mut self, window: OpenWindow) -> Result<()> {
+        match (self, window.supply) {
+            (Self::Cached(cache), Some(supply)) => cache.end_chunk(supply),
+            (Self::Cached(cache), None) => cache.end_window(),
+            _ => Ok(()),
+        }
+    }
+
+    /// The length of the next chunk, of the rows that are `left`.
+    pub fn chunk_rows(&self, left: usize, most: usize) -> usize {
+        self.cache().map_or(most, |cache| cache.chunk_rows(left, most))
+    }
+
+    /// Device memory that is free until the next window or the next growth of a sequence, if there is so much.
     pub fn borrow(&mut self, bytes: usize) -> Result<Option<Buffer>> {
         match self {
             Self::Resident { chunk, .. } => Ok((bytes <= chunk.bytes()).then(|| chunk.slice(..bytes))),
-            Self::Cached { cache, arena } => cache.borrow(arena, bytes),
+            Self::Cached(cache) => Ok(cache.lend(bytes)?.map(|loan| loan.memory.clone())),
         }
     }
 }

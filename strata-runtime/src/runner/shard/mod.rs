@@ -139,12 +139,15 @@ impl Shard {
     ) -> Result<()> {
         let mut next = 0;
         for (index, op) in list.ops.iter().enumerate() {
-            match (op, window.prefetch(), swap) {
-                (Op::Experts(_), Some(prefetch), _) => {
+            match (op, swap) {
+                (&Op::Experts(op), _) if window.needs_supply() => {
                     self.queue(list, next..index, scratch)?;
-                    prefetch.around(|| self.queue(list, index..index + 1, scratch))?;
+                    let mut supplied = OpList::default();
+                    supplied.push(list.labels[index], self.experts.supply(window, op)?);
+                    self.queue(&supplied, 0..1, scratch)?;
+                    self.experts.end_layer(window)?;
                 }
-                (Op::Attention(op), _, Some(swap)) => {
+                (Op::Attention(op), Some(swap)) => {
                     self.queue(list, next..index, scratch)?;
                     swap.around(op, || self.queue(list, index..index + 1, scratch))?;
                 }

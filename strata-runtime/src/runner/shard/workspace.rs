@@ -19,7 +19,7 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    pub(super) fn allocate(Plan { program, budget }: &Plan, device: &Device) -> Result<Self> {
+    pub(super) fn allocate(Plan { program, budget, .. }: &Plan, device: &Device) -> Result<Self> {
         let (memory, layout) = (device.allocate(budget.workspace.memory)?, &program.workspace);
         let ngram_bytes = budget.chunk.max(MAX_ROWS) * ngram_width(&program.model) * program.activation_bytes;
         Ok(Self {

@@ -2,6 +2,7 @@
 //!
 //! Weights go from the file through a small buffer for each thread, so the host keeps no copy of what a GPU holds.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use rayon::ThreadPool;
@@ -19,14 +20,14 @@ const PIECE_BYTES: usize = 256 << 10;
 /// Roughly how much is copied to a GPU at a time.
 const GPU_BATCH_BYTES: usize = 2 << 20;
 /// Many huge pages, since two threads that first touch one together both have it cleared.
-const RAM_BATCH_BYTES: usize = 16 << 20;
+pub(crate) const RAM_BATCH_BYTES: usize = 16 << 20;
 const ALIGNMENT: usize = 256;
 
 /// Is told of each further stretch of bytes that has been loaded.
 pub(crate) type Advance<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// The contents that a buffer will have.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Blueprint {
     /// Ascending and disjoint.
     pieces: Vec<Piece>,
@@ -34,11 +35,13 @@ pub(crate) struct Blueprint {
     floor: usize,
 }
 
+#[derive(Clone)]
 struct Piece {
     place: Range<usize>,
     source: Source,
 }
 
+#[derive(Clone)]
 enum Source {
     Floats(Vector),
     /// An expert that is packed already.
@@ -152,6 +155,28 @@ impl Blueprint {
             progress(span(batch).len());
             Ok(())
         })
+    }
+
+    /// Makes the contents of a range that starts with a piece and cuts none, on this thread.
+    pub fn fill_range(&self, range: Range<usize>, bytes: &mut [u8]) -> Result<()> {
+        thread_local!(static ROWS: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        ROWS.with_borrow_mut(|rows| fill(self.pieces_in(range), bytes, rows))
+    }
+
+    /// Starts reading the parts of the files that such a range is made from.
+    pub fn prefetch(&self, range: Range<usize>) {
+        for piece in self.pieces_in(range) {
+            match &piece.source {
+                Source::Blob(blobs, expert) => blobs.prefetch(*expert),
+                Source::Strips { matrix, outputs, interleave: 1, .. } => matrix.prefetch_rows(outputs.clone()),
+                _ => {}
+            }
+        }
+    }
+
+    fn pieces_in(&self, range: Range<usize>) -> &[Piece] {
+        let before = |offset: usize| self.pieces.partition_point(|piece| piece.place.start < offset);
+        &self.pieces[before(range.start)..before(range.end)]
     }
 
     fn batches(&self, bytes: usize) -> Vec<&[Piece]> {

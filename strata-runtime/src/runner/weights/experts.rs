@@ -23,7 +23,7 @@ pub(crate) enum Backing {
     Copied,
     /// The file's pages are locked in RAM, where the GPU can read them.
     PinnedPack,
-    /// The system keeps those in use, and reads others from disk.
+    /// The system keeps those in use, and reads others from disk. It is for the CPU device, which has no expert cache.
     PagedPack,
 }
 
@@ -50,6 +50,8 @@ pub(crate) struct LayerExperts {
     /// Its blobs in the blueprint, unless they are left in a pack file's mapping.
     pub copied: Range<usize>,
     pub mapped: Option<Blobs>,
+    /// How many an expert cache has room for in RAM.
+    pub kept: usize,
 }
 
 impl LayerExperts {
@@ -57,8 +59,10 @@ impl LayerExperts {
         self.count * self.blob_bytes
     }
 
-    pub fn is_quantised(&self) -> bool {
-        [self.shape.gate, self.shape.up, self.shape.down].iter().all(|matrix| !matrix.format.is_float())
+    /// A copied expert's part of the blueprint.
+    pub fn range_of(&self, expert: usize) -> Range<usize> {
+        let start = self.copied.start + expert * self.blob_bytes;
+        start..start + self.blob_bytes
     }
 
     /// Its blobs, given the buffer that the blueprint is loaded into.
@@ -113,7 +117,18 @@ impl ExpertLayout {
             first,
             copied,
             mapped,
+            kept: moe.count,
         });
+    }
+
+    /// Has an expert cache keep the same share of each layer in RAM, so that they take at most `bytes`.
+    pub fn keep_within(&mut self, bytes: usize) {
+        let share = bytes as f64 / self.layers.iter().map(LayerExperts::bytes).sum::<usize>() as f64;
+        self.layers.iter_mut().for_each(|layer| layer.kept = (share.min(1.0) * layer.count as f64) as usize);
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.layers.iter().all(|layer| layer.kept == layer.count)
     }
 
     /// The memory that they hold, which leaves out any that are paged.
@@ -126,8 +141,10 @@ impl ExpertLayout {
         self.layers.last().map_or(0, |layer| layer.first + layer.count)
     }
 
+    /// Those that RAM has no room for.
     pub fn paged_bytes(&self) -> usize {
-        if self.backing == Backing::PagedPack { self.mapped_bytes() } else { 0 }
+        let left_out: usize = self.layers.iter().map(|layer| (layer.count - layer.kept) * layer.blob_bytes).sum();
+        left_out + if self.backing == Backing::PagedPack { self.mapped_bytes() } else { 0 }
     }
 
     fn mapped_bytes(&self) -> usize {
