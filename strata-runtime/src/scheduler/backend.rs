@@ -1,11 +1,12 @@
 //! What the scheduler needs of a device. [`Runner`] provides it, and the tests put a small model in its place.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use strata_model::Pixels;
 
 use crate::constraint::Mask;
-use crate::runner::{Outcome, Parked, Passage, Picture, Run, Runner, RunnerError, Sequence, TierCounts};
+use crate::runner::{OnLogits, OpenChunk, Outcome, Parked, Passage, Run, Runner, RunnerError, Sequence, TierCounts};
 
 pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
 
@@ -14,6 +15,7 @@ pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
 pub(crate) trait Backend {
     type Sequence;
     type Parked;
+    type Chunk;
 
     fn open(&mut self) -> Result<Option<Self::Sequence>>;
     fn reserve(&mut self, sequence: &mut Self::Sequence, tokens: usize) -> Result<bool>;
@@ -21,23 +23,12 @@ pub(crate) trait Backend {
     fn park(&mut self, sequence: &Self::Sequence) -> Result<Self::Parked>;
     fn restore(&mut self, parked: &Self::Parked) -> Result<Option<Self::Sequence>>;
     fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>>;
-    /// Prefills toward `end`, and says how far it came.
-    fn prefill(
-        &mut self,
-        sequence: &mut Self::Sequence,
-        tokens: &[u32],
-        end: usize,
-        pictures: &[Picture],
-    ) -> Result<usize>;
-    /// Reads up to `end`, and gives `each` the logits that follow each token.
-    fn prefill_logits(
-        &mut self,
-        sequence: &mut Self::Sequence,
-        tokens: &[u32],
-        end: usize,
-        pictures: &[Picture],
-        each: &mut dyn FnMut(&[f32]),
-    ) -> Result<()>;
+    fn begin_chunk(&mut self, passages: Vec<Passage<Self::Sequence>>, wants_logits: bool) -> Result<Self::Chunk>;
+    fn layers_left(chunk: &Self::Chunk) -> usize;
+    /// Runs so many layers, and waits for them.
+    fn run_layers(&mut self, chunk: &mut Self::Chunk, count: usize) -> Result<()>;
+    /// Gives each sequence back with its length. It may return while the device is still at work.
+    fn finish_chunk(&mut self, chunk: Self::Chunk, on_logits: OnLogits) -> Result<Vec<(Self::Sequence, usize)>>;
     /// `masks` is called once, while the device is busy, for the mask of each row of the window. An inner
     /// error fails only its own run.
     fn generate(
@@ -50,11 +41,16 @@ pub(crate) trait Backend {
     fn expert_counts(&self) -> Option<TierCounts>;
     /// The share of the memory for sequences that is taken.
     fn memory_used(&self) -> f64;
+    /// The clock by which steps are timed.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
 }
 
 impl Backend for Runner {
     type Sequence = Sequence;
     type Parked = Parked;
+    type Chunk = OpenChunk<Sequence>;
 
     fn open(&mut self) -> Result<Option<Sequence>> {
         Runner::open(self)
@@ -80,21 +76,23 @@ impl Backend for Runner {
         Runner::encode(self, pixels)
     }
 
-    fn prefill(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, pictures: &[Picture]) -> Result<usize> {
-        let mut chunk = self.begin_chunk(vec![Passage { sequence, tokens, end, pictures }], false)?;
-        self.run_layers(&mut chunk, usize::MAX)?;
-        Ok(self.finish_chunk(chunk, &mut |_| {})?[0].len())
+    fn begin_chunk(&mut self, passages: Vec<Passage<Sequence>>, wants_logits: bool) -> Result<Self::Chunk> {
+        Runner::begin_chunk(self, passages, wants_logits)
     }
 
-    fn prefill_logits(
-        &mut self,
-        sequence: &mut Sequence,
-        tokens: &[u32],
-        end: usize,
-        pictures: &[Picture],
-        each: &mut dyn FnMut(&[f32]),
-    ) -> Result<()> {
-        self.read_logits(sequence, tokens, end, pictures, each)
+    fn layers_left(chunk: &Self::Chunk) -> usize {
+        chunk.layers_left()
+    }
+
+    fn run_layers(&mut self, chunk: &mut Self::Chunk, count: usize) -> Result<()> {
+        Runner::run_layers(self, chunk, count)?;
+        self.synchronize()
+    }
+
+    fn finish_chunk(&mut self, chunk: Self::Chunk, on_logits: OnLogits) -> Result<Vec<(Sequence, usize)>> {
+        let sequences = Runner::finish_chunk(self, chunk, on_logits)?;
+        let lengths: Vec<_> = sequences.iter().map(Sequence::len).collect();
+        Ok(sequences.into_iter().zip(lengths).collect())
     }
 
     fn generate(

@@ -141,9 +141,6 @@ impl<B: Backend> PrefixCache<B> {
             return Ok(());
         }
         self.thin(prompt, mark.length);
-        if self.resident() >= self.limits.resident_checkpoints {
-            self.evict(backend)?;
-        }
         let copy = match self.limits.resident_checkpoints {
             0 => None,
             _ => self.allocate(backend, |backend| backend.fork(sequence))?,
@@ -161,7 +158,23 @@ impl<B: Backend> PrefixCache<B> {
         Ok(())
     }
 
-    /// Parks one checkpoint if the device holds too many, and says whether it did.
+    /// Parks one checkpoint if there are more on the device than it may keep, and says whether it did. That takes long,
+    /// so it is a step of its own, which no first token waits for.
+    ///
+    /// A checkpoint that its conversation has gone past is parked first, though it was used to get there.
+    pub(super) fn park_surplus(&mut self, backend: &mut B) -> Result<bool> {
+        if self.resident() <= self.limits.resident_checkpoints {
+            return Ok(false);
+        }
+        let resident = || self.checkpoints.iter().filter(|checkpoint| checkpoint.is_resident());
+        let is_passed = |old: &Checkpoint<B>| resident().any(|new| old.begins(&new.prompt, new.mark.length - 1));
+        match self.oldest(|old| old.is_resident() && is_passed(old)) {
+            Some(index) => self.park(backend, index).map(|()| true),
+            None => self.evict(backend),
+        }
+    }
+
+    /// Parks one checkpoint if they crowd the device's memory, and says whether it did.
     pub(super) fn tidy(&mut self, backend: &mut B) -> Result<bool> {
         Ok(self.resident() > RECENT && backend.memory_used() > CROWDED && self.evict(backend)?)
     }
@@ -172,7 +185,7 @@ impl<B: Backend> PrefixCache<B> {
     /// more than that, and the routine ones along a long prompt fall about where a chunk ends anyway.
     pub(super) fn marks(&self, prompt: &Prompt, start: usize) -> Vec<Mark> {
         let worth = self.limits.chunk_cost;
-        let spacing = (4 * self.limits.slice).next_multiple_of(self.limits.chunk);
+        let spacing = (2 * self.limits.shared_chunk()).next_multiple_of(self.limits.chunk);
         let end = Mark { length: prompt.tokens.len() - 1, shared: false };
         if self.limits.cache_bytes == 0 {
             return vec![end];
@@ -226,6 +239,11 @@ impl<B: Backend> PrefixCache<B> {
     /// Parks the least recently used checkpoint on the device, and says whether there was one.
     fn evict(&mut self, backend: &mut B) -> Result<bool> {
         let Some(index) = self.oldest(Checkpoint::is_resident) else { return Ok(false) };
+        self.park(backend, index).map(|()| true)
+    }
+
+    /// Moves a checkpoint from the device to RAM, or drops it if it is not worth that.
+    fn park(&mut self, backend: &mut B, index: usize) -> Result<()> {
         self.checkpoints[index].backup.recall();
         match &self.checkpoints[index] {
             Checkpoint { place: Place::Device(sequence), mark, .. } if mark.length >= self.limits.least_parked => {
@@ -234,7 +252,7 @@ impl<B: Backend> PrefixCache<B> {
             _ => drop(self.checkpoints.remove(index)),
         }
         self.trim(backend);
-        Ok(true)
+        Ok(())
     }
 
     /// The RAM that counts toward the budget: what is parked, the checkpoints' token ids, and the disk's buffers.

@@ -104,8 +104,10 @@ impl Scheduler<'_, Runner> {
         if self.cache.disk.is_none() {
             return Ok(None);
         }
-        self.end_fetch()?;
-        self.start_fetch()?;
+        if self.chunk.is_none() {
+            self.end_fetch()?;
+            self.start_fetch()?;
+        }
         // In a cache that is small for its load, checkpoints would be dropped while they wait.
         let is_pressed = 2 * self.totals.unsaved_checkpoints > self.cache.len()
             && 2 * self.cache.ram_bytes(self.backend) > self.limits.cache_bytes;
@@ -117,6 +119,7 @@ impl Scheduler<'_, Runner> {
     /// Writes all that is left to write, before the engine stops.
     pub(crate) fn flush(&mut self) -> Result<()> {
         self.tasks.clear();
+        self.chunk = None;
         let started = Instant::now();
         while self.write_next(started + SETTLING, IDLE_POLL)? && started.elapsed() < PATIENCE {}
         Ok(())

@@ -13,10 +13,8 @@ pub(crate) struct Limits {
     pub context: usize,
     /// The most requests that run at once.
     pub parallel: usize,
-    /// The most prompt tokens in a step that nobody else waits for.
+    /// The most tokens in a chunk.
     pub chunk: usize,
-    /// The most in a step that others wait for.
-    pub slice: usize,
     /// The prompt tokens that take as long as starting another chunk.
     pub chunk_cost: usize,
     /// The most drafts in a run.
@@ -38,7 +36,6 @@ impl Limits {
             context: info.context,
             parallel: options.parallel,
             chunk: info.chunk_tokens,
-            slice: 2048,
             chunk_cost: 256,
             drafts: options.spec - 1,
             has_draft_layer: info.has_draft_layer,
@@ -47,16 +44,19 @@ impl Limits {
             least_parked: 1024,
             resident_checkpoints: usize::MAX,
         };
-        let limits = match (info.gpu.is_some(), &info.cache) {
+        match (info.gpu.is_some(), &info.cache) {
             (true, None) => on_gpu,
-            // Every chunk fetches the experts that the GPU lacks, and every checkpoint makes it lack more.
-            (true, Some(_)) => {
-                Self { slice: 8192, chunk_cost: 4096, least_parked: 0, resident_checkpoints: 4, ..on_gpu }
-            }
+            // Every chunk fetches many experts that the GPU lacks, and every checkpoint makes it lack more.
+            (true, Some(_)) => Self { chunk_cost: 2048, least_parked: 0, resident_checkpoints: 4, ..on_gpu },
             // The device's memory is RAM too, and only what is parked counts toward the cache's budget.
-            (false, _) => Self { slice: 64, chunk_cost: 16, least_parked: 0, resident_checkpoints: 0, ..on_gpu },
-        };
-        Self { slice: limits.slice.min(limits.chunk), ..limits }
+            (false, _) => Self { chunk_cost: 16, least_parked: 0, resident_checkpoints: 0, ..on_gpu },
+        }
+    }
+
+    /// The most tokens in a chunk that is shared, or runs beside replies. New prompts must wait for its end, so it is
+    /// no longer than it takes to make its fixed cost small.
+    pub(super) fn shared_chunk(&self) -> usize {
+        self.chunk.min(16 * self.chunk_cost)
     }
 
     pub(super) fn with_lookahead(&self, tokens: usize) -> usize {

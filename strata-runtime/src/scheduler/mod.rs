@@ -1,6 +1,6 @@
 //! Continuous batching: decides, one step at a time, what the device does next.
 //!
-//! A step is a slice of one prompt, or a window with a run for every request that is generating. The two alternate.
+//! A step is some layers of a chunk of prompts, or a window with a run for every request that is generating. They alternate.
 //! When memory is short, checkpoints give way first, then new requests wait, then the youngest request is parked in
 //! RAM; the oldest always goes on. With no request to serve, finished answers are read into the prefix cache.
 
@@ -8,6 +8,7 @@ mod backend;
 mod cache;
 mod disk;
 mod limits;
+mod prefill;
 mod slicing;
 mod task;
 #[cfg(test)]
@@ -21,6 +22,7 @@ pub(crate) use backend::Backend;
 use backend::Result;
 use cache::{Mark, PrefixCache};
 pub(crate) use limits::Limits;
+use prefill::Chunk;
 use slicing::Slicer;
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 pub(crate) use task::{End, Job, Tokens, Update};
@@ -31,9 +33,6 @@ use crate::prompt::Prompt;
 use crate::runner::{Run, RunnerError};
 use crate::{Error, Stats};
 
-/// The windows that follow a slice of a prompt with more to come. After a prompt's last slice there is one, and so
-/// there is while other prompts wait.
-const WINDOWS_PER_SLICE: usize = 4;
 /// The most finished answers that wait to be read again.
 const MAX_HISTORIES: usize = 32;
 
@@ -71,23 +70,19 @@ pub(crate) struct Scheduler<'a, B: Backend> {
     limits: Limits,
     /// Oldest first.
     tasks: Vec<Task<B>>,
+    /// The chunk that has begun and not ended.
+    chunk: Option<Chunk<B>>,
     cache: PrefixCache<B>,
     policy: Policy,
     /// Conversations that end with a finished answer, as their next request will spell them.
     histories: VecDeque<Arc<Prompt>>,
     /// Set when a request found no memory. None is let in until another ends.
     short_of_memory: bool,
-    /// The windows to run before the next slice.
-    windows_owed: usize,
-    /// Slices go by turns to the oldest prompt and to the one with least left, so that neither kind is held up.
+    /// Whether the next chunk goes to the oldest prompt.
     oldest_next: bool,
     /// Whether the device may still be prefilling, which would spoil the next window's time.
     just_prefilled: bool,
     slicer: Slicer,
-    /// The tokens and the start of a slice that replies are waiting for. The next window's end tells its time.
-    awaited_slice: Option<(usize, Instant)>,
-    /// The time of the latest window that followed no slice.
-    window_time: Duration,
     totals: Stats,
     published: SharedStats,
 }
@@ -98,16 +93,14 @@ impl<'a, B: Backend> Scheduler<'a, B> {
             backend,
             limits,
             tasks: Vec::new(),
+            chunk: None,
             cache: PrefixCache::new(limits),
             policy: Policy::default(),
             histories: VecDeque::new(),
             short_of_memory: false,
-            windows_owed: 0,
             oldest_next: true,
             just_prefilled: false,
-            slicer: Slicer::new(&limits),
-            awaited_slice: None,
-            window_time: Duration::ZERO,
+            slicer: Slicer::default(),
             totals: Stats::default(),
             published,
         }
@@ -132,20 +125,20 @@ impl<'a, B: Backend> Scheduler<'a, B> {
     /// Takes one step, and says whether there was one to take.
     pub(crate) fn step(&mut self) -> Result<bool> {
         self.retire()?;
+        self.abandon_chunk();
         self.publish();
         if self.tasks.is_empty() {
-            self.awaited_slice = None;
             self.published.set_moving(true);
-            let has_worked = self.prefill_history()? || self.cache.tidy(self.backend)?;
+            let has_worked = self.prefill()? || self.cache.tidy(self.backend)?;
             self.published.set_moving(has_worked);
             return Ok(has_worked);
         }
-        self.unpark()?;
-        let generating = self.tasks.iter().any(Task::is_generating);
-        let next = if generating && self.windows_owed > 0 { None } else { self.next_prefill() };
-        match next {
-            Some(index) => self.prefill_slice(index)?,
-            None => self.generate()?,
+        if self.chunk.is_none() {
+            self.unpark()?;
+        }
+        let is_owed = self.slicer.owes_window() && self.tasks.iter().any(Task::is_generating);
+        if is_owed || !self.prefill()? {
+            self.generate()?;
         }
         Ok(true)
     }
@@ -210,36 +203,6 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         Ok(false)
     }
 
-    /// Chooses among the prompts being prefilled and the queued ones that there are places for.
-    fn next_prefill(&mut self) -> Option<usize> {
-        let places = if self.short_of_memory { 0 } else { self.limits.parallel.saturating_sub(self.running()) };
-        let tasks = || self.tasks.iter().enumerate();
-        let prefilling = tasks().filter(|(_, task)| matches!(task.state, State::Prefilling(_)));
-        let is_led = |task: &Task<B>| prefilling.clone().any(|(_, leader)| task.follows(leader));
-        let queued = tasks().filter(|(_, task)| matches!(task.state, State::Queued) && !is_led(task)).take(places);
-        // A request that waits for the disk keeps its place.
-        let queued = queued.filter(|(_, task)| task.on_disk.is_none());
-        let priority = |task: &Task<B>| match task.state {
-            _ if self.oldest_next => 0,
-            State::Queued => task.job.prompt.tokens.len() - self.cache.cached_length(&task.job.prompt),
-            _ => task.job.prompt.tokens.len() - task.length,
-        };
-        let (index, _) = prefilling.clone().chain(queued).min_by_key(|&(index, task)| (priority(task), index))?;
-        self.oldest_next = !self.oldest_next;
-        Some(index)
-    }
-
-    /// Starts a queued request from its best checkpoint.
-    fn admit(&mut self, index: usize) -> Result<()> {
-        let task = &mut self.tasks[index];
-        let prompt = &task.job.prompt;
-        let (sequence, cached) = match task.job.prefix_cache && task.job.prompt_logprobs.is_none() {
-            true => self.cache.resume(self.backend, prompt)?.unzip(),
-            false => (self.cache.allocate(self.backend, B::open)?, None),
-        };
-        self.start(index, sequence, cached.unwrap_or(0))
-    }
-
     /// Starts a queued request on a sequence that holds so many tokens of its prompt.
     fn start(&mut self, index: usize, sequence: Option<B::Sequence>, cached: usize) -> Result<()> {
         let task = &mut self.tasks[index];
@@ -256,69 +219,18 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         Ok(())
     }
 
-    fn prefill_slice(&mut self, index: usize) -> Result<()> {
-        if matches!(self.tasks[index].state, State::Queued) {
-            self.admit(index)?;
-        }
-        if !matches!(self.tasks[index].state, State::Prefilling(_)) {
-            return Ok(());
-        }
-        let awaited = self.tasks.iter().any(Task::is_generating);
-        let task = &mut self.tasks[index];
-        let Some(mut sequence) = task.take_sequence() else { return Ok(()) };
-        let mark = task.marks[0];
-        let left = mark.length - task.length;
-        let end = task.length + if awaited { self.slicer.next(left) } else { left.min(self.limits.chunk) };
-        // The tower borrows memory, and its lack fails only this request. A real fault shows again at the next step.
-        if let Err(error) = task.encode_pictures(self.backend, end) {
-            task.fail(error.into());
-            return Ok(());
-        }
-        let started = Instant::now();
-        let end = match task.prefill(self.backend, &mut sequence, end) {
-            Ok(end) => end,
-            Err(error) => return interrupt([task], error),
-        };
-        self.awaited_slice = awaited.then_some((end - task.length, started));
-        task.pictures.retain(|picture| end < picture.end());
-        task.length = end;
-        self.published.set_moving(true);
-        if end == mark.length {
-            task.marks.remove(0);
-            if task.job.prefix_cache {
-                self.cache.save(self.backend, &sequence, &task.job.prompt, mark)?;
-            }
-        }
-        task.run(sequence);
-        task.report_progress();
-        let prompts = self.tasks.iter().filter(|task| matches!(task.state, State::Queued | State::Prefilling(_)));
-        self.windows_owed = if end == mark.length || prompts.count() > 1 { 1 } else { WINDOWS_PER_SLICE };
-        self.just_prefilled = true;
-        self.share_prefill(index)
-    }
-
-    /// Starts the requests that follow this one from copies of its sequence, if it has just read their prompt.
-    fn share_prefill(&mut self, index: usize) -> Result<()> {
-        while let State::Generating(sequence) = &self.tasks[index].state
-            && !self.short_of_memory
-            && self.running() < self.limits.parallel
-            && let Some(next) = self.tasks.iter().position(|task| task.follows(&self.tasks[index]))
-        {
-            let copy = self.cache.allocate(self.backend, |backend| backend.fork(sequence))?;
-            let length = self.tasks[index].length;
-            let task = &mut self.tasks[next];
-            (task.length, task.cached, task.marks) = (length, length, Vec::new());
-            if self.place(next, copy)? {
-                self.tasks[next].report_progress();
-            }
-        }
-        Ok(())
-    }
-
     /// Reserves room for each run of the next window, parking the youngest requests if it must.
+    ///
+    /// An open chunk may hold the memory that is missing, so then a request that finds none just waits for its end.
     fn make_room(&mut self) -> Result<()> {
         for index in 0..self.tasks.len() {
-            let tokens = self.limits.with_lookahead(self.tasks[index].length);
+            let task = &mut self.tasks[index];
+            let tokens = self.limits.with_lookahead(task.length);
+            task.lacks_room = false;
+            if let (State::Generating(sequence), Some(_)) = (&mut task.state, &self.chunk) {
+                task.lacks_room = !self.backend.reserve(sequence, tokens)?;
+                continue;
+            }
             while let State::Generating(sequence) = &mut self.tasks[index].state
                 && !self.cache.reserve(self.backend, sequence, tokens)?
             {
@@ -351,9 +263,9 @@ impl<'a, B: Backend> Scheduler<'a, B> {
 
     /// Runs one window.
     fn generate(&mut self) -> Result<()> {
-        self.windows_owed = self.windows_owed.saturating_sub(1);
+        self.slicer.begin_window();
         self.make_room()?;
-        let started = Instant::now();
+        let started = self.backend.now();
         let Limits { context, drafts: most_drafts, has_draft_layer, .. } = self.limits;
         self.poll_constraints();
         let mut tasks: Vec<_> = self.tasks.iter_mut().filter(|task| task.is_ready()).collect();
@@ -391,12 +303,9 @@ impl<'a, B: Backend> Scheduler<'a, B> {
 
         self.published.set_moving(true);
         if !std::mem::take(&mut self.just_prefilled) {
-            self.window_time = started.elapsed();
-            let drafts = inputs.iter().map(|tokens| tokens.len() - 1).sum();
-            self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, self.window_time);
-        }
-        if let Some((tokens, started)) = self.awaited_slice.take() {
-            self.slicer.observe(tokens, started.elapsed().saturating_sub(self.window_time));
+            let (time, drafts) = (self.backend.now() - started, inputs.iter().map(|tokens| tokens.len() - 1).sum());
+            self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, time);
+            self.slicer.observe_window(time);
         }
         let mut updates = Vec::new();
         for ((task, outcome), tokens) in tasks.into_iter().zip(outcomes).zip(&inputs) {
@@ -414,36 +323,19 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         updates.into_iter().for_each(|(caller, update)| drop(caller.send(update)));
         Ok(())
     }
-
-    /// Prefills a slice of the latest finished answer, and says whether there was one. Each slice ends in a checkpoint,
-    /// so a request that comes meanwhile finds the work done so far.
-    fn prefill_history(&mut self) -> Result<bool> {
-        let Some(history) = self.histories.pop_front() else { return Ok(false) };
-        let last = history.tokens.len() - 1;
-        if let Some((mut sequence, cached)) = self.cache.resume(self.backend, &history)? {
-            let length = last.min(cached + self.limits.slice);
-            // A picture still to be read means that the request's own checkpoint has gone, and is not worth the tower.
-            let is_text = history.pictures.last().is_none_or(|picture| picture.end() <= cached);
-            if length > cached && is_text && self.cache.reserve(self.backend, &mut sequence, length)? {
-                let length = match self.backend.prefill(&mut sequence, &history.tokens, length, &[]) {
-                    Err(RunnerError::Interrupted(_)) => return Ok(true),
-                    reached => reached?,
-                };
-                self.cache.save(self.backend, &sequence, &history, Mark { length, shared: false })?;
-                self.just_prefilled = true;
-                if (length..last).contains(&self.cache.cached_length(&history)) {
-                    self.histories.push_front(history);
-                }
-            }
-        }
-        Ok(true)
-    }
 }
 
-/// Fails the requests of a window that was interrupted, and passes any other error on. No checkpoint is spoiled, since
-/// one is saved only after its chunk has gone well.
+/// Fails the requests of a window that was interrupted or gave no numbers, and passes any other error on. No checkpoint
+/// is spoiled, since one is saved only after its chunk has gone well.
 fn interrupt<'a, B: Backend + 'a>(tasks: impl IntoIterator<Item = &'a mut Task<B>>, error: RunnerError) -> Result<()> {
-    let RunnerError::Interrupted(reason) = error else { return Err(error) };
-    tasks.into_iter().for_each(|task| task.fail(RunnerError::Interrupted(reason.clone()).into()));
+    let copy = || match &error {
+        RunnerError::Interrupted(reason) => Some(RunnerError::Interrupted(reason.clone())),
+        &RunnerError::NotFinite { tokens } => Some(RunnerError::NotFinite { tokens }),
+        _ => None,
+    };
+    if copy().is_none() {
+        return Err(error);
+    }
+    tasks.into_iter().zip(std::iter::from_fn(copy)).for_each(|(task, error)| task.fail(error.into()));
     Ok(())
 }

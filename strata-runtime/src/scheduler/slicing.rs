@@ -1,65 +1,85 @@
-//! Sizes the slices of a prompt by time, so that requests which are generating never pause for long.
+//! Shares the device's time between prefill and the requests that are generating, by the clock.
+//!
+//! A *slice* is as many of a chunk's layers as fit in a short time. A window follows it, so replies never pause for long
+//! however long the chunk is.
 
 use std::time::Duration;
 
-use super::Limits;
+/// A reply that pauses for this long still reads as flowing, and shorter slices would only delay first tokens.
+const LEAST_SLICE: Duration = Duration::from_millis(20);
+/// Otherwise a slice takes as long as this many windows.
+const WINDOWS_A_SLICE: u32 = 2;
+/// Each crowd of so many waiting prompts makes slices longer by that time, up to [`MOST_CROWDS`] times.
+const CROWD: usize = 16;
+const MOST_CROWDS: usize = 2;
+/// The most windows between two slices.
+const MOST_WINDOWS: u32 = 8;
 
-/// What a slice should take. With the window after it, a reply then pauses for under 60 ms on a fast card.
-const SLICE_TIME: Duration = Duration::from_millis(44);
-
+#[derive(Default)]
 pub(super) struct Slicer {
-    /// The tokens that take about [`SLICE_TIME`], within the next two.
-    tokens: usize,
-    /// Shorter slices would spend most of their time on reading the weights.
-    least: usize,
-    most: usize,
+    /// The times of the last two windows. The shorter counts, since recording a graph can make one slow.
+    window_times: [Duration; 2],
+    /// What the slice has taken so far, if it began with steps that ran no layers.
+    spent: Duration,
+    windows_owed: u32,
 }
 
 impl Slicer {
-    pub(super) fn new(limits: &Limits) -> Self {
-        let least = limits.slice.min(2 * limits.chunk_cost).max(1);
-        Self { tokens: least, least, most: limits.slice }
+    /// How long a slice may take while so many prompts wait.
+    fn slice_time(&self, waiting: usize) -> Duration {
+        let window_time = self.window_times[0].min(self.window_times[1]);
+        LEAST_SLICE.max(WINDOWS_A_SLICE * window_time) * (1 + MOST_CROWDS.min(waiting / CROWD)) as u32
     }
 
-    /// The length of the next slice, of `left` tokens. They are cut evenly, which makes the longest pause shortest.
-    pub(super) fn next(&self, left: usize) -> usize {
-        left.div_ceil(left.div_ceil(self.tokens).max(1))
+    pub(super) fn time_left(&self, waiting: usize) -> Duration {
+        self.slice_time(waiting).saturating_sub(self.spent)
     }
 
-    /// Takes the time of a slice.
-    pub(super) fn observe(&mut self, tokens: usize, time: Duration) {
-        let fitting = (tokens as f64 * SLICE_TIME.div_duration_f64(time)).min(self.most as f64) as usize;
-        // Part of a slice's time is fixed, so a short one that was quick enough does not show that longer ones are not.
-        if time > SLICE_TIME || fitting > self.tokens {
-            self.tokens = self.tokens.midpoint(fitting).max(self.least);
+    /// Takes the time of a step of prefill. A window follows any layers, and more do if the slice was far too long.
+    pub(super) fn observe_prefill(&mut self, time: Duration, waiting: usize, ran_layers: bool) {
+        self.spent += time;
+        let slices = self.spent.div_duration_f64(self.slice_time(waiting)) as u32;
+        self.windows_owed = slices.clamp(ran_layers.into(), MOST_WINDOWS);
+        if self.owes_window() {
+            self.spent = Duration::ZERO;
         }
+    }
+
+    pub(super) fn owes_window(&self) -> bool {
+        self.windows_owed > 0
+    }
+
+    pub(super) fn begin_window(&mut self) {
+        self.windows_owed = self.windows_owed.saturating_sub(1);
+        self.spent = Duration::ZERO;
+    }
+
+    pub(super) fn observe_window(&mut self, time: Duration) {
+        self.window_times = [self.window_times[1], time];
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// What a chunk's layers have taken so far.
+#[derive(Default)]
+pub(super) struct LayerTimes {
+    layers: u32,
+    total: Duration,
+    /// For each of the latest that ran together.
+    latest: Duration,
+}
 
-    /// The slice that a long prompt settles on, with short prompts in between.
-    fn settled(fixed_ms: f64, tokens_a_ms: f64) -> usize {
-        let mut slicer = Slicer { tokens: 512, least: 512, most: 2048 };
-        for left in [100_000, 100].repeat(20) {
-            let tokens = slicer.next(left);
-            slicer.observe(tokens, Duration::from_secs_f64((fixed_ms + tokens as f64 / tokens_a_ms) / 1e3));
-        }
-        slicer.next(100_000)
+impl LayerTimes {
+    /// How many layers to run before looking at the clock again, with `time` left in the slice.
+    ///
+    /// That is half of those that seem to fit, since layers differ, and one whose experts came during a window is quick.
+    pub(super) fn next_count(&self, time: Duration) -> usize {
+        let Some(mean) = self.total.checked_div(self.layers) else { return usize::from(!time.is_zero()) };
+        (time.div_duration_f64(mean.max(self.latest)) as usize).div_ceil(2)
     }
 
-    #[test]
-    fn slices_take_their_time_within_the_limits() {
-        assert!((780..=800).contains(&settled(24.0, 40.0)));
-        assert!((505..=512).contains(&settled(100.0, 4.0)));
-        assert!((2000..=2048).contains(&settled(1.0, 1000.0)));
-    }
-
-    #[test]
-    fn a_prompt_is_cut_evenly() {
-        let slicer = Slicer { tokens: 800, least: 512, most: 2048 };
-        assert_eq!([0, 800, 1000, 1601].map(|left| slicer.next(left)), [0, 800, 500, 534]);
+    pub(super) fn observe(&mut self, layers: usize, time: Duration) {
+        self.layers += layers as u32;
+        self.total += time;
+        self.latest = time / layers as u32;
     }
 }

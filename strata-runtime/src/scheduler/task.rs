@@ -11,10 +11,7 @@ use crate::disk::Entry;
 use crate::drafting::Drafter;
 use crate::prompt::Prompt;
 use crate::runner::{Logprobs, Outcome, Picture, Sampling};
-use crate::{Error, Progress, Stats, TokenLogprobs, score};
-
-/// The most tokens in a step whose logits the host goes through, at about a millisecond each, while others wait.
-const SCORED_SLICE: usize = 256;
+use crate::{Error, Progress, Stats, TokenLogprobs};
 
 /// A request that has been tokenised and checked.
 pub(crate) struct Job {
@@ -64,6 +61,8 @@ pub(super) enum State<B: Backend> {
     /// Its sequence is being filled from a checkpoint on the disk.
     Fetching(Fetch<B>),
     Prefilling(B::Sequence),
+    /// The open chunk holds its sequence, at this place among its members.
+    InChunk(usize),
     Generating(B::Sequence),
     /// Moved to RAM, so that older requests can go on.
     Parked(B::Parked),
@@ -86,6 +85,8 @@ pub(super) struct Task<B: Backend> {
     pub pending: u32,
     /// The tokens still allowed.
     pub allowance: usize,
+    /// Whether it sits out the next window, because the open chunk leaves it no memory to grow in.
+    pub lacks_room: bool,
 }
 
 impl<B: Backend> Task<B> {
@@ -100,6 +101,7 @@ impl<B: Backend> Task<B> {
             pictures: Vec::new(),
             pending,
             allowance: job.max_tokens,
+            lacks_room: false,
             job,
         }
     }
@@ -108,9 +110,23 @@ impl<B: Backend> Task<B> {
         matches!(self.state, State::Generating(_))
     }
 
+    pub(super) fn is_in_chunk(&self) -> bool {
+        matches!(self.state, State::InChunk(_))
+    }
+
+    /// Whether it may start from a checkpoint.
+    pub(super) fn uses_checkpoints(&self) -> bool {
+        self.job.prefix_cache && self.job.prompt_logprobs.is_none()
+    }
+
+    /// The length at which its prefill ends. The prompt's last token goes through decode.
+    pub(super) fn prefill_end(&self) -> usize {
+        self.job.prompt.tokens.len() - 1
+    }
+
     /// Whether it can have a run in the next window.
     pub(super) fn is_ready(&self) -> bool {
-        self.is_generating() && self.job.constraint.as_ref().is_none_or(Constraint::is_ready)
+        self.is_generating() && !self.lacks_room && self.job.constraint.as_ref().is_none_or(Constraint::is_ready)
     }
 
     /// Whether it is waiting for the prefill of `other`.
@@ -121,7 +137,7 @@ impl<B: Backend> Task<B> {
     }
 
     pub(super) fn is_running(&self) -> bool {
-        matches!(self.state, State::Fetching(_) | State::Prefilling(_) | State::Generating(_))
+        matches!(self.state, State::Fetching(_) | State::Prefilling(_) | State::InChunk(_) | State::Generating(_))
     }
 
     /// The state of a task whose sequence is on the device.
@@ -147,20 +163,6 @@ impl<B: Backend> Task<B> {
             }
         }
         Ok(())
-    }
-
-    /// Reads the prompt toward `end`, and says how far it came.
-    pub(super) fn prefill(&self, backend: &mut B, sequence: &mut B::Sequence, end: usize) -> Result<usize> {
-        let tokens = &self.job.prompt.tokens;
-        let Some(alternatives) = self.job.prompt_logprobs else {
-            return backend.prefill(sequence, tokens, end, &self.pictures);
-        };
-        let (end, mut scored) = (end.min(self.length + SCORED_SLICE), Vec::new());
-        backend.prefill_logits(sequence, tokens, end, &self.pictures, &mut |logits| {
-            scored.push(score::token_logprobs(logits, tokens[self.length + scored.len() + 1], alternatives));
-        })?;
-        self.send(Update::PromptLogprobs(scored));
-        Ok(end)
     }
 
     pub(super) fn report_progress(&self) {
@@ -204,7 +206,7 @@ impl<B: Backend> Task<B> {
         Update::Tokens(Tokens { tokens, logprobs, drafts_offered, end, at: Instant::now() })
     }
 
-    fn send(&self, update: Update) {
+    pub(super) fn send(&self, update: Update) {
         // A receiver that has gone is noticed before the next step.
         self.job.updates.send(update).ok();
     }

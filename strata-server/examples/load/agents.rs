@@ -17,12 +17,12 @@ struct Turn {
 }
 
 /// `start` keeps this round's ids apart from those of earlier ones.
-pub fn measure(client: &Client, agents: usize, start: usize) -> Result<String> {
+pub fn measure(client: &Client, agents: usize, turns: usize, start: usize) -> Result<String> {
     let system = client.ids(0, SYSTEM_TOKENS);
     client.complete(&system, 1)?;
     let began = Instant::now();
     let spacing = (client.words.saturating_sub(SYSTEM_TOKENS) / agents).max(1);
-    let turns = together(agents, |agent| work(client, &system, agent, SYSTEM_TOKENS + start + agent * spacing))?;
+    let turns = together(agents, |agent| work(client, &system, agent, turns, SYSTEM_TOKENS + start + agent * spacing))?;
     let mut turns: Vec<Turn> = turns.into_iter().flatten().collect();
     let rate = (turns.len() * REPLY_TOKENS) as f64 / began.elapsed().as_secs_f64();
     turns.sort_by_key(|turn| turn.first_token);
@@ -31,9 +31,9 @@ pub fn measure(client: &Client, agents: usize, start: usize) -> Result<String> {
     Ok(format!("{rate:.1} tokens/s; median first token {first_token:.3} s; longest pause {pause} ms"))
 }
 
-fn work(client: &Client, system: &[usize], agent: usize, mut next_id: usize) -> Result<Vec<Turn>> {
+fn work(client: &Client, system: &[usize], agent: usize, turns: usize, mut next_id: usize) -> Result<Vec<Turn>> {
     let mut history = system.to_vec();
-    let lengths = RESULT_TOKENS.into_iter().cycle().skip(agent).take(RESULT_TOKENS.len());
+    let lengths = RESULT_TOKENS.into_iter().cycle().skip(agent).take(turns);
     let turns = lengths.map(|length| {
         history.extend(client.ids(next_id, length));
         next_id += length + REPLY_TOKENS;

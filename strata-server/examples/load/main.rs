@@ -4,20 +4,21 @@
 //! 256, or 512 if there are over 32 streams. The decode rate counts from the last stream's first token to the first
 //! stream's last. Then a long conversation is read once, and follow-ups (100 tokens) are timed to their first token.
 //!
-//! `load URL agents [AGENTS,AGENTS,..]`: coding agents take six turns each.
+//! `load URL agents [AGENTS,AGENTS,..] [TURNS]`: coding agents take that many turns each, or six.
 //!
 //! Prompts are runs of consecutive token ids, so no two share a prefix by chance.
 
 mod agents;
 mod client;
 
+use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use client::{Client, together};
 use serde_json::json;
 
 const USAGE: &str =
-    "usage: load URL [STREAMS,..] [CONVERSATION_TOKENS] [FOLLOW_UP_TOKENS], or load URL agents [AGENTS,..]";
+    "usage: load URL [STREAMS,..] [CONVERSATION_TOKENS] [FOLLOW_UP_TOKENS], or load URL agents [AGENTS,..] [TURNS]";
 const PROMPT_TOKENS: usize = 1024;
 const FOLLOW_UPS: usize = 7;
 
@@ -27,12 +28,14 @@ fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).peekable();
     let client = Client::connect(arguments.next().ok_or(USAGE)?)?;
     if arguments.next_if_eq("agents").is_some() {
-        return rounds(&client, &arguments.next().unwrap_or("1,8".into()), "agents", agents::measure);
+        let counts = arguments.next().unwrap_or("1,8".into());
+        let turns: NonZeroUsize = arguments.next().unwrap_or("6".into()).parse()?;
+        return rounds(&counts, "agents", |agents, start| agents::measure(&client, agents, turns.get(), start));
     }
     let counts = arguments.next().unwrap_or("1,8,32".into());
     let conversation: usize = arguments.next().map_or(Ok(100_000), |count| count.parse())?;
     let added: usize = arguments.next().map_or(Ok(100), |count| count.parse())?;
-    rounds(&client, &counts, "streams", decode)?;
+    rounds(&counts, "streams", |streams, start| decode(&client, streams, start))?;
     if conversation > 0 {
         println!("{}", follow_up(&client, conversation, added)?);
     }
@@ -40,18 +43,13 @@ fn main() -> Result<()> {
 }
 
 /// Measures each of a list of counts twice. The first round records that width's graphs and fills the expert cache.
-fn rounds(
-    client: &Client,
-    counts: &str,
-    noun: &str,
-    measure: fn(&Client, usize, usize) -> Result<String>,
-) -> Result<()> {
+fn rounds(counts: &str, noun: &str, measure: impl Fn(usize, usize) -> Result<String>) -> Result<()> {
     let mut start = 0;
     for count in counts.split(',').filter(|count| !count.is_empty()) {
-        let count: std::num::NonZeroUsize = count.parse()?;
+        let count: NonZeroUsize = count.parse()?;
         for round in ["warm-up", "measured"] {
             start += PROMPT_TOKENS + 256;
-            println!("{count:>3} {noun}, {round:>8}: {}", measure(client, count.get(), start)?);
+            println!("{count:>3} {noun}, {round:>8}: {}", measure(count.get(), start)?);
         }
     }
     Ok(())

@@ -64,9 +64,7 @@ fn check(options: RunnerOptions, expected_chunks: usize) {
             let mut chunk = runner.begin_chunk(passages.collect(), false).unwrap();
             while chunk.layers_left() > if is_abandoned { 2 } else { 0 } {
                 runner.run_layers(&mut chunk, 1).unwrap();
-                if runner.info().cache.is_none() {
-                    reply.step(runner);
-                }
+                reply.step(runner);
             }
             if !is_abandoned {
                 runner.finish_chunk(chunk, &mut |_| {}).unwrap();

@@ -5,14 +5,16 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use strata_model::Pixels;
 
-use crate::runner::{Outcome, Picture, Run, RunnerError, TierCounts};
+use crate::runner::{OnLogits, Outcome, Passage, Run, RunnerError, TierCounts};
 use crate::scheduler::backend::{Backend, Result};
 
 pub(super) const PAGE: usize = 16;
+pub(super) const LAYERS: usize = 48;
 pub(super) const VOCABULARY: u32 = 1000;
 
 fn mix(state: u64, token: u32, generated: bool) -> u64 {
@@ -63,6 +65,14 @@ pub(super) struct Sequence {
     units: Vec<Rc<Unit>>,
 }
 
+pub(super) struct Chunk {
+    /// Each with its state and length after the chunk.
+    sequences: Vec<(Sequence, u64, usize)>,
+    rows: usize,
+    layers_left: usize,
+    _open: Rc<Unit>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
     Encode,
@@ -79,6 +89,15 @@ pub(super) struct Mock {
     pub stalls: bool,
     /// The most tokens in a chunk, if memory is short.
     pub longest_chunk: Option<usize>,
+    /// What a layer takes for each token, and what a window takes.
+    pub token_time: Duration,
+    pub window_time: Duration,
+    pub clock: Duration,
+    /// When each window ended.
+    pub window_ends: Vec<Duration>,
+    /// Whether an open chunk holds all spare memory.
+    pub lends_memory: bool,
+    open_chunks: Rc<Cell<usize>>,
     on_device: Rc<Cell<usize>>,
     on_host: Rc<Cell<usize>>,
 }
@@ -90,7 +109,8 @@ impl Mock {
 
     fn grow(&self, units: &mut Vec<Rc<Unit>>, tokens: usize) -> bool {
         let more = (1 + tokens.div_ceil(PAGE)).saturating_sub(units.len());
-        let fits = self.on_device.get() + more <= self.capacity;
+        let is_lent = self.lends_memory && self.open_chunks.get() > 0;
+        let fits = more == 0 || !is_lent && self.on_device.get() + more <= self.capacity;
         units.extend((0..if fits { more } else { 0 }).map(|_| Unit::new(&self.on_device)));
         fits
     }
@@ -113,6 +133,7 @@ impl Mock {
 impl Backend for Mock {
     type Sequence = Sequence;
     type Parked = Sequence;
+    type Chunk = Chunk;
 
     fn open(&mut self) -> Result<Option<Sequence>> {
         let mut units = Vec::new();
@@ -137,30 +158,42 @@ impl Backend for Mock {
     }
 
     fn encode(&mut self, _: &Pixels) -> Result<Arc<[f32]>> {
+        assert_eq!(self.open_chunks.get(), 0);
         self.steps.push(Step::Encode);
         if self.broken { Err(RunnerError::NoSequenceMemory) } else { Ok(Arc::default()) }
     }
 
-    fn prefill(&mut self, sequence: &mut Sequence, tokens: &[u32], end: usize, _: &[Picture]) -> Result<usize> {
-        assert!(sequence.length < end && end < tokens.len() && end <= (sequence.units.len() - 1) * PAGE);
-        self.check_stall([&mut *sequence])?;
-        let end = self.longest_chunk.map_or(end, |tokens| end.min(sequence.length + tokens));
-        self.steps.push(Step::Read(end - sequence.length));
-        let tokens = &tokens[sequence.length..end];
-        sequence.state = tokens.iter().fold(sequence.state, |state, &token| mix(state, token, false));
-        sequence.length = end;
-        Ok(end)
+    fn begin_chunk(&mut self, passages: Vec<Passage<Sequence>>, _: bool) -> Result<Chunk> {
+        assert_eq!(self.open_chunks.get(), 0);
+        let mut rows = 0;
+        let sequences = passages.into_iter().map(|Passage { sequence, tokens, end, .. }| {
+            assert!(sequence.length < end && end < tokens.len() && end <= (sequence.units.len() - 1) * PAGE);
+            let end = self.longest_chunk.map_or(end, |most| end.min(sequence.length + most - rows));
+            rows += end - sequence.length;
+            let state =
+                tokens[sequence.length..end].iter().fold(sequence.state, |state, &token| mix(state, token, false));
+            (Sequence { state: !sequence.state, ..sequence }, state, end)
+        });
+        Ok(Chunk { sequences: sequences.collect(), rows, layers_left: LAYERS, _open: Unit::new(&self.open_chunks) })
     }
 
-    fn prefill_logits(
-        &mut self,
-        _: &mut Sequence,
-        _: &[u32],
-        _: usize,
-        _: &[Picture],
-        _: &mut dyn FnMut(&[f32]),
-    ) -> Result<()> {
-        Err(RunnerError::Misuse("the mock has no logits"))
+    fn layers_left(chunk: &Chunk) -> usize {
+        chunk.layers_left
+    }
+
+    fn run_layers(&mut self, chunk: &mut Chunk, count: usize) -> Result<()> {
+        chunk.layers_left -= count;
+        self.clock += self.token_time * (count * chunk.rows) as u32;
+        Ok(())
+    }
+
+    fn finish_chunk(&mut self, mut chunk: Chunk, _: OnLogits) -> Result<Vec<(Sequence, usize)>> {
+        let rest = chunk.layers_left;
+        self.run_layers(&mut chunk, rest)?;
+        self.check_stall([])?;
+        self.steps.push(Step::Read(chunk.rows));
+        let moved = |(sequence, state, length)| (Sequence { state, length, ..sequence }, length);
+        Ok(chunk.sequences.into_iter().map(moved).collect())
     }
 
     fn generate(
@@ -175,6 +208,8 @@ impl Backend for Mock {
         self.check_stall(runs.iter_mut().map(|run| &mut *run.sequence))?;
         assert!(runs.iter().map(|run| run.tokens.len()).sum::<usize>() <= 128);
         self.steps.push(Step::Window { runs: runs.len() });
+        self.clock += self.window_time;
+        self.window_ends.push(self.clock);
         let outcomes = runs.iter_mut().map(|Run { sequence, tokens: rows, .. }| {
             assert!(rows.len() <= 8 && sequence.length + rows.len() + draft_steps <= (sequence.units.len() - 1) * PAGE);
             let mut tokens = Vec::new();
@@ -200,6 +235,11 @@ impl Backend for Mock {
 
     fn expert_counts(&self) -> Option<TierCounts> {
         None
+    }
+
+    fn now(&self) -> Instant {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        *START + self.clock
     }
 
     fn memory_used(&self) -> f64 {

@@ -1,5 +1,6 @@
 //! The scheduler and the prefix cache, on a stand-in for the device.
 
+mod chunks;
 mod mock;
 
 use mock::{Mock, PAGE, Step, VOCABULARY, reply};
@@ -13,7 +14,6 @@ const LIMITS: Limits = Limits {
     context: 4096,
     parallel: 8,
     chunk: 512,
-    slice: 64,
     chunk_cost: 16,
     drafts: 7,
     has_draft_layer: true,
@@ -160,27 +160,6 @@ fn requests_share_windows_up_to_the_limit() {
     clients.into_iter().for_each(|client| assert_eq!(client.check(), 0));
     assert!(mock.steps.iter().all(|step| !matches!(step, Step::Window { runs: 9.. })));
     assert!(mock.steps.contains(&Step::Window { runs: 8 }));
-}
-
-#[test]
-fn a_long_prompt_holds_up_neither_answers_nor_short_prompts() {
-    let mut mock = Mock::new(AMPLE);
-    let mut scheduler = Scheduler::on(&mut mock, LIMITS);
-    let answering = scheduler.ask(prompt(&[1], &[]), 4000);
-    scheduler.take_steps(1);
-    let long = scheduler.ask(prompt(&text(2, 2000), &[]), 5);
-    let short = scheduler.ask(prompt(&text(3, 20), &[]), 5);
-    scheduler.take_steps(40);
-    short.check();
-    let steps = &scheduler.backend.steps;
-    assert!(
-        steps
-            .windows(2)
-            .all(|pair| matches!(pair, [Step::Window { .. }, _] | [Step::Read(..=64), Step::Window { .. }]))
-    );
-    scheduler.drain();
-    long.check();
-    answering.check();
 }
 
 #[test]
@@ -423,8 +402,12 @@ fn random_traffic_gets_the_right_replies() {
     for seed in 0..40 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut mock = Mock::new(random.usize(33..200));
+        (mock.token_time, mock.lends_memory) = (Duration::from_micros(random.u64(..50)), random.bool());
+        mock.longest_chunk = random.bool().then(|| random.usize(20..300));
         let (parallel, cache_bytes) = (random.usize(1..40), random.usize(..300));
-        let mut scheduler = Scheduler::on(&mut mock, Limits { context: 512, parallel, cache_bytes, ..LIMITS });
+        let resident_checkpoints = [0, 2, usize::MAX][random.usize(..3)];
+        let limits = Limits { context: 512, parallel, cache_bytes, resident_checkpoints, ..LIMITS };
+        let mut scheduler = Scheduler::on(&mut mock, limits);
         let mut clients = Vec::new();
         for _ in 0..100 {
             let mut tokens = text(random.u64(..3), random.usize(1..300));
