@@ -33,8 +33,6 @@ const HOST_ROWS: usize = 8192;
 /// The rows for each expert that is copied ahead at a time. The last of those delay the experts that were chosen.
 const ROWS_A_GUESS: usize = 256;
 const MOST_GUESSES: usize = 8;
-/// An expert that is worth less after a chunk does not move to a slot.
-const LEAST_KEPT_WORTH: f32 = 0.25;
 
 /// What all chunks use.
 pub(super) struct Chunks {
@@ -178,6 +176,9 @@ impl ExpertCache {
 
     /// Call it once a layer's router has been queued. It gives the operation to queue next, with its experts.
     pub fn supply(&mut self, supply: &mut Supply, mut op: Experts) -> Result<Experts> {
+        // Since the last layer, a window may have failed, or a sequence may have taken slots.
+        self.forget_open_window()?;
+        self.follow_arena()?;
         let store = self.store.clone();
         let (index, layer) = (supply.layer, &store.layers[supply.layer]);
         if let Some(start) = supply.run_start.take() {
@@ -211,6 +212,8 @@ impl ExpertCache {
             // Relaying alone may have waited for the link.
             estimate.observe((!on_host.is_empty()).then(|| estimate.value * start.elapsed().as_secs_f64() / expected));
         }
+        // A window that ran before the next layer would take the error for its own.
+        self.check_store()?;
 
         let directory = &self.policy.directory;
         let address = |(expert, landed): (usize, &Option<Buffer>)| match (landed, directory.slot_of(expert)) {
@@ -414,23 +417,13 @@ impl ExpertCache {
     fn keep_landed(&mut self, supply: &Supply) -> Result<()> {
         let (layer, choices) = (&self.store.layers[supply.layer], self.choices(supply));
         let choices = choices[choices.len().saturating_sub(COUNTED_ROWS * layer.active)..].to_vec();
-        let directory = self.policy.disturb();
-        directory.demand.credit_prompt(layer.first, &choices, layer.active);
-        let worth = |expert| directory.demand.worth(expert);
-        let landed = (layer.first..).zip(&supply.landed).filter(|pair| pair.1.is_some()).map(|pair| pair.0);
-        let worthy = landed.filter(|&expert| worth(expert) >= LEAST_KEPT_WORTH && directory.slot_of(expert).is_none());
-        let worthy = best(worthy, directory.usable().len().div_ceil(directory.layers.len()), worth);
-        // This chunk has yet to use the later layers' experts, and to say what they are worth.
-        let may_go = |owner: usize| owner < layer.first + layer.count && self.store.is_in_ram(owner);
-        let places =
-            directory.rank(directory.pool_of(supply.layer), worthy.len(), |owner| may_go(owner).then(|| worth(owner)));
-        let moves: Vec<_> =
-            worthy.into_iter().zip(places).take_while(|(expert, place)| worth(*expert) > place.worth).collect();
-        for (expert, place) in moves {
-            let to = self.arena.memory().slice(directory.bytes_of(place.slot));
-            directory.evict(place.slot);
-            supply.landed[expert - layer.first].iter().try_for_each(|from| self.device.copy(&to, from))?;
-            directory.put(expert, place.slot);
+        let has_landed = |expert: usize| supply.landed[expert - layer.first].is_some();
+        let moves =
+            self.policy.keep_from_prompt(supply.layer, &choices, has_landed, |owner| self.store.is_in_ram(owner));
+        for (expert, slot) in moves {
+            self.policy.directory.evict(slot);
+            supply.landed[expert - layer.first].iter().try_for_each(|from| self.device.copy(&self.slot(slot), from))?;
+            self.policy.directory.put(expert, slot);
         }
         Ok(())
     }

@@ -24,6 +24,8 @@ pub(super) mod sizes;
 mod spill;
 mod store;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod timer;
 mod window;
 

@@ -20,6 +20,8 @@ const ADMISSION_GAIN: f32 = 1.5;
 const LEAST_ADMITTED_WORTH: f32 = 1.0;
 /// A window has room for this many more admissions than the last one had time for.
 const MORE_ADMISSIONS: usize = 16;
+/// An expert that is worth less after a chunk does not move to a slot.
+const LEAST_KEPT_WORTH: f32 = 0.25;
 
 pub(super) struct Policy {
     pub directory: Directory,
@@ -132,6 +134,32 @@ impl Policy {
         }
         // Rows that choose the same experts count as one token.
         self.tokens += journal.len() as f32 / directory.layers.iter().map(|layer| layer.active).sum::<usize>() as f32;
+    }
+
+    /// Counts the `choices` of a chunk's last rows in one layer. It gives the experts that have reached the GPU for the
+    /// chunk and are worth more than a slot's owner, each with that slot.
+    pub fn keep_from_prompt(
+        &mut self,
+        layer: usize,
+        choices: &[u16],
+        has_landed: impl Fn(usize) -> bool,
+        may_evict: impl Fn(usize) -> bool,
+    ) -> Vec<(usize, usize)> {
+        let directory = self.disturb();
+        let experts = directory.experts_of(layer);
+        directory.demand.credit_prompt(experts.start, choices, directory.layers[layer].active);
+        let worth = |expert| directory.demand.worth(expert);
+        let is_worthy = |&expert: &usize| {
+            has_landed(expert) && worth(expert) >= LEAST_KEPT_WORTH && directory.slot_of(expert).is_none()
+        };
+        let most = directory.usable().len().div_ceil(directory.layers.len());
+        let worthy = best(experts.clone().filter(is_worthy), most, worth);
+        // This chunk has yet to use the later layers' experts, and to say what they are worth.
+        let may_go = |owner: usize| owner < experts.end && may_evict(owner);
+        let places =
+            directory.rank(directory.pool_of(layer), worthy.len(), |owner| may_go(owner).then(|| worth(owner)));
+        let moves = worthy.into_iter().zip(places).take_while(|(expert, place)| worth(*expert) > place.worth);
+        moves.map(|(expert, place)| (expert, place.slot)).collect()
     }
 
     /// Forgets what the offered slots held, for a window whose journal cannot be trusted.

@@ -125,7 +125,8 @@ impl ExpertCache {
 
     /// If a window was begun and never ended, nothing is known of the slots that it was offered.
     pub(super) fn forget_open_window(&mut self) -> Result<()> {
-        if self.windows.open.take().is_some() {
+        // It keeps the host's threads awake, which the device may be waiting for.
+        if let Some(_open) = self.windows.open.take() {
             self.device.synchronize()?;
             self.policy.abandon();
         }

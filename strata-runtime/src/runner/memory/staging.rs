@@ -50,7 +50,8 @@ impl Relay {
 
     /// Has `fill` make the contents of `target`, and queues their copy.
     pub fn send(&self, target: &Buffer, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
-        let thread = rayon::current_thread_index().unwrap_or(0);
+        // The caller may be a thread of its own program's pool.
+        let thread = rayon::current_thread_index().unwrap_or(0) % self.0.len();
         let mut stagings = self.0[thread].lock().unwrap_or_else(PoisonError::into_inner);
         stagings.swap(0, 1);
         stagings[0].send_with(target, |bytes| fill(&mut bytes[..target.bytes()]).map(|()| target.bytes()))
