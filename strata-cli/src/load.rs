@@ -62,7 +62,7 @@ pub struct ModelArgs {
     /// The most GPU memory to hold, such as 12GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub vram: Option<usize>,
-    /// The RAM to plan for; experts beyond it are read from a pack file [default: what the machine has]
+    /// The RAM to plan for; experts beyond it stay on the GPU or on the disk [default: what is available]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     ram: Option<usize>,
     /// The most RAM to pin for the GPU; the CPU computes the experts beyond it [default: what the system allows]

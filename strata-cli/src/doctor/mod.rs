@@ -180,5 +180,8 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
     let cure = "Flash-Next does not fit in this RAM. It can still run, more slowly, from a pack file that takes as \
                 much disk as the download:\n  strata pack -m flash-next -o flash-next.pack.gguf";
     report.problem_if(matches!(smallest.fit, Fit::NeedsRam(_)), cure);
+    let cure = "Flash-Next runs here, but many of its experts stay on the disk, which is slow. Under WSL2, raise `memory` \
+                in .wslconfig, which by default gives Linux half of the RAM.";
+    report.problem_if(matches!(smallest.fit, Fit::GpuAndDisk(_)), cure);
     Ok(choice)
 }

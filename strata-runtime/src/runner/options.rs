@@ -81,13 +81,13 @@ pub struct RunnerOptions {
     pub vram: Option<usize>,
     /// How keys and values are stored. Eight bits take about half the memory, and change the logits slightly.
     pub cache: CacheFormat,
-    /// The RAM to plan for, in bytes. By default, what the machine has.
+    /// The RAM to plan for, in bytes. By default, what is available. Experts beyond it stay on the GPU or on the disk.
     pub ram: Option<usize>,
     /// The most tokens in a prompt chunk. By default chosen from free memory.
     pub max_chunk: Option<usize>,
     /// The most bytes for all sequences together. By default the rest of the GPU, or a few gibibytes of RAM.
     pub sequence_memory: Option<usize>,
-    /// The most experts of each layer that a GPU may hold. By default all, if they fit.
+    /// The most experts that a GPU may hold for each layer, on average. By default all, if they fit.
     pub expert_slots: Option<usize>,
     /// A file that an expert cache starts from, if it exists, and is saved to when the runner is dropped.
     pub expert_profile: Option<PathBuf>,
@@ -98,7 +98,7 @@ pub struct RunnerOptions {
     pub misses: Misses,
     /// The most bytes of RAM to pin for the GPU. By default, what the system allows.
     ///
-    /// The CPU computes the misses of the layers whose experts do not fit in it. A few buffers, and any keys and values
+    /// The CPU computes or passes on the experts that do not fit in it. A few buffers, and any keys and values
     /// in RAM, are pinned whatever it says.
     pub pinned_memory: Option<usize>,
     /// Holds the model to so many of the GPU's multiprocessors, to imitate a smaller card.
@@ -122,7 +122,7 @@ impl RunnerOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Misses {
-    /// Both at once, in shares that follow the rates measured while loading.
+    /// Both at once, in shares that follow their measured rates.
     #[default]
     Shared,
     /// The GPU, after fetching it.
