@@ -38,6 +38,8 @@ fn runner_cure(error: &RunnerError) -> Option<String> {
         RunnerError::ContextOverflow { .. } => "shorten the input or raise --max-context".into(),
         RunnerError::NoVisionTower => return engine_cure(&Error::NoVisionTower),
         RunnerError::Interrupted(_) => "--threads sets their number".into(),
+        RunnerError::BadSplit(_) => "see --device, --split and --vram".into(),
+        RunnerError::OnDevice { cause, .. } => return runner_cure(cause),
         RunnerError::Model(error) => return model_cure(error),
         RunnerError::Device(error) => return device_cure(error),
         _ => return None,

@@ -5,7 +5,7 @@
 use std::ffi::OsString;
 
 /// Flags that are not ours, and the advice for each. A flag with a value here is ours, but not with that value.
-const HABITS: [(&[&str], &str); 23] = [
+const HABITS: [(&[&str], &str); 24] = [
     (&["-c", "--ctx-size", "--max-model-len"], "Use `--max-context N`, such as `--max-context 128k`"),
     (&["-hf", "-hfr", "--hf-repo"], "Use `-m owner/repo:quant`"),
     (&["--native", "--pack"], "Use `-m FILE`, for a GGUF or for the file that `strata pack` makes"),
@@ -28,6 +28,19 @@ const HABITS: [(&[&str], &str); 23] = [
         "Leave it out: experts that the GPU has no room for stay in RAM. `--vram SIZE` limits the GPU's share",
     ),
     (&["-mg", "--main-gpu", "-dev"], "Use `--device cuda:N`"),
+    (
+        &[
+            "-ts",
+            "--tensor-split",
+            "-sm",
+            "--split-mode",
+            "-tp",
+            "--tensor-parallel-size",
+            "-pp",
+            "--pipeline-parallel-size",
+        ],
+        "Use `--device all`, or name the cards as in `--device cuda:0,cuda:1`. `--split 20,28` sets their numbers of layers",
+    ),
     (&["--jinja"], "Leave it out: the model's chat template is always used"),
     (&["--chat-template-file"], "Use `--chat-template FILE`"),
     (&["-fa", "--flash-attn"], "Leave it out: attention is always fused"),

@@ -47,9 +47,13 @@ pub struct ModelArgs {
     /// A Jinja chat template to use in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    /// cpu, cuda or cuda:N; auto takes the GPU with most free memory, or else the CPU
+    /// cpu, cuda, cuda:N, a list such as cuda:0,cuda:1 to split the model, or all for every GPU that helps; auto takes
+    /// the GPU with most free memory, or else the CPU
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
+    /// How many layers each device of a list takes, such as 20,28 [default: planned from their memory and speed]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', action = clap::ArgAction::Set)]
+    split: Vec<usize>,
     /// CPU threads [default: all that the process may use]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -59,9 +63,9 @@ pub struct ModelArgs {
     /// How keys and values are stored: f16, or int8 for half the memory at a slight loss
     #[arg(long, value_name = "TYPE", default_value = "f16")]
     kv: CacheFormat,
-    /// The most GPU memory to hold, such as 12GiB [default: what is free]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub vram: Option<usize>,
+    /// The most memory to hold on each GPU, such as 12GiB, or a size for each device of a list [default: what is free]
+    #[arg(long, value_name = "SIZE", value_delimiter = ',', value_parser = parse_size, action = clap::ArgAction::Set)]
+    pub vram: Vec<usize>,
     /// The RAM to plan for; experts beyond it stay on the GPU or on the disk [default: what is available]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     ram: Option<usize>,
@@ -150,11 +154,17 @@ impl ModelArgs {
     }
 
     pub fn prepare(&self) -> Result<Prepared> {
+        let (vram, vram_each) = match self.vram[..] {
+            [one] => (Some(one), Vec::new()),
+            _ => (None, self.vram.clone()),
+        };
         let runner = RunnerOptions {
             device: self.device,
             threads: self.threads.map_or(0, usize::from),
             max_context: self.max_context.map(|tokens| tokens as usize),
-            vram: self.vram,
+            vram,
+            vram_each,
+            layers_each: self.split.clone(),
             ram: self.ram,
             pinned_memory: self.pin,
             expert_profile: self.expert_profile.clone(),
@@ -232,7 +242,12 @@ impl Prepared {
         let started = std::time::Instant::now();
         let loaded = terminal::with_bytes_bar("Loading", load)?;
         let (name, seconds) = (terminal::printable(&self.model.name), started.elapsed().as_secs_f64());
-        note!("{}", dim(format_args!("model:   {name}, loaded in {seconds:.1} s\n{}", info(&loaded))));
+        let info = info(&loaded);
+        note!("{}", dim(format_args!("model:   {name}, loaded in {seconds:.1} s\n{info}")));
+        if !info.faster_gpus.is_empty() {
+            let gpus: Vec<_> = info.faster_gpus.iter().map(|ordinal| format!("cuda:{ordinal}")).collect();
+            note!("This model should be faster on {} together. `--device all` uses them.", gpus.join(" and "));
+        }
         Ok(loaded)
     }
 }

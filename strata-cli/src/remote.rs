@@ -50,7 +50,7 @@ impl ServerArgs {
     pub fn offer_holder(&self, model: &ModelArgs) -> Result<Option<Remote>> {
         let is_loaded = |server: &Running| has_model_loaded(&server.url) == Some(true);
         // Whoever gives a share of the GPU means to share it.
-        let holder = model.vram.is_none().then(|| running::holding(model.device, is_loaded)).flatten();
+        let holder = model.vram.is_empty().then(|| running::holding(model.device, is_loaded)).flatten();
         let Some(Running { url, model, .. }) = holder else { return Ok(None) };
         let fact = format!("a Strata server at {url} holds the GPU, with {}", printable(&model));
         ensure!(

@@ -17,7 +17,7 @@ use strata_server::{Server, ServerOptions};
 use crate::load::Prepared;
 use crate::machine;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// What a server says of itself. Its key is never stored.
 #[derive(Clone, Serialize, Deserialize)]
@@ -25,8 +25,8 @@ pub struct Running {
     version: u32,
     pub url: String,
     pub model: String,
-    /// The GPU that it loaded the model on, if any.
-    gpu: Option<usize>,
+    /// The GPUs that it loaded the model on.
+    gpus: Vec<usize>,
 }
 
 /// Keeps this process's server listed until it is dropped.
@@ -40,16 +40,17 @@ fn folder() -> Option<PathBuf> {
 
 /// Starts a server, and lists it. One that cannot be listed still serves.
 pub fn start(options: ServerOptions, prepared: Prepared) -> Result<(Server, Announcement)> {
-    let (model, gpu) = (prepared.model.clone(), Arc::new(Mutex::new(None)));
-    let loaded_on = gpu.clone();
+    let (model, gpus) = (prepared.model.clone(), Arc::new(Mutex::new(Vec::new())));
+    let loaded_on = gpus.clone();
     let server = Server::start(options, &model, move || {
         // The server's boxed error would hide the type from which the cure follows.
         let engine = prepared.load().map_err(|error| crate::terminal::describe(&error))?;
-        *loaded_on.lock().unwrap_or_else(PoisonError::into_inner) = engine.info().gpu.as_ref().map(|gpu| gpu.ordinal);
+        let ordinals = engine.info().devices().iter().filter_map(|part| Some(part.gpu.as_ref()?.ordinal));
+        *loaded_on.lock().unwrap_or_else(PoisonError::into_inner) = ordinals.collect();
         Ok(engine)
     })?;
-    let gpu = *gpu.lock().unwrap_or_else(PoisonError::into_inner);
-    let running = Running { version: VERSION, url: local_url(server.address()), model: model.name.clone(), gpu };
+    let gpus = gpus.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let running = Running { version: VERSION, url: local_url(server.address()), model: model.name.clone(), gpus };
     let entry = announce(&running).inspect_err(|error| tracing::debug!("the server is not listed: {error:#}"));
     Ok((server, Announcement { _entry: entry.ok() }))
 }
@@ -87,13 +88,13 @@ pub fn servers() -> Vec<Running> {
     entries.filter_map(|entry| read(entry.path())).collect()
 }
 
-/// A server that leaves no GPU free for `device`. `is_loaded` tells whether one has not unloaded its model.
+/// A server that holds a GPU which `device` names, or leaves it none to choose. `is_loaded` tells whether one has not unloaded its model.
 pub fn holding(device: DeviceChoice, is_loaded: impl Fn(&Running) -> bool) -> Option<Running> {
-    let on_gpus = servers().into_iter().filter(|server| server.gpu.is_some() && device != DeviceChoice::Cpu);
+    let on_gpus = servers().into_iter().filter(|server| !server.gpus.is_empty() && device.wants_gpu());
     let holders: Vec<_> = on_gpus.filter(is_loaded).collect();
-    let holder = |ordinal| holders.iter().find(|server| server.gpu == Some(ordinal));
-    if let DeviceChoice::Cuda(Some(ordinal)) = device {
-        return holder(ordinal).cloned();
+    let holder = |ordinal| holders.iter().find(|server| server.gpus.contains(&ordinal));
+    if let named @ [_, ..] = &device.named_gpus()[..] {
+        return named.iter().find_map(|&ordinal| holder(ordinal)).cloned();
     }
     let first = holder(0)?;
     let count = strata_kernels::gpus().map_or(0, |gpus| gpus.len());

@@ -15,6 +15,7 @@ use crate::{Device, GpuInfo, Result};
 const RAM_BYTES: usize = 1 << 30;
 /// Not a power of two, at which its runs would meet in the same sets of the caches.
 const PIECE_BYTES: usize = RUNS * 2701 * 64;
+const LINK_BYTES: usize = 48 << 20;
 const RUNS: usize = 8;
 const TRIALS: usize = 5;
 /// Independent sums, which hide the latency of each.
@@ -47,6 +48,19 @@ impl GpuInfo {
 }
 
 impl Device {
+    /// The bytes that cross from pinned RAM into the device's memory in a second, as measured now.
+    pub fn link_rate(&self) -> Result<f64> {
+        let (from, to) = (self.allocate_host(LINK_BYTES)?, self.allocate(LINK_BYTES)?);
+        let mut best: f64 = 0.0;
+        // An idle link runs at a lower speed until it is used.
+        for _ in 0..TRIALS {
+            let started = Instant::now();
+            self.copy(&to, &from).and(self.synchronize())?;
+            best = best.max(LINK_BYTES as f64 / started.elapsed().as_secs_f64());
+        }
+        Ok(best)
+    }
+
     /// A GPU's nominal rates, or the CPU's as measured now on this device's threads, which takes a moment.
     pub fn peaks(&self) -> Result<Peaks> {
         let pool = match &self.backend {

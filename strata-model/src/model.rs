@@ -1,7 +1,7 @@
 //! A whole model: opening it from its files, and what it is made of.
 
 use std::fs::File;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -111,6 +111,10 @@ pub struct Description {
     pub embedding: Tensor,
     /// The layers, in order.
     pub layers: Vec<Layer>,
+    /// How many more come before them, if this is only a [part](Model::part) of a model.
+    pub layers_before: usize,
+    /// How many more come after them.
+    pub layers_after: usize,
     /// Makes the head's input.
     pub head_read: Read,
     /// To the logits. It may be the embedding.
@@ -190,6 +194,19 @@ impl Model {
         })
     }
 
+    /// A run of its layers, for one of several devices that share the model. The draft layer goes with the last
+    /// layer. Panics if the run is empty or out of range.
+    #[must_use]
+    pub fn part(&self, layers: Range<usize>) -> Self {
+        assert!(!layers.is_empty(), "a part needs a layer");
+        self.with(|model| {
+            model.layers = self.layers[layers.clone()].to_vec();
+            model.layers_before += layers.start;
+            model.layers_after += self.layers.len() - layers.end;
+            model.draft.take_if(|_| layers.end < self.layers.len());
+        })
+    }
+
     /// The same model with another chat template in place of its own.
     #[must_use]
     pub fn with_chat_template(&self, template: ChatTemplate) -> Self {
@@ -252,6 +269,8 @@ impl Description {
             },
             embedding,
             layers: describer.layers()?,
+            layers_before: 0,
+            layers_after: 0,
             head_read: describer.head_read()?,
             head,
             draft: if with_own_draft { describer.draft()? } else { None },
@@ -289,6 +308,16 @@ impl Description {
     /// The layers, and then the draft layer.
     pub fn all_layers(&self) -> impl Iterator<Item = &Layer> {
         self.layers.iter().chain(self.draft.as_ref().map(|draft| &draft.layer))
+    }
+
+    /// Whether its layers start from the embedding. Those of a later [part](Model::part) start from a residual.
+    pub fn is_first_part(&self) -> bool {
+        self.layers_before == 0
+    }
+
+    /// Whether its layers lead to the head. Those of an earlier [part](Model::part) leave a residual.
+    pub fn is_last_part(&self) -> bool {
+        self.layers_after == 0
     }
 
     /// The n-gram embedding, which at most one layer has.

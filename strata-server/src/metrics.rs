@@ -119,13 +119,16 @@ impl Metrics {
 
 /// Bytes on the GPU, in RAM and on disk.
 fn bytes_by_tier(info: &RunnerInfo, stats: &Stats) -> [usize; 3] {
-    let sequences = (stats.memory_used * info.pool_bytes as f64) as usize;
-    let resident = info.dense_bytes + info.expert_bytes + info.workspace_bytes + sequences;
-    let (gpu, ram) = match &info.cache {
-        // Sequences and scratch take their memory out of the cache's.
-        Some(cache) => (info.dense_bytes + cache.bytes, info.embedding_bytes + info.expert_bytes),
-        None if info.gpu.is_some() => (resident, 0),
-        None => (0, resident),
-    };
+    let each = info.devices().iter().map(|part| {
+        let sequences = (stats.memory_used * part.pool_bytes as f64) as usize;
+        let resident = part.dense_bytes + part.expert_bytes + part.workspace_bytes + sequences;
+        match &part.cache {
+            // Sequences and scratch take their memory out of the cache's.
+            Some(cache) => (part.dense_bytes + cache.bytes, part.embedding_bytes + part.expert_bytes),
+            None if part.gpu.is_some() => (resident, part.embedding_bytes),
+            None => (0, resident),
+        }
+    });
+    let (gpu, ram) = each.fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
     [gpu, ram + stats.parked_bytes, info.disk_bytes + info.mapped_bytes]
 }

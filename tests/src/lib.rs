@@ -58,6 +58,16 @@ macro_rules! options_for {
     }};
 }
 
+/// A split that names one device so many times.
+#[macro_export]
+macro_rules! split_of {
+    ($device:expr, $parts:expr) => {{
+        use strata_runtime::runner::DeviceChoice;
+        let device = if $device == DeviceChoice::Cuda(None) { DeviceChoice::Cuda(Some(0)) } else { $device };
+        DeviceChoice::split(&std::iter::repeat_n(device, $parts).collect::<Vec<_>>()).unwrap()
+    }};
+}
+
 /// The path of a file under `fixtures`. Tests run in their crate's folder.
 pub fn fixture(name: &str) -> PathBuf {
     Path::new("../tests/fixtures").join(name)

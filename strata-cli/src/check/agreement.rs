@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use strata_model::{Model, Tensor};
-use strata_runtime::runner::{DeviceChoice, Ram, Runner};
+use strata_runtime::runner::{DeviceChoice, Ram, Runner, RunnerError, RunnerInfo};
 use strata_runtime::score::{Agreement, Pass, score};
 
 use super::Verdict;
@@ -38,6 +38,44 @@ fn rows(runner: &mut Runner, tokens: &[u32], pass: Pass) -> Result<Rows> {
     Ok(rows)
 }
 
+/// Compares a split's logits with those of its last device alone, which must be the same bits.
+pub(super) fn against_one_device(
+    prepared: &Prepared,
+    split: &RunnerInfo,
+    tokens: &[u32],
+    logits: &Logits,
+) -> Result<Verdict> {
+    let kind = |part: &RunnerInfo| part.gpu.as_ref().map(|gpu| (gpu.name.clone(), gpu.multiprocessors));
+    if split.parts.iter().any(|part| kind(part) != kind(split)) {
+        return Ok(Verdict::Skipped(
+            "cards of different kinds round differently, so only the CPU can judge them".into(),
+        ));
+    }
+    let mut prepared = prepared.clone();
+    let options = &mut prepared.options.runner;
+    options.device = split.gpu.as_ref().map_or(DeviceChoice::Cpu, |gpu| DeviceChoice::Cuda(Some(gpu.ordinal)));
+    options.vram = options.vram.or(options.vram_each.last().copied());
+    (options.vram_each, options.layers_each) = Default::default();
+    (options.max_context, options.expert_profile) = (Some(tokens.len()), None);
+    let alone = match prepared.load_quietly() {
+        Ok(mut runner) => Logits::of(&mut runner, tokens)?,
+        Err(error) => {
+            return match error.downcast_ref() {
+                Some(RunnerError::TooLittleMemory { .. } | RunnerError::TooLittleRam { .. }) => {
+                    Ok(Verdict::Skipped(format!("with one alone, {error}")))
+                }
+                _ => Err(error),
+            };
+        }
+    };
+    let pairs = logits.prefill.iter().chain(&logits.decode).zip(alone.prefill.iter().chain(&alone.decode));
+    let (same, all) = (pairs.filter(|(split, alone)| split == alone).count(), 2 * alone.prefill.len());
+    Ok(Verdict::of(
+        same == all,
+        format!("{same} of {all} rows of logits have the same bits in {} parts", split.parts.len()),
+    ))
+}
+
 /// Compares a device's prefill and decode with the CPU's prefill. If RAM cannot hold the model, both devices run only
 /// its first layers, and the text that is returned says so.
 pub(super) fn against_cpu(
@@ -49,14 +87,19 @@ pub(super) fn against_cpu(
     let available = Ram::probe().map_or(u64::MAX, |ram| ram.available);
     let ram = options.ram.map_or(available, |planned| available.min(planned as u64));
     let (all, layers) = (prepared.model.layers.len(), layers_within(&prepared.model, ram.saturating_sub(RAM_MARGIN)));
+    // Each card of a split needs a layer.
+    let layers = layers.max(options.device.named_gpus().len());
     (options.max_context, options.expert_profile, options.ram) = (Some(tokens.len()), None, None);
+    options.layers_each.clear();
     prepared.model = prepared.model.first_layers(layers);
     let mut scope = String::new();
     if layers < all {
         logits = Logits::of(&mut prepared.load_quietly()?, tokens)?;
         scope = format!(", in the {layers} of {all} layers that RAM holds");
     }
-    (prepared.options.runner.device, prepared.options.runner.vram) = (DeviceChoice::Cpu, None);
+    let options = &mut prepared.options.runner;
+    (options.device, options.vram, options.vram_each) = (DeviceChoice::Cpu, None, Vec::new());
+    options.multiprocessors = None;
     let reference = rows(&mut prepared.load_quietly()?, tokens, Pass::Chunks(tokens.len()))?;
     Ok((scope, [&logits.prefill, &logits.decode].map(|rows| compare(rows, &reference))))
 }
@@ -122,6 +165,18 @@ mod tests {
             fault(&mut wrong);
             assert!(matches!(compare(&wrong, &prefill), Verdict::Fails(_)), "fault {index}");
         }
+    }
+
+    #[test]
+    fn a_split_is_held_to_one_device_in_every_bit() {
+        let (mut prepared, tokens) = mini_next(None);
+        prepared.options.runner.device = "cpu,cpu".parse().unwrap();
+        let mut runner = prepared.load_quietly().unwrap();
+        let mut logits = Logits::of(&mut runner, &tokens).unwrap();
+        let verdict = |logits: &Logits| against_one_device(&prepared, runner.info(), &tokens, logits).unwrap();
+        assert!(matches!(verdict(&logits), Verdict::Holds(_)));
+        logits.decode[7][9] = logits.decode[7][9].next_up();
+        assert!(matches!(verdict(&logits), Verdict::Fails(_)));
     }
 
     #[test]

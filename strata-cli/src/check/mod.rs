@@ -106,7 +106,7 @@ fn examine(mut prepared: Prepared, tokens: &[u32], report: &mut Report) -> Resul
     out!("{}\n", runner.info())?;
     // A long context may have turned YaRN on, and the CPU must run the same model.
     prepared.model = runner.model().clone();
-    let is_gpu = runner.info().gpu.is_some();
+    let info = runner.info().clone();
 
     let logits = Logits::of(&mut runner, tokens)?;
     report.add("Decode against prefill", agreement::compare(&logits.decode, &logits.prefill))?;
@@ -116,7 +116,11 @@ fn examine(mut prepared: Prepared, tokens: &[u32], report: &mut Report) -> Resul
     report.add("Flash-Next's smoke test", replies::FLASH_NEXT.run(&mut runner)?)?;
     drop(runner);
 
-    if !is_gpu {
+    if !info.parts.is_empty() {
+        report
+            .add("The split against one device", agreement::against_one_device(&prepared, &info, tokens, &logits)?)?;
+    }
+    if info.gpu.is_none() {
         return Ok(report
             .add("GPU against CPU", Verdict::Skipped("the model runs on the CPU, so no GPU code was tried".into()))?);
     }

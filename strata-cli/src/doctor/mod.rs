@@ -108,7 +108,7 @@ fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
 /// Its free bytes, and the rate of its link.
 fn measure_gpu(gpu: &GpuInfo) -> strata_kernels::Result<(usize, f64)> {
     let device = Device::cuda(gpu.ordinal)?;
-    Ok((device.free_memory()?.unwrap_or(0), rates::link(&device)?))
+    Ok((device.free_memory()?.unwrap_or(0), device.link_rate()?))
 }
 
 fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {

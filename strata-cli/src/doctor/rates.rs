@@ -1,10 +1,10 @@
-//! Quick measurements of the link to the GPU and the disk. Rates are in bytes a second.
+//! Quick measurements of the disk. Rates are in bytes a second.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::Instant;
 
-use strata_kernels::{Device, platform};
+use strata_kernels::platform;
 
 const TRANSFER_BYTES: usize = 128 << 20;
 const RANDOM_READS: u32 = 64;
@@ -12,14 +12,6 @@ const RANDOM_READS: u32 = 64;
 fn seconds<E>(work: impl FnOnce() -> Result<(), E>) -> Result<f64, E> {
     let started = Instant::now();
     work().map(|()| started.elapsed().as_secs_f64())
-}
-
-pub fn link(device: &Device) -> strata_kernels::Result<f64> {
-    let (from, to) = (device.allocate_host(TRANSFER_BYTES)?, device.allocate(TRANSFER_BYTES)?);
-    let copy = || device.copy(&to, &from).and(device.synchronize());
-    // An idle link runs at a lower speed until it is used.
-    copy()?;
-    Ok(TRANSFER_BYTES as f64 / seconds(copy)?)
 }
 
 /// The rate of reading a file through, and the seconds that one small read at a random place takes. None

@@ -30,6 +30,19 @@ fn the_cpu_alone_passes_and_says_what_it_could_not_compare() {
 }
 
 #[test]
+fn a_split_prints_its_plan_and_is_compared_with_one_device() {
+    let (sandbox, model) = (Sandbox::new(), mini_next());
+    let outcome = sandbox.run(&["check", &model, "--device", "cpu,cpu", "--split", "1,3", "--vram", "2GiB,3GiB"]);
+    assert!(outcome.ok().contains("with layer 0\n") && outcome.stdout.contains("layers 1 to 3"), "{outcome:#?}");
+    assert_eq!(marks(&outcome, "split against one device"), ["ok"]);
+    for (flags, words) in [(["--split", "1,1"], "all 4"), (["--vram", "1GiB,1GiB,1GiB"], "one for each")] {
+        sandbox
+            .run(&[&["run", "-m", &model, "--device", "cpu,cpu", "Hi"], &flags[..]].concat())
+            .fails(&[words, flags[0]]);
+    }
+}
+
+#[test]
 fn weights_that_are_not_numbers_fail() {
     let (sandbox, mut file, model) =
         (Sandbox::new(), fs::read(mini_next()).unwrap(), Model::open(mini_next()).unwrap());

@@ -123,7 +123,7 @@ fn a_server_that_holds_the_gpu_is_offered_and_no_second_copy_is_loaded() {
     // Tests may have no GPU, so the entry of a server on one is written here.
     fs::create_dir_all(sandbox.path("cache/strata/servers")).unwrap();
     let (entry, text) =
-        ("cache/strata/servers/one.json", json!({"version": 1, "url": served.url, "model": "big", "gpu": 0}));
+        ("cache/strata/servers/one.json", json!({"version": 2, "url": served.url, "model": "big", "gpus": [0]}));
     sandbox.write(entry, text.to_string());
     let lock = File::open(sandbox.path(entry)).unwrap();
     lock.lock().unwrap();

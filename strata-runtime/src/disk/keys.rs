@@ -17,7 +17,7 @@ use sysinfo::{CpuRefreshKind, RefreshKind, System};
 use super::blocks::VERSION;
 use crate::EngineOptions;
 use crate::prompt::Prompt;
-use crate::runner::Runner;
+use crate::runner::{Runner, RunnerInfo};
 
 pub(super) const PAGE: usize = PAGE_TOKENS as usize;
 /// A file up to this size is hashed whole. Reading all of a large model would add a minute to every start.
@@ -48,9 +48,9 @@ impl Key {
     /// The key of the empty prompt, from which all others follow.
     pub fn root(runner: &Runner, options: &EngineOptions) -> io::Result<Self> {
         let (model, info) = (runner.model(), runner.info());
-        let device = match &info.gpu {
+        let describe = |part: &RunnerInfo| match &part.gpu {
             Some(gpu) => {
-                let (driver, code) = (strata_kernels::driver_version().ok(), runner.code_architecture());
+                let (driver, code) = (strata_kernels::driver_version().ok(), part.code_architecture);
                 format!("{:?}", (&gpu.name, gpu.architecture, gpu.multiprocessors, driver, code))
             }
             None => {
@@ -58,6 +58,9 @@ impl Key {
                 format!("{:?}", system.ok().and_then(|system| Some(system.cpus().first()?.brand().to_owned())))
             }
         };
+        // Where a split is cut matters only between devices of different kinds.
+        let mut device: Vec<_> = info.devices().iter().map(|part| (part.layers.start, describe(part))).collect();
+        device.dedup_by(|later, earlier| later.1 == earlier.1);
         // A safetensors model has its settings in a file that holds no weights.
         let described = (model.folder().map(|_| model.metadata()), &model.rope, model.draft.is_some());
         let settings = (info.context, options.runner.cache, options.max_picture_pixels);

@@ -155,7 +155,7 @@ impl Engine {
             scheduler.use_disk(disk);
             let fault = match catch_unwind(AssertUnwindSafe(|| drive(&mut scheduler, &inbox))) {
                 Ok(Ok(())) => return,
-                Ok(Err(error)) => error.to_string(),
+                Ok(Err(error)) => scheduler.backend().blame(error).to_string(),
                 Err(_) => "the device thread panicked".into(),
             };
             // Requests learn of a fault when the scheduler is dropped, so it must be on record first.

@@ -1,11 +1,14 @@
 //! Decode: runs a window of generated rows. It verifies each sequence's drafts, samples, and drafts again, with one
-//! wait for the device.
+//! wait for the device. A split may take a wide window in two halves, and then waits once for each.
 
+use std::collections::VecDeque;
 use std::ptr::{null, null_mut};
+use std::time::Instant;
 
 use strata_kernels::ops::{self, NOT_FINITE, ROW_TILE, Row, TokenBias};
 
 use super::error::{Result, RunnerError, check_tokens, require};
+use super::forward::program::Program;
 use super::forward::window::{Segment, padded};
 use super::forward::workspace::{MAX_ROWS, Results, TABLE_EXTRAS, TABLE_SAMPLING, mask_words};
 use super::memory::staging::put;
@@ -13,6 +16,8 @@ use super::sampling::{Logprobs, Sampling};
 use super::sequences::sequence::Sequence;
 use super::sequences::store::SequenceStore;
 use super::shard::Shard;
+use super::shard::experts::OpenWindow;
+use super::split::Split;
 use super::weights::ngrams::Trigram;
 
 const MAX_RUN: usize = ROW_TILE as usize;
@@ -44,96 +49,168 @@ pub struct Outcome {
 
 /// Runs one window. The outer error is the whole window's, and an inner one is a single run's.
 pub(super) fn run_window(
-    shard: &mut Shard,
+    split: &mut Split,
     store: &mut SequenceStore,
     runs: &mut [Run],
     draft_depth: usize,
-    logits: Option<&mut Vec<f32>>,
+    mut logits: Option<&mut Vec<f32>>,
     late_masks: &mut dyn FnMut() -> Vec<Option<Vec<u32>>>,
 ) -> Result<Vec<Result<Outcome>>> {
-    let rows: usize = runs.iter().map(|run| run.tokens.len()).sum();
+    let (started, rows) = (Instant::now(), runs.iter().map(|run| run.tokens.len()).sum());
     require((1..=MAX_ROWS).contains(&rows), "a generated window holds 1 to 128 rows")?;
-    let (context, has_draft_layer) = (shard.program.context, shard.program.model.draft.is_some());
-    let mut depth = if has_draft_layer { draft_depth.min(MAX_RUN - 1) } else { 0 };
-    let mut table = Table::default();
+    let Program { model, context, .. } = &split.last().program;
+    let mut depth = if model.draft.is_some() { draft_depth.min(MAX_RUN - 1) } else { 0 };
     for run in runs.iter_mut() {
         // Drafts need pages of their own, and go only as far as there is room for them.
         let end = run.sequence.len() + run.tokens.len();
         store.reserve(run.sequence, end + depth)?;
-        table.add_run(shard, store, run)?;
         // The last draft comes `depth` after the new token, and must fit in the context to be of use.
         depth = depth.min(run.sequence.capacity().min(context - 1).saturating_sub(end));
     }
-    shard.workspace.send_table(|bytes| table.write(bytes))?;
-
-    let window = shard.experts.begin_window(0, 0)?.ok_or(RunnerError::NoSequenceMemory)?;
-    let [opening, body, sample, draft_cache, draft] = Segment::all(rows, runs.len(), depth);
+    let shape = (split.shards.len() > 1 && runs.len() > 1).then_some((padded(rows), depth));
+    let halves = if shape.is_some_and(|shape| split.halving.should_halve(shape)) { 2 } else { 1 };
+    let table = |runs| Table::new(split, store, runs);
+    let mut tables = runs.chunks_mut(runs.len().div_ceil(halves)).map(table).collect::<Result<Vec<_>>>()?;
     runs.iter_mut().for_each(|run| run.sequence.is_spoiled = true);
-    shard.launch(opening)?;
-    shard.send_ngrams(&table.trigrams, None)?;
-    shard.launch(body)?;
-    let masks = late_masks();
-    if masks.iter().any(Option::is_some) {
-        (0..rows).zip(&masks).for_each(|(row, mask)| table.set_mask(shard, row, mask.as_deref()));
-        shard.workspace.send_table(|bytes| table.write(bytes))?;
-    }
-    shard.launch(sample)?;
-    if let Some(logits) = logits {
-        shard.download_logits(rows, logits)?;
-    }
-    if depth > 0 {
-        shard.launch(draft_cache)?;
-        (0..depth).try_for_each(|_| shard.launch(draft))?;
-    }
-    shard.experts.end_window(window)?;
-    shard.device.synchronize()?;
-    if depth == 0 && has_draft_layer {
-        // Nothing waits for this, so it runs during the host's next step.
-        shard.launch(draft_cache)?;
+    logits.iter_mut().for_each(|logits| logits.clear());
+
+    // The first half is queued on all shards at once. Each is given the second as soon as it has ended the first.
+    let (mut windows, mut masks, mut outcomes) = (VecDeque::new(), None, Vec::new());
+    for half in 0..=tables.len() {
+        let first_row: usize = tables[..half].iter().map(|table| table.trigrams.len()).sum();
+        for index in 0..split.shards.len() {
+            let (shard, is_last) = (&mut split.shards[index], index == split.boundaries.len());
+            if let Some(table) = tables[..half].last() {
+                windows.pop_front().map_or(Ok(()), |window| shard.experts.end_window(window))?;
+                shard.device.synchronize()?;
+                if is_last {
+                    outcomes.extend(table.outcomes(shard, &runs[outcomes.len()..][..table.runs], depth)?);
+                }
+            }
+            let Some(table) = tables.get_mut(half) else { continue };
+            windows.push_back(table.queue_layers(split, index)?);
+            if is_last {
+                let masks = masks.get_or_insert_with(&mut *late_masks).get(first_row..).unwrap_or_default();
+                table.queue_sampling(&mut split.shards[index], masks, depth, logits.as_deref_mut())?;
+            }
+        }
     }
     // The window may have read the n-gram table or a pack's experts from their files.
-    shard.program.model.check_unchanged()?;
+    split.last().program.model.check_unchanged()?;
+    shape.into_iter().for_each(|shape| split.halving.observe(shape, started.elapsed()));
 
-    // SAFETY: the segments that write the results have ended, and no other is launched while the shard is borrowed.
-    let results = unsafe { shard.workspace.results() };
-    let mut first = 0;
-    let outcomes = runs.iter_mut().enumerate().map(|(index, run)| {
-        first += run.tokens.len();
-        settle(run, results, first - run.tokens.len(), &results.drafts[index], depth)
-    });
-    Ok(outcomes.collect())
+    for (run, outcome) in runs.iter_mut().zip(&outcomes) {
+        outcome.iter().for_each(|outcome| keep(run, outcome.tokens.len()));
+    }
+    Ok(outcomes)
 }
 
-/// A generated window as the host builds it.
+/// A generated window, or one half of it, as the host builds it.
 #[derive(Default)]
 struct Table {
-    rows: Vec<Row>,
+    runs: usize,
+    /// For each shard, since a row names that shard's state and pages.
+    rows: Vec<Vec<Row>>,
     sampling: Vec<ops::Sampling>,
     /// Masks and biases.
     extras: Vec<u32>,
+    /// One for each row that is not padding.
     trigrams: Vec<Trigram>,
 }
 
 impl Table {
+    fn new(split: &Split, store: &mut SequenceStore, runs: &mut [Run]) -> Result<Self> {
+        let mut table = Self { runs: runs.len(), rows: vec![Vec::new(); split.shards.len()], ..Self::default() };
+        runs.iter_mut().try_for_each(|run| table.add_run(split.last(), store, run))?;
+        let rows = padded(table.trigrams.len());
+        table.rows.iter_mut().for_each(|each| each.resize(rows, Row { run_length: 1, ..Row::default() }));
+        table.sampling.resize(rows, ops::Sampling::default());
+        Ok(table)
+    }
+
+    /// Opens a shard's window, and queues the rows' way through its layers, from the shard before it and on to the next.
+    fn queue_layers(&self, split: &mut Split, index: usize) -> Result<OpenWindow> {
+        let (shard, rows) = (&mut split.shards[index], self.rows[index].len());
+        let [opening, body, ..] = Segment::all(rows, self.runs, 0);
+        shard.workspace.send_table(|bytes| self.write(index, bytes))?;
+        let window = shard.experts.begin_window(0, 0)?.ok_or(RunnerError::NoSequenceMemory)?;
+        if let Some(boundary) = split.boundaries[..index].last_mut() {
+            boundary.windows.receive(&shard.device, 0, &shard.residual(rows))?;
+        }
+        shard.launch(opening)?;
+        shard.send_ngrams(&self.trigrams, None)?;
+        shard.launch(body)?;
+        if let Some(boundary) = split.boundaries.get_mut(index) {
+            boundary.windows.send(&shard.device, &shard.residual(rows))?;
+        }
+        Ok(window)
+    }
+
+    /// Has the last shard sample the rows and draft what follows. It appends to `logits`.
+    fn queue_sampling(
+        &mut self,
+        shard: &mut Shard,
+        masks: &[Option<Vec<u32>>],
+        depth: usize,
+        logits: Option<&mut Vec<f32>>,
+    ) -> Result<()> {
+        let rows = self.trigrams.len();
+        let [.., sample, draft_cache, draft] = Segment::all(rows, self.runs, depth);
+        if masks.iter().take(rows).any(Option::is_some) {
+            (0..rows).zip(masks).for_each(|(row, mask)| self.set_mask(shard, row, mask.as_deref()));
+            shard.workspace.send_table(|bytes| self.write(self.rows.len() - 1, bytes))?;
+        }
+        shard.launch(sample)?;
+        if let Some(logits) = logits {
+            shard.download_logits(rows, logits)?;
+        }
+        if depth > 0 {
+            shard.launch(draft_cache)?;
+            (0..depth).try_for_each(|_| shard.launch(draft))?;
+        }
+        Ok(())
+    }
+
+    /// What came of its runs, once the last shard has ended them.
+    fn outcomes(&self, shard: &mut Shard, runs: &[Run], depth: usize) -> Result<Vec<Result<Outcome>>> {
+        if depth == 0 && shard.program.model.draft.is_some() {
+            // Nothing waits for this, so it runs during the host's next step.
+            let [.., draft_cache, _] = Segment::all(self.trigrams.len(), self.runs, depth);
+            shard.launch(draft_cache)?;
+        }
+        // SAFETY: the segments that write the results have ended, and no other is launched while the shard is borrowed.
+        let results = unsafe { shard.workspace.results() };
+        let mut first = 0;
+        let outcomes = runs.iter().zip(&results.drafts).map(|(run, drafts)| {
+            first += run.tokens.len();
+            outcome(run, results, first - run.tokens.len(), drafts, depth)
+        });
+        Ok(outcomes.collect())
+    }
+
+    /// `shard` is the last.
     fn add_run(&mut self, shard: &Shard, store: &mut SequenceStore, run: &mut Run) -> Result<()> {
         let (Run { sequence, tokens, sampling, masks, .. }, vocabulary) = (run, shard.program.model.vocabulary);
         require((1..=MAX_RUN).contains(&tokens.len()), "a run holds 1 to 8 tokens")?;
         sampling.check(vocabulary)?;
         check_tokens(tokens.iter().copied(), vocabulary)?;
-        let common = store.prepare(sequence, sequence.len() + tokens.len())?;
+        store.make_room(sequence, sequence.len() + tokens.len())?;
+        let common = (0..self.rows.len()).map(|index| store.prepare(sequence, index)).collect::<Result<Vec<_>>>()?;
         let cursor = &sequence.cursor;
 
         let extras = shard.workspace.table.range::<u32>(TABLE_EXTRAS, 0);
         let bias = extras.wrapping_add(self.extras.len()).cast::<TokenBias>();
         self.extras.extend(sampling.logit_bias.iter().flat_map(|&(token, bias)| [token, bias.to_bits()]));
-        let history = common.state.wrapping_add(shard.program.layout.state_bytes).cast();
+        let history = common[common.len() - 1].state.wrapping_add(shard.program.layout.state_bytes).cast();
         let answer_start = cursor.answer_start.unwrap_or(cursor.length + 1) as u32;
 
         for (run_offset, &token) in (0..).zip(tokens.iter()) {
             let index = cursor.length as u32 + run_offset;
             let (run_length, kept_drafts) = (tokens.len() as u32, cursor.kept_drafts);
             let position = [cursor.position + run_offset; 3];
-            self.rows.push(Row { token, index, position, run_offset, run_length, kept_drafts, ..common });
+            for (rows, &common) in self.rows.iter_mut().zip(&common) {
+                rows.push(Row { token, index, position, run_offset, run_length, kept_drafts, ..common });
+            }
             self.sampling.push(ops::Sampling {
                 history: if sampling.has_penalties() { history } else { null_mut() },
                 bias,
@@ -154,7 +231,7 @@ impl Table {
                 repetition_penalty: sampling.repetition_penalty,
                 logprobs: sampling.top_logprobs.is_some().into(),
             });
-            self.set_mask(shard, self.rows.len() - 1, masks.get(run_offset as usize).copied().flatten());
+            self.set_mask(shard, self.sampling.len() - 1, masks.get(run_offset as usize).copied().flatten());
         }
         self.trigrams.extend(Trigram::each(&cursor.recent, tokens));
         Ok(())
@@ -167,22 +244,22 @@ impl Table {
         self.sampling[row].mask = shard.workspace.table.range::<u32>(TABLE_EXTRAS, 0).wrapping_add(start);
     }
 
-    /// Pads the table, writes it as the workspace holds it, and gives the bytes that it reaches.
-    fn write(&mut self, bytes: &mut [u8]) -> usize {
-        let rows = padded(self.rows.len());
-        self.rows.resize(rows, Row { run_length: 1, ..Row::default() });
-        self.sampling.resize(rows, ops::Sampling::default());
-        put(bytes, 0, &self.rows);
+    /// Writes the table as a shard's workspace holds it, and gives the bytes that it reaches. Only the last one samples.
+    fn write(&self, shard: usize, bytes: &mut [u8]) -> usize {
+        let end = put(bytes, 0, &self.rows[shard]);
+        if shard + 1 < self.rows.len() {
+            return end;
+        }
         let end = put(bytes, TABLE_SAMPLING, &self.sampling);
         if self.extras.is_empty() { end } else { put(bytes, TABLE_EXTRAS, &self.extras) }
     }
 }
 
-/// Keeps a run's rows up to its first wrong guess, and moves its sequence past them.
+/// The samples of a run's rows up to its first wrong guess.
 ///
 /// A guess whose own logits are not finite counts as wrong, since the reply may end before it. If not, its row starts
 /// the next run and fails there.
-fn settle(run: &mut Run, results: &Results, first: usize, drafts: &[u32; MAX_RUN], depth: usize) -> Result<Outcome> {
+fn outcome(run: &Run, results: &Results, first: usize, drafts: &[u32; MAX_RUN], depth: usize) -> Result<Outcome> {
     let samples = &results.samples[first..first + run.tokens.len()];
     let right = run.tokens[1..].iter().zip(samples).take_while(|(guess, sample)| run.keep_all || guess == sample);
     let kept = 1 + right.count();
@@ -194,13 +271,6 @@ fn settle(run: &mut Run, results: &Results, first: usize, drafts: &[u32; MAX_RUN
         Some(row) => (row, 0),
     };
 
-    run.sequence.is_spoiled = false;
-    let cursor = &mut run.sequence.cursor;
-    cursor.answer_start.get_or_insert(cursor.length + 1);
-    cursor.push(&run.tokens[..kept]);
-    cursor.position += kept as u32;
-    cursor.kept_drafts = kept as u32 - 1;
-
     let logprobs = run.sampling.top_logprobs.map(|wanted| {
         let rows = results.logprobs[first..first + kept].iter().map(|row| Logprobs {
             chosen: row.chosen,
@@ -211,6 +281,16 @@ fn settle(run: &mut Run, results: &Results, first: usize, drafts: &[u32; MAX_RUN
     Ok(Outcome {
         tokens: samples[..kept].to_vec(),
         logprobs: logprobs.unwrap_or_default(),
-        drafts: (1..=depth).map(|step| drafts[(cursor.length + step) % MAX_RUN]).collect(),
+        drafts: (1..=depth).map(|step| drafts[(run.sequence.len() + kept + step) % MAX_RUN]).collect(),
     })
+}
+
+/// Moves a run's sequence past so many of its rows.
+fn keep(run: &mut Run, rows: usize) {
+    run.sequence.is_spoiled = false;
+    let cursor = &mut run.sequence.cursor;
+    cursor.answer_start.get_or_insert(cursor.length + 1);
+    cursor.push(&run.tokens[..rows]);
+    cursor.position += rows as u32;
+    cursor.kept_drafts = rows as u32 - 1;
 }

@@ -25,6 +25,11 @@ pub enum RunnerError {
         Size(*available)
     )]
     TooLittleRam { needed: usize, available: usize },
+    #[error("the model cannot be split in this way: {0}")]
+    BadSplit(String),
+    /// What went wrong on one device of a split.
+    #[error("on {device}: {cause}")]
+    OnDevice { device: String, cause: Box<RunnerError> },
     #[error("a context of {context} tokens is more than {limit} allows, which is {most}")]
     ContextTooLong { context: usize, most: usize, limit: &'static str },
     #[error("{tokens} tokens do not fit in the context of {context}")]
@@ -44,6 +49,16 @@ pub enum RunnerError {
     /// The caller broke a rule of the method that it called.
     #[error("{0}")]
     Misuse(&'static str),
+}
+
+impl RunnerError {
+    /// Names the device that it came from, if that is one of several and not the model's files.
+    pub(super) fn on(self, device: Option<String>) -> Self {
+        match device {
+            Some(device) if !matches!(self, Self::Model(_)) => Self::OnDevice { device, cause: self.into() },
+            _ => self,
+        }
+    }
 }
 
 pub(super) type Result<T, E = RunnerError> = std::result::Result<T, E>;

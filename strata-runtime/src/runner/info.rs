@@ -1,9 +1,11 @@
 //! What a caller is told of a loaded model.
 
 use std::fmt;
+use std::ops::Range;
 
-use strata_kernels::GpuInfo;
-use strata_model::Yarn;
+use itertools::Itertools;
+use strata_kernels::{Device, GpuInfo};
+use strata_model::{Model, Yarn};
 
 use super::size::Size;
 
@@ -36,12 +38,22 @@ pub struct TierCounts {
 }
 
 /// Where a loaded model is and what it can take. It displays as a few lines for the user.
+///
+/// For a split, its sizes are the sums over [`Self::parts`].
 #[derive(Clone, Debug, Default)]
 pub struct RunnerInfo {
     /// The processor's name.
     pub device: String,
-    /// The GPU, if the model runs on one.
+    /// The GPU, if the model runs on one. Of several, it is the last.
     pub gpu: Option<GpuInfo>,
+    /// The compute capability that its kernels were compiled for.
+    pub code_architecture: Option<u32>,
+    /// The layers that this describes.
+    pub layers: Range<usize>,
+    /// The same for each device of a split. It is empty if there is only one.
+    pub parts: Vec<RunnerInfo>,
+    /// The GPUs that [`DeviceChoice::All`](crate::DeviceChoice::All) would take, if one was taken and those are more.
+    pub faster_gpus: Vec<usize>,
     /// CPU threads.
     pub threads: usize,
     /// The longest sequence.
@@ -66,7 +78,7 @@ pub struct RunnerInfo {
     pub mapped_bytes: usize,
     /// Bytes of RAM that the experts left for other uses, if they are in RAM.
     pub spare_ram: Option<usize>,
-    /// The GPU's cache of them, if they do not all fit.
+    /// The GPU's cache of them, if they do not all fit. Of a split, it is the first such cache.
     pub cache: Option<CacheInfo>,
     /// Bytes of the n-gram table, which stays on disk.
     pub disk_bytes: usize,
@@ -76,9 +88,53 @@ pub struct RunnerInfo {
     pub pool_bytes: usize,
 }
 
-impl fmt::Display for RunnerInfo {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "device:  {}", self.device)?;
+pub(super) fn name_gpu(gpu: &GpuInfo) -> String {
+    format!("{} (cuda:{})", gpu.name, gpu.ordinal)
+}
+
+/// Names a device and its layers for an error, unless it has the whole model.
+pub(super) fn name_part(model: &Model, device: &Device) -> Option<String> {
+    let name = device.gpu().map_or_else(|| "the CPU".to_owned(), name_gpu);
+    let layers = model.layers_before..model.layers_before + model.layers.len();
+    (!model.is_first_part() || !model.is_last_part()).then(|| with_layers(&name, &layers))
+}
+
+fn with_layers(device: &str, layers: &Range<usize>) -> String {
+    match layers.len() {
+        1 => format!("{device}, with layer {}", layers.start),
+        _ => format!("{device}, with layers {} to {}", layers.start, layers.end - 1),
+    }
+}
+
+impl RunnerInfo {
+    /// That of each device: the parts of a split, or else this one alone.
+    pub fn devices(&self) -> &[Self] {
+        if self.parts.is_empty() { std::slice::from_ref(self) } else { &self.parts }
+    }
+
+    /// That of a whole model, from those of its one or more parts.
+    pub(super) fn join(parts: Vec<Self>) -> Self {
+        let (last, sum) = (parts[parts.len() - 1].clone(), |bytes: fn(&Self) -> usize| parts.iter().map(bytes).sum());
+        Self {
+            device: parts.iter().map(|part| &part.device).join(" and "),
+            layers: 0..last.layers.end,
+            device_context: parts.iter().map(|part| part.device_context).fold(last.context, usize::min),
+            dense_bytes: sum(|part| part.dense_bytes),
+            embedding_bytes: sum(|part| part.embedding_bytes),
+            expert_bytes: sum(|part| part.expert_bytes),
+            mapped_bytes: sum(|part| part.mapped_bytes),
+            spare_ram: parts.iter().filter_map(|part| part.spare_ram).sum1(),
+            cache: parts.iter().find_map(|part| part.cache.clone()),
+            disk_bytes: sum(|part| part.disk_bytes),
+            workspace_bytes: sum(|part| part.workspace_bytes),
+            pool_bytes: sum(|part| part.pool_bytes),
+            parts: if parts.len() > 1 { parts } else { Vec::new() },
+            ..last
+        }
+    }
+
+    /// The lines on where one device's weights are.
+    fn describe_weights(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "weights: {} dense", Size(self.dense_bytes))?;
         let experts = if self.cache.is_some() { "of experts in RAM" } else { "of experts" };
         for (bytes, what) in [
@@ -115,6 +171,19 @@ impl fmt::Display for RunnerInfo {
                 0 => writeln!(f)?,
                 _ => writeln!(f, "; {} are not pinned, so the CPU has more to do", Size(unpinned_bytes))?,
             }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for RunnerInfo {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for part in self.devices() {
+            match self.parts.is_empty() {
+                true => writeln!(f, "device:  {}", part.device)?,
+                false => writeln!(f, "device:  {}", with_layers(&part.device, &part.layers))?,
+            }
+            part.describe_weights(f)?;
         }
         write!(f, "context: {} tokens, read {} at a time", self.context, self.chunk_tokens)?;
         if self.device_context < self.context {

@@ -1,4 +1,4 @@
-//! A model on a device: its weights, its sequences, and the windows that move them on.
+//! A model on its devices: its weights, its sequences, and the windows that move them on.
 //!
 //! A *window* is some rows that go through the model together. [`Runner::read`] is prefill, which runs chunks of a
 //! prompt. [`Runner::generate`] is decode, which runs a few rows of several sequences, samples them and drafts what
@@ -6,6 +6,7 @@
 
 // Each part uses only those above it:
 //
+//   devices          which devices there are, and how they are opened
 //   memory           the arena, pools and staging buffers
 //   weights          where weights lie in a buffer, and how they get there
 //   sequences        recurrent state and the KV cache, and the store that holds them
@@ -13,9 +14,11 @@
 //   expert_cache     the experts that a small GPU holds, and the ways to serve a miss
 //   plan             what goes where, before anything is allocated
 //   shard            all that one device holds of a loaded model
-//   prefill, decode  one window, from a store's sequences through a shard
+//   split            the shards of one to four devices, and the way from each to the next
+//   prefill, decode  one window, from a store's sequences through the shards
 
 mod decode;
+mod devices;
 mod error;
 mod expert_cache;
 mod forward;
@@ -29,6 +32,7 @@ mod sampling;
 mod sequences;
 mod shard;
 mod size;
+mod split;
 mod stopwatch;
 #[cfg(test)]
 mod tests;
@@ -47,15 +51,16 @@ pub use strata_kernels::ops::CacheFormat;
 use strata_model::{Model, Pixels};
 
 pub use self::decode::{Outcome, Run};
+pub use self::devices::{DeviceChoice, DeviceList, MAX_DEVICES};
 use self::error::Result;
 pub use self::error::RunnerError;
 pub(crate) use self::error::check_tokens;
 use self::forward::window::Segment;
 use self::forward::workspace::MAX_ROWS;
 pub use self::info::{CacheInfo, RunnerInfo, TierCounts};
-pub use self::options::{DeviceChoice, LoadProgress, Misses, RunnerOptions};
-use self::plan::Plan;
+pub use self::options::{LoadProgress, Misses, RunnerOptions};
 pub use self::plan::fit::{Fit, Footprint};
+use self::plan::split::{PartPlan, SplitPlan};
 pub use self::prefill::Picture;
 pub(crate) use self::prefill::{OnLogits, OpenChunk, Passage};
 pub use self::ram::Ram;
@@ -65,19 +70,22 @@ pub use self::sequences::sequence::{Parked, Sequence};
 use self::sequences::store::SequenceStore;
 use self::shard::Shard;
 pub use self::shard::profiler::OpTime;
+use self::shard::profiler::Profiler;
 pub use self::shard::tower::Tower;
+use self::split::Split;
 use self::stopwatch::Stopwatch;
 pub use self::work::Work;
 
 /// A loaded model. It runs one window at a time, for any of its [`Sequence`]s.
 pub struct Runner {
     info: RunnerInfo,
-    shard: Shard,
+    model: Model,
+    split: Split,
     store: SequenceStore,
 }
 
 impl Runner {
-    /// Packs a model's weights onto a device.
+    /// Packs a model's weights onto the devices that the options name.
     pub fn new(model: &Model, options: &RunnerOptions) -> Result<Self> {
         Self::load(model, options, &|_, _| {})
     }
@@ -91,22 +99,26 @@ impl Runner {
             .thread_name(|index| format!("strata-io-{index}"))
             .build()
             .map_err(|error| strata_kernels::Error::Threads(error.to_string()))?;
-        let (device, soundness) = threads.join(|| options.open_device(), || model.check_pack());
-        let (device, ()) = (device?, soundness?);
+        let (devices, soundness) = threads.join(|| devices::open(options), || model.check_pack());
+        let (devices, ()) = (devices?, soundness?);
         stopwatch.lap("opening the device");
-        let plan = Plan::new(model, &device, options)?;
-        let mut info = plan.describe(&device, threads.current_num_threads());
+        let plan = SplitPlan::new(model, devices, options)?;
+        let describe = |part: &PartPlan| part.plan.describe(&part.device, threads.current_num_threads());
+        let mut parts: Vec<_> = plan.parts.iter().map(describe).collect();
+        let (model, faster_gpus) = (plan.model.clone(), plan.faster_gpus.clone());
         stopwatch.lap("planning memory");
 
-        let (done, total) =
-            (AtomicUsize::new(0), info.dense_bytes + info.embedding_bytes + info.expert_bytes + info.mapped_bytes);
+        let bytes = |part: &RunnerInfo| part.dense_bytes + part.embedding_bytes + part.expert_bytes + part.mapped_bytes;
+        let (done, total) = (AtomicUsize::new(0), parts.iter().map(bytes).sum::<usize>());
         let advance = |bytes| progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as u64, total as u64);
-        let store = SequenceStore::new(&device, &plan.program.layout, info.context, info.pool_bytes)?;
-        let shard = Shard::load(plan, (device, Arc::new(threads)), &store.pool, options, &advance)?;
+        let (split, store) = Split::load(plan, &Arc::new(threads), &advance)?;
         progress(total as u64, total as u64);
         model.check_unchanged()?;
-        info.cache = shard.experts.cache().map(|cache| cache.info());
-        Ok(Self { info, shard, store })
+        for (part, shard) in parts.iter_mut().zip(&split.shards) {
+            part.cache = shard.experts.cache().map(|cache| cache.info());
+        }
+        let info = RunnerInfo { chunk_tokens: split.sizes.chunk, faster_gpus, ..RunnerInfo::join(parts) };
+        Ok(Self { info, model, split, store })
     }
 
     /// Where the model is and what it can take.
@@ -116,7 +128,7 @@ impl Runner {
 
     /// The model, with YaRN if the context called for it.
     pub fn model(&self) -> &Model {
-        &self.shard.program.model
+        &self.model
     }
 
     /// Starts a sequence, unless memory is short for now.
@@ -146,7 +158,7 @@ impl Runner {
 
     /// The bytes that sequences can still take.
     pub fn available_bytes(&self) -> usize {
-        self.store.pool.available_bytes()
+        self.store.available_bytes()
     }
 
     /// The bytes of RAM that parked sequences hold.
@@ -156,7 +168,7 @@ impl Runner {
 
     /// Turns a picture into the embeddings of a [`Picture`], with the model's vision tower.
     pub fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>> {
-        self.shard.encode(pixels)
+        self.split.strongest().encode(pixels)
     }
 
     /// Prefills a prompt from where `sequence` stands up to `end`. `tokens` and `pictures` are the whole prompt's.
@@ -182,7 +194,7 @@ impl Runner {
     }
 
     fn read_passage(&mut self, passage: Passage<&mut Sequence>, on_logits: Option<OnLogits>) -> Result<()> {
-        passage.check(&self.shard.program)?;
+        passage.check(&self.split.last().program)?;
         let (wants_logits, ignore) = (on_logits.is_some(), &mut |_: &[f32]| {});
         let on_logits = on_logits.map_or(ignore as OnLogits, |each| each);
         while passage.sequence.len() < passage.end {
@@ -203,7 +215,7 @@ impl Runner {
         draft_depth: usize,
         logits: Option<&mut Vec<f32>>,
     ) -> Result<Vec<Outcome>> {
-        decode::run_window(&mut self.shard, &mut self.store, runs, draft_depth, logits, &mut Vec::new)?
+        decode::run_window(&mut self.split, &mut self.store, runs, draft_depth, logits, &mut Vec::new)?
             .into_iter()
             .collect()
     }
@@ -220,17 +232,27 @@ impl Runner {
         draft_depth: usize,
         masks: &mut dyn FnMut() -> Vec<Option<Vec<u32>>>,
     ) -> Result<Vec<Result<Outcome>>> {
-        decode::run_window(&mut self.shard, &mut self.store, runs, draft_depth, None, masks)
+        decode::run_window(&mut self.split, &mut self.store, runs, draft_depth, None, masks)
     }
 
     /// Waits for the work that [`Self::read`] has left running.
     pub fn synchronize(&self) -> Result<()> {
-        Ok(self.shard.device.synchronize()?)
+        Ok(self.split.shards.iter().try_for_each(|shard| shard.device.synchronize())?)
     }
 
     /// Where the experts that windows chose were found so far, if they are cached. Very long chunks do not count.
     pub fn expert_counts(&self) -> Option<TierCounts> {
-        self.shard.experts.cache().map(|cache| cache.counts)
+        let counts = self.split.shards.iter().filter_map(|shard| Some(shard.experts.cache()?.counts));
+        counts.reduce(|sum, more| TierCounts {
+            cached: sum.cached + more.cached,
+            fetched: sum.fetched + more.fetched,
+            on_host: sum.on_host + more.on_host,
+        })
+    }
+
+    /// Says which device of a split has faulted, if that is the cause of an error.
+    pub(crate) fn blame(&self, error: RunnerError) -> RunnerError {
+        self.split.blame(error)
     }
 }
 
@@ -241,11 +263,11 @@ impl Runner {
         passages: Vec<Passage<S>>,
         wants_logits: bool,
     ) -> Result<OpenChunk<S>> {
-        OpenChunk::begin(&mut self.shard, &mut self.store, passages, self.info.chunk_tokens, wants_logits)
+        OpenChunk::begin(&mut self.split, &mut self.store, passages, wants_logits)
     }
 
     pub(crate) fn run_layers<S: BorrowMut<Sequence>>(&mut self, chunk: &mut OpenChunk<S>, count: usize) -> Result<()> {
-        chunk.run_layers(&mut self.shard, count)
+        chunk.run_layers(&mut self.split, &mut self.store, count)
     }
 
     pub(crate) fn finish_chunk<S: BorrowMut<Sequence>>(
@@ -253,7 +275,7 @@ impl Runner {
         chunk: OpenChunk<S>,
         on_logits: OnLogits,
     ) -> Result<Vec<S>> {
-        chunk.finish(&mut self.shard, on_logits)
+        chunk.finish(&mut self.split, &mut self.store, on_logits)
     }
 }
 
@@ -264,11 +286,7 @@ impl Runner {
     }
 
     pub(crate) fn lanes(&self, count: usize, bytes: usize) -> Result<Vec<Lane>> {
-        Lane::several(&self.shard.device, count, bytes)
-    }
-
-    pub(crate) fn code_architecture(&self) -> Option<u32> {
-        self.shard.device.code_architecture()
+        Lane::several(self.split.shards.iter().map(|shard| &shard.device), count, bytes)
     }
 }
 
@@ -276,12 +294,14 @@ impl Runner {
 impl Runner {
     /// Turns the timing of each operation on or off. It slows windows down.
     pub fn set_profiling(&mut self, on: bool) {
-        self.shard.profiler = on.then(Default::default);
+        self.split.shards.iter_mut().for_each(|shard| shard.profiler = on.then(Default::default));
     }
 
     /// The times since profiling began or was last taken, in the order that the steps first ran.
     pub fn take_profile(&mut self) -> Vec<OpTime> {
-        self.shard.profiler.as_mut().map(std::mem::take).unwrap_or_default().0
+        let (each, mut all) = (self.split.shards.iter_mut().flat_map(|shard| &mut shard.profiler), Profiler::default());
+        each.flat_map(|profiler| std::mem::take(&mut profiler.0)).for_each(|time| all.add(time));
+        all.0
     }
 
     /// Lengthens a sequence without reading anything, to time windows at a depth. Its later output means nothing.
@@ -294,13 +314,29 @@ impl Runner {
     /// The named operations of a generated window, from the embedding to sampling. Panics unless it has 1 to 128 rows.
     pub fn window_ops(&self, rows: usize) -> Vec<(&'static str, Op)> {
         assert!((1..=MAX_ROWS).contains(&rows), "a generated window holds 1 to {MAX_ROWS} rows");
-        let lists = Segment::all(rows, 1, 0).into_iter().take(3).map(|segment| self.shard.record(segment));
-        lists.flat_map(|list| list.labels.into_iter().zip(list.ops)).collect()
+        let lists = itertools::iproduct!(&self.split.shards, Segment::all(rows, 1, 0).into_iter().take(3));
+        lists
+            .map(|(shard, segment)| shard.record(segment))
+            .flat_map(|list| list.labels.into_iter().zip(list.ops))
+            .collect()
     }
 
     /// The rates of the runner's device. The CPU's are measured, which takes a moment.
+    ///
+    /// A split's GPUs take turns to read a window's weights, and compute a prompt side by side.
     pub fn peaks(&self) -> Result<Peaks> {
-        Ok(self.shard.device.peaks()?)
+        if self.info.gpu.is_none() {
+            return Ok(self.split.last().device.peaks()?);
+        }
+        let (mut peaks, mut seconds_a_byte) =
+            (Peaks { bytes: 0.0, float_operations: 0.0, integer_operations: 0.0 }, 0.0);
+        for Shard { device, program, .. } in &self.split.shards {
+            let own = device.peaks()?;
+            seconds_a_byte += program.model.layers.len() as f64 / self.model.layers.len() as f64 / own.bytes;
+            peaks.float_operations += own.float_operations;
+            peaks.integer_operations += own.integer_operations;
+        }
+        Ok(Peaks { bytes: 1.0 / seconds_a_byte, ..peaks })
     }
 
     /// The least work in a generated window of one sequence at `depth`.

@@ -1,28 +1,29 @@
 //! Prefill: runs prompts, a chunk at a time. A chunk goes layer by layer, and generated windows may run in between.
 //!
 //! Nothing here waits for the device unless it must, so the host can prepare one chunk while the one before it runs.
+//!
+//! In a split, a chunk goes through the shards as a pipeline of *micro-batches*. In each *beat*, every shard runs its
+//! layers on one micro-batch and passes it on. On one device, a chunk is one micro-batch and one beat.
 
+mod micro_batch;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::BorrowMut;
+use std::ops::Range;
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::thread;
 
-use strata_kernels::ops::Row;
-use strata_kernels::{Buffer, Device};
-
+use self::micro_batch::{MicroBatch, Reading};
 use super::error::{Result, RunnerError, check_tokens, require};
-use super::forward::chunk::{Chunk, Span, shorter};
-use super::forward::op_list::OpList;
+use super::forward::chunk::Span;
 use super::forward::program::Program;
-use super::memory::staging::put;
-use super::sequences::pages::PageSwap;
+use super::forward::workspace::residual_bytes;
 use super::sequences::sequence::{Cursor, Sequence};
 use super::sequences::store::SequenceStore;
 use super::shard::Shard;
-use super::shard::experts::OpenWindow;
-use super::size::Size;
-use super::weights::ngrams::Trigram;
+use super::split::Split;
 
 /// A picture's rows, which replace the embeddings of as many placeholder tokens in a prompt.
 #[derive(Clone, Debug)]
@@ -41,6 +42,10 @@ impl Picture {
     pub(crate) fn end(&self) -> usize {
         self.start + self.rows * self.columns
     }
+
+    fn overlaps(&self, tokens: &Range<usize>) -> bool {
+        self.start < tokens.end && tokens.start < self.end()
+    }
 }
 
 /// Is given the logits that follow each token.
@@ -58,84 +63,92 @@ pub(crate) struct Passage<'a, S> {
 ///
 /// Meanwhile generated windows may run, but neither another chunk nor the vision tower, which would take its memory.
 pub(crate) struct OpenChunk<S> {
-    window: OpenWindow,
-    chunk: Chunk,
-    swap: Option<PageSwap>,
-    /// Those of all rows.
-    trigrams: Vec<Trigram>,
-    layers_run: usize,
     sequences: Vec<S>,
-    /// Where the sequences that have rows, which are the first ones, will stand.
+    /// For the sequences that have rows, which are the first ones.
+    readings: Vec<Reading>,
+    /// One for each shard.
+    stages: Vec<Stage>,
+    rows: usize,
+    batch_rows: usize,
+    wants_logits: bool,
+    /// A *step* is a layer of the shard that has most, and a beat has this many.
+    beat_steps: usize,
+    steps_run: usize,
+    /// Those that were planned. A shard that is short of memory takes more, which [`Self::finish`] runs.
+    steps: usize,
+}
+
+/// How far one shard has come with a chunk.
+struct Stage {
+    /// Where each sequence stands after the rows that it has taken.
     cursors: Vec<Cursor>,
+    /// The chunk's rows that it took last, and those that it last passed on.
+    taken: Range<usize>,
+    passed: Range<usize>,
+    batch: Option<MicroBatch>,
 }
 
 impl<S: BorrowMut<Sequence>> OpenChunk<S> {
-    /// Takes as much of the passages, in their order, as `most_rows` and the memory allow. None may be empty.
+    /// Takes as much of the passages, in their order, as a chunk and the memory allow. None may be empty.
     pub(super) fn begin(
-        shard: &mut Shard,
+        split: &mut Split,
         store: &mut SequenceStore,
         mut passages: Vec<Passage<S>>,
-        most_rows: usize,
         wants_logits: bool,
     ) -> Result<Self> {
+        // Only `finish` can give logits, so a chunk that wants them is planned as one micro-batch.
+        let (sizes, shards) = (split.sizes, split.shards.len());
         let left = passages.iter().map(|passage| passage.end.saturating_sub(passage.sequence.borrow().len())).sum();
-        let mut spans = Passage::spans(&passages, &shard.program, shard.experts.chunk_rows(left, most_rows))?;
-        let prepare =
-            |(passage, span): (&mut Passage<S>, &Span)| store.prepare(passage.sequence.borrow_mut(), span.end);
-        let common: Vec<_> = passages.iter_mut().zip(&spans).map(prepare).collect::<Result<_>>()?;
-        let window = begin_window(shard, &mut spans, wants_logits)?;
-        let (memory, addresses) = (&window.memory, shard.addresses(Some(&window)));
-        let chunk = Chunk::record(&shard.program, &addresses, &shard.device, (&spans, wants_logits), memory.pointer());
-
-        let (mut rows, mut next_tokens, mut trigrams, mut cursors) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let (width, mut swap) = (shard.program.model.width, None);
-        for ((passage, span), common) in passages.iter_mut().zip(&spans).zip(common) {
-            let (tokens, start, end, first) = (passage.tokens, span.end - span.rows, span.end, rows.len());
-            tracing::debug!("reading tokens {start} to {end} in {}", Size(memory.bytes()));
-            rows.extend((start..end).map(|index| Row {
-                token: tokens[index],
-                index: index as u32,
-                run_offset: (index - start) as u32,
-                run_length: span.rows as u32,
-                ..common
-            }));
-            // The draft layer takes the token after a row's own. A text's last has none, and nothing will attend to it.
-            next_tokens.extend((start..end).map(|index| tokens.get(index + 1).copied().unwrap_or(0)));
-            let mut cursor = passage.sequence.borrow().cursor.clone();
-            trigrams.extend(Trigram::each(&cursor.recent, &tokens[start..end]));
-            let room = memory.slice(chunk.frame.temporaries + first * width * size_of::<f32>()..);
-            cursor.position = passage.place_rows(&mut rows[first..], cursor.position, &shard.device, &room, width)?;
-            cursor.push(&tokens[start..end]);
-            cursors.push(cursor);
-
-            let sequence = passage.sequence.borrow_mut();
-            if !chunk.page_swap.is_empty() {
-                swap = Some(store.swap_in(sequence, start..end, &memory.slice(chunk.page_swap.clone()))?);
-            }
-            sequence.is_spoiled = true;
+        let most_rows = match &split.shards[..] {
+            [only] => only.experts.chunk_rows(left, sizes.chunk),
+            _ if wants_logits => sizes.batch,
+            _ => sizes.chunk,
+        };
+        let spans = Passage::spans(&passages, &split.shards, most_rows)?;
+        let (mut readings, mut cursors) = (Vec::new(), Vec::new());
+        for (passage, span) in passages.iter_mut().zip(&spans) {
+            store.make_room(passage.sequence.borrow_mut(), span.end)?;
+            readings.push(Reading::new(passage.tokens, passage.pictures, span.end - span.rows..span.end));
+            cursors.push(passage.sequence.borrow().cursor.clone());
         }
-        shard.workspace.send_table_to(&memory.slice(chunk.table.clone()), |bytes| {
-            let rows_end = put(bytes, 0, &rows);
-            put(bytes, rows_end, &next_tokens)
-        })?;
-        let sequences = passages.into_iter().map(|passage| passage.sequence).collect();
-        Ok(Self { window, chunk, swap, trigrams, layers_run: 0, sequences, cursors })
+        let rows = spans.iter().map(|span| span.rows).sum();
+        let batch_rows = if wants_logits { rows } else { sizes.batch_rows(rows, shards) };
+        let beat_steps = split.shards.iter().map(|shard| shard.program.model.layers.len()).max().unwrap_or(1);
+        let stage = |_| Stage { cursors: cursors.clone(), taken: 0..0, passed: 0..0, batch: None };
+        let mut chunk = Self {
+            sequences: passages.into_iter().map(|passage| passage.sequence).collect(),
+            readings,
+            stages: (0..shards).map(stage).collect(),
+            rows,
+            batch_rows,
+            wants_logits,
+            beat_steps,
+            steps_run: 0,
+            steps: 0,
+        };
+        chunk.take_rows(split, store, 0)?;
+        // Memory may have been short of what was asked for. That shortens the chunk, and adds no beat to it.
+        let (batches, taken) = (rows.div_ceil(batch_rows), chunk.stages[0].taken.len());
+        (chunk.rows, chunk.batch_rows) = (rows.min(batches * taken), taken);
+        chunk.steps = (batches + shards - 1) * beat_steps;
+        Ok(chunk)
     }
 
+    /// The layers that remain to be queued one after another. Those that shards run side by side count once.
     pub fn layers_left(&self) -> usize {
-        self.chunk.layers.len() - self.layers_run
+        self.steps - self.steps_run
     }
 
     /// Queues up to so many further layers. After an error the chunk can only be dropped.
-    pub(super) fn run_layers(&mut self, shard: &mut Shard, count: usize) -> Result<()> {
-        for _ in 0..count.min(self.layers_left()) {
-            if self.layers_run == self.chunk.opening_layers {
-                let frame = self.chunk.frame;
-                shard.send_ngrams(&self.trigrams, Some(self.window.memory.slice(frame.ngrams..frame.temporaries)))?;
+    pub(super) fn run_layers(&mut self, split: &mut Split, store: &mut SequenceStore, count: usize) -> Result<()> {
+        let end = self.steps_run + count.min(self.layers_left());
+        while self.steps_run < end {
+            let beat_start = self.steps_run / self.beat_steps * self.beat_steps;
+            if self.steps_run == beat_start && beat_start > 0 {
+                self.pass_on(split, store, &mut |_| {})?;
             }
-            let layer = std::mem::take(&mut self.chunk.layers[self.layers_run]);
-            self.run(shard, &layer)?;
-            self.layers_run += 1;
+            self.steps_run = end.min(beat_start + self.beat_steps);
+            self.run_beat(&mut split.shards, self.steps_run - beat_start)?;
         }
         Ok(())
     }
@@ -143,37 +156,76 @@ impl<S: BorrowMut<Sequence>> OpenChunk<S> {
     /// Queues all that is left, and gives the sequences back, each moved past its rows.
     ///
     /// A chunk that wants logits has one sequence, and gives `on_logits` those that follow each of its rows.
-    pub(super) fn finish(mut self, shard: &mut Shard, on_logits: OnLogits) -> Result<Vec<S>> {
-        self.run_layers(shard, usize::MAX)?;
-        let [closing, draft_cache] = [&mut self.chunk.closing, &mut self.chunk.draft_cache].map(std::mem::take);
-        self.run(shard, &closing)?;
-        let (mut logits, mut not_finite, mut lengths) = (Vec::new(), None, self.sequences[0].borrow().len() + 1..);
-        for (rows, head) in std::mem::take(&mut self.chunk.heads) {
-            self.run(shard, &head)?;
-            shard.download_logits(rows, &mut logits)?;
-            for (logits, length) in logits.chunks(shard.program.model.vocabulary).zip(&mut lengths) {
-                not_finite = not_finite.or(logits.iter().any(|logit| !logit.is_finite()).then_some(length));
-                if not_finite.is_none() {
-                    on_logits(logits);
-                }
-            }
+    pub(super) fn finish(
+        mut self,
+        split: &mut Split,
+        store: &mut SequenceStore,
+        on_logits: OnLogits,
+    ) -> Result<Vec<S>> {
+        self.run_layers(split, store, usize::MAX)?;
+        while self.stages.iter().any(|stage| stage.batch.is_some()) {
+            self.pass_on(split, store, on_logits)?;
+            self.run_beat(&mut split.shards, self.beat_steps)?;
         }
-        self.run(shard, &draft_cache)?;
-        // An expert that could not be read also leaves numbers that mean nothing, and is the cause to report.
-        shard.experts.end_window(self.window)?;
-        if let Some(tokens) = not_finite {
-            return Err(RunnerError::NotFinite { tokens });
-        }
-        for (sequence, cursor) in self.sequences.iter_mut().zip(self.cursors) {
+        for (sequence, cursor) in self.sequences.iter_mut().zip(self.stages.swap_remove(0).cursors) {
             let sequence = sequence.borrow_mut();
             (sequence.cursor, sequence.is_spoiled) = (cursor, false);
         }
         Ok(self.sequences)
     }
 
-    fn run(&mut self, shard: &mut Shard, list: &OpList) -> Result<()> {
-        let scratch = self.window.memory.slice(self.chunk.scratch.clone());
-        shard.run(list, &scratch, &mut self.window, self.swap.as_ref())
+    /// Has each shard queue its layers up to this step of the beat.
+    ///
+    /// Each has a thread of its own for that, since a full queue or an expert cache can make the host wait.
+    fn run_beat(&mut self, shards: &mut [Shard], step: usize) -> Result<()> {
+        let busy = self.stages.iter_mut().zip(shards).filter_map(|(stage, shard)| Some((stage.batch.as_mut()?, shard)));
+        let beat_steps = self.beat_steps;
+        let mut jobs = busy.map(|(batch, shard)| {
+            let layers = (step * shard.program.model.layers.len()).div_ceil(beat_steps);
+            move || batch.run_up_to(shard, layers)
+        });
+        thread::scope(|scope| {
+            let Some(mut own) = jobs.next() else { return Ok(()) };
+            let others: Vec<_> = jobs.map(|job| scope.spawn(job)).collect();
+            own()?;
+            others.into_iter().try_for_each(|other| other.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })
+    }
+
+    /// Between two beats, ends each micro-batch whose rows can go on, and gives each idle shard its next.
+    fn pass_on(&mut self, split: &mut Split, store: &mut SequenceStore, on_logits: OnLogits) -> Result<()> {
+        for (index, shard) in split.shards.iter_mut().enumerate() {
+            // A crossing holds one micro-batch, which the next shard may have memory to take only bit by bit.
+            let is_clear =
+                self.stages.get(index + 1).is_none_or(|next| next.taken.end == self.stages[index].passed.end);
+            let stage = &mut self.stages[index];
+            let Some(batch) = stage.batch.take_if(|_| is_clear) else { continue };
+            if let Some(boundary) = split.boundaries.get_mut(index) {
+                boundary.chunks.send(&shard.device, &batch.residual(shard))?;
+            }
+            batch.finish(shard, on_logits)?;
+            stage.passed = stage.taken.clone();
+        }
+        (0..self.stages.len()).try_for_each(|index| self.take_rows(split, store, index))
+    }
+
+    /// Begins a shard's next micro-batch, if it has none and rows are waiting for it.
+    fn take_rows(&mut self, split: &mut Split, store: &mut SequenceStore, index: usize) -> Result<()> {
+        let offered = self.stages[..index].last().map_or(0..self.rows, |earlier| earlier.passed.clone());
+        let (stage, shard) = (&mut self.stages[index], &mut split.shards[index]);
+        let (first, most_rows) = (stage.taken.end, self.batch_rows.min(offered.end - stage.taken.end));
+        if stage.batch.is_some() || most_rows == 0 {
+            return Ok(());
+        }
+        let sequences = self.sequences.iter_mut().map(S::borrow_mut);
+        let passages = itertools::multizip((&self.readings, sequences, &mut stage.cursors)).collect();
+        let batch = MicroBatch::begin((shard, index), store, passages, most_rows, self.wants_logits)?;
+        if let Some(boundary) = split.boundaries[..index].last_mut() {
+            let offset = (first - offered.start) * residual_bytes(&shard.program.model);
+            boundary.chunks.receive(&shard.device, offset, &batch.residual(shard))?;
+        }
+        (stage.taken, stage.batch) = (first..first + batch.rows(), Some(batch));
+        Ok(())
     }
 }
 
@@ -195,15 +247,15 @@ impl<S: BorrowMut<Sequence>> Passage<'_, S> {
     }
 
     /// The spans of the leading passages, within `most_rows`. One that swaps its pages in has a chunk to itself.
-    fn spans(passages: &[Self], program: &Program, mut most_rows: usize) -> Result<Vec<Span>> {
+    fn spans(passages: &[Self], shards: &[Shard], mut most_rows: usize) -> Result<Vec<Span>> {
+        let swaps = |span: &Span| shards.iter().any(|shard| span.swap_bytes(&shard.program) > 0);
         let mut spans: Vec<Span> = Vec::new();
         for passage in passages {
-            passage.check(program)?;
+            passage.check(&shards[0].program)?;
             let start = passage.sequence.borrow().len();
             let rows = most_rows.min(passage.end - start);
             let span = Span { rows, end: start + rows };
-            if rows == 0 || spans.first().is_some_and(|first| first.swap_bytes(program) + span.swap_bytes(program) > 0)
-            {
+            if rows == 0 || spans.first().is_some_and(|first| swaps(first) || swaps(&span)) {
                 break;
             }
             most_rows -= rows;
@@ -211,62 +263,5 @@ impl<S: BorrowMut<Sequence>> Passage<'_, S> {
         }
         require(!spans.is_empty(), "a chunk needs a row")?;
         Ok(spans)
-    }
-
-    /// Gives rows their positions and uploads those of pictures to `room`. Returns the position that follows.
-    ///
-    /// All cells of a picture share its first position as their time, so that stands still until the picture ends.
-    fn place_rows(
-        &self,
-        rows: &mut [Row],
-        mut position: u32,
-        device: &Device,
-        room: &Buffer,
-        width: usize,
-    ) -> Result<u32> {
-        let (start, end) = (rows[0].index as usize, rows[0].index as usize + rows.len());
-        let room = |index: usize| room.slice((index - start) * width * size_of::<f32>()..);
-        let pictures: Vec<_> =
-            self.pictures.iter().filter(|picture| picture.start < end && start < picture.end()).collect();
-        for (row, index) in rows.iter_mut().zip(start..) {
-            match pictures.iter().find(|picture| (picture.start..picture.end()).contains(&index)) {
-                None => {
-                    row.position = [position; 3];
-                    position += 1;
-                }
-                Some(picture) => {
-                    let cell = index - picture.start;
-                    row.position =
-                        [0, cell / picture.columns, cell % picture.columns].map(|step| position + step as u32);
-                    row.embedding = room(index).pointer();
-                    if index + 1 == picture.end() {
-                        position += picture.rows.max(picture.columns) as u32;
-                    }
-                }
-            }
-        }
-        for picture in pictures {
-            let (first, last) = (picture.start.max(start), picture.end().min(end));
-            let values = &picture.embeddings[(first - picture.start) * width..(last - picture.start) * width];
-            device.write(&room(first), values)?;
-        }
-        Ok(position)
-    }
-}
-
-/// Opens a chunk's window, and shortens the chunk from its end until there is memory for it.
-fn begin_window(shard: &mut Shard, spans: &mut Vec<Span>, wants_logits: bool) -> Result<OpenWindow> {
-    loop {
-        let rows = spans.iter().map(|span| span.rows).sum();
-        let bytes = Chunk::bytes_of_spans(&shard.program, &shard.device, (spans, wants_logits));
-        if let Some(window) = shard.experts.begin_window(rows, bytes)? {
-            return Ok(window);
-        }
-        match &mut spans[..] {
-            [] | [Span { rows: 1, .. }] => return Err(RunnerError::NoSequenceMemory),
-            [span] => *span = Span { rows: shorter(rows), end: span.end - rows + shorter(rows) },
-            // The rest of a passage would cost another chunk just as the whole of it does.
-            _ => spans.truncate(spans.len() - 1),
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! What follows when other programs hold up the CPU's threads, or take the device's memory.
 
 use strata_kernels::Format;
+use strata_kernels::ops::Swiglu;
 use strata_model::{Model, Pixels};
 use strata_tests::{MINI_NEXT, MINI_NEXT_DRAFT, QWEN4EXP, fixture};
 
@@ -40,7 +41,7 @@ fn recovers_from_a_stalled_host(device: DeviceChoice) {
     let expected = answer(runner);
 
     let mut sequence = runner.fork(&checkpoint).unwrap().unwrap();
-    runner.shard.experts.cache_mut().unwrap().host.stop();
+    runner.split.shards[0].experts.cache_mut().unwrap().host.stop();
     let error = next_logits(runner, &mut sequence).unwrap_err();
     assert!(matches!(error, RunnerError::Interrupted(reason) if reason.contains("did not answer")));
     assert!(runner.fork(&sequence).is_err_and(|error| error.to_string().contains("a window that failed")));
@@ -52,7 +53,7 @@ fn a_cached_model_needs_no_more_memory_than_it_took_while_loading() {
     let (device, expert_slots) = (DeviceChoice::LimitedCpu(1 << 30), Some(4));
     let options = RunnerOptions { device, expert_slots, threads: 2, ..Default::default() };
     let runner = &mut Runner::new(&Model::open(fixture(QWEN4EXP)).unwrap(), &options).unwrap();
-    let device = runner.shard.device.clone();
+    let device = runner.split.shards[0].device.clone();
     let _taken = device.allocate(device.free_memory().unwrap().unwrap()).unwrap();
     assert!(device.allocate(1).is_err());
 
@@ -71,8 +72,8 @@ fn no_more_is_pinned_than_was_allowed_and_pictures_still_work() {
         let (device, expert_slots) = (DeviceChoice::LimitedCpu(1 << 30), Some(4));
         let options = RunnerOptions { device, expert_slots, pinned_memory, threads: 2, ..Default::default() };
         let mut runner = Runner::new(&model, &options).unwrap();
-        let before = runner.shard.device.pinned_bytes();
-        (before, runner.encode(&pixels).unwrap(), runner.shard.device.pinned_bytes())
+        let before = runner.split.shards[0].device.pinned_bytes();
+        (before, runner.encode(&pixels).unwrap(), runner.split.shards[0].device.pinned_bytes())
     };
     let (without_tower, rows, with_tower) = pinned_around_a_picture(None);
     assert!(with_tower > without_tower);
@@ -88,7 +89,8 @@ fn a_cache_moves_the_embedding_and_shrinks_the_draft_experts_for_the_same_logits
         let runner = &mut Runner::new(&model, &options).unwrap();
         let mut sequence = runner.open().unwrap().unwrap();
         runner.read(&mut sequence, &PROMPT, 5, &[]).unwrap();
-        let formats: Vec<_> = runner.shard.program.experts.layers.iter().map(|layer| layer.shape.up.format).collect();
+        let formats: Vec<_> =
+            runner.split.shards[0].program.experts.layers.iter().map(|layer| layer.shape.up.format).collect();
         (next_logits(runner, &mut sequence).unwrap(), runner.info().clone(), formats)
     };
     let (resident, cached, unpinned) = (load(None, None), load(Some(4), None), load(Some(4), Some(0)));
@@ -100,4 +102,31 @@ fn a_cache_moves_the_embedding_and_shrinks_the_draft_experts_for_the_same_logits
 
     assert!(resident.2.iter().all(|&format| format == Format::Q8_0));
     assert_eq!(cached.2, [&resident.2[1..], &[Format::Q2_0]].concat());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_names_the_part_that_faults() {
+    let options = RunnerOptions {
+        device: "cuda:0,cuda:0,cuda:0".parse().unwrap(),
+        layers_each: vec![1, 2, 1],
+        ..Default::default()
+    };
+    for faults_in_prompt in [false, true] {
+        let runner = &mut Runner::new(&Model::open(fixture(MINI_NEXT)).unwrap(), &options).unwrap();
+        let (mut sequence, device) = (runner.open().unwrap().unwrap(), runner.split.shards[1].device.clone());
+        let (nowhere, count) = (std::ptr::without_provenance_mut(4096), 1024);
+        let stray = Swiglu { gate: nowhere, up: nowhere, output: nowhere, count };
+        let (scratch, busy) = (device.allocate(0).unwrap(), device.allocate(1 << 30).unwrap());
+        // The fault comes only once the window has been queued behind it.
+        (0..200).for_each(|_| device.clear(&busy).unwrap());
+        // SAFETY: no memory is at that address, so the kernel faults and changes nothing.
+        unsafe { device.run(&[stray.into()], &scratch) }.unwrap();
+        let error = match faults_in_prompt {
+            true => runner.read(&mut sequence, &PROMPT, 5, &[]).and_then(|()| runner.synchronize()).unwrap_err(),
+            false => next_logits(runner, &mut sequence).unwrap_err(),
+        };
+        let message = runner.blame(error).to_string();
+        assert!(message.contains("(cuda:0), with layers 1 to 2: ") && message.contains("ILLEGAL_ADDRESS"), "{message}");
+    }
 }

@@ -106,6 +106,10 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         }
     }
 
+    pub(crate) fn backend(&self) -> &B {
+        self.backend
+    }
+
     pub(crate) fn add(&mut self, mut job: Job) {
         self.policy.introduce(&mut job.drafter);
         // The request has overtaken the reading of its own history.

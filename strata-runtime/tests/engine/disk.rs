@@ -123,7 +123,22 @@ fn pages_and_the_state_come_back_wherever_they_lie(device: DeviceChoice) {
     assert_eq!(engine.stats().disk_read_bytes, states.chain(disk.files(".page").into_values()).sum::<u64>());
 }
 
-on_each_device!(a_later_engine_resumes_and_writes_only_what_is_new, pages_and_the_state_come_back_wherever_they_lie);
+fn one_device_and_any_split_resume_from_each_other(device: DeviceChoice) {
+    let mut disk = Disk::new(device);
+    disk.options.runner.multiprocessors = None;
+    let (alone, mut cached) = (load(&disk.options), 0);
+    for (parts, length) in [(2, 300), (1, 600), (4, 700), (3, 800)] {
+        disk.options.runner.device = if parts == 1 { device } else { strata_tests::split_of!(device, parts) };
+        assert_eq!(disk.ask(&prompt(9, length)), (cold(&alone, &prompt(9, length)), cached), "{parts} parts");
+        cached = length - 1;
+    }
+}
+
+on_each_device!(
+    a_later_engine_resumes_and_writes_only_what_is_new,
+    one_device_and_any_split_resume_from_each_other,
+    pages_and_the_state_come_back_wherever_they_lie
+);
 
 #[test]
 fn damage_is_a_miss_and_is_mended() {

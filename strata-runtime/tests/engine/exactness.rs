@@ -120,7 +120,23 @@ fn the_reference_cases_come_out(device: DeviceChoice) {
     }
 }
 
+/// The requests' prompts share chunks, and their windows are wide enough to be halved, with masks in either half.
+fn a_split_changes_nothing(device: DeviceChoice) {
+    let options = |device| {
+        let EngineOptions { runner, .. } = options(device);
+        let runner = RunnerOptions { max_chunk: Some(24), multiprocessors: None, ..runner };
+        EngineOptions { runner, ..EngineOptions::default() }
+    };
+    let [alone, split] = [device, strata_tests::split_of!(device, 3)].map(|device| {
+        let engine = load(&options(device));
+        let replies: Vec<_> = mixed_requests().into_iter().map(|request| engine.submit(request).unwrap()).collect();
+        replies.into_iter().map(|reply| record(reply).0).collect::<Vec<_>>()
+    });
+    assert_eq!(split, alone);
+}
+
 on_each_device!(
+    a_split_changes_nothing,
     drafts_and_batches_change_nothing,
     the_cache_changes_nothing,
     parking_changes_nothing,

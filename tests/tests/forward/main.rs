@@ -18,6 +18,7 @@ mod random;
 mod real_weights;
 mod refusals;
 mod smollm2;
+mod split;
 mod stored;
 mod twin;
 mod vision;

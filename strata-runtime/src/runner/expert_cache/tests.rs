@@ -145,7 +145,7 @@ fn anything_may_follow_anything(device: DeviceChoice) {
         let options = cramped(&model, RunnerOptions { misses, pinned_memory, ..resident(device) }, quarters);
         let runners = [options, resident(device)].map(|options| Runner::new(&model, &options).unwrap());
         assert_eq!(runners[0].info().mapped_bytes > 0, quarters < 4);
-        assert_eq!(runners[0].shard.experts.cache().unwrap().policy.directory.pools.len(), 4);
+        assert_eq!(runners[0].split.shards[0].experts.cache().unwrap().policy.directory.pools.len(), 4);
         let mut trial = Trial { runners, texts: Vec::new(), random: Rng::with_seed(seed), checks: 0 };
         for step in 0..60 {
             if step % 30 == 15 {

@@ -79,7 +79,8 @@ impl Chunk {
         let mut layers = recorder.take().into_layers(&mut closing);
         let opening_layers = layers.len();
         recorder.body();
-        let head_input = (wants_logits || recorder.draft_follows_final_norm()).then(|| recorder.head_input());
+        let head_input = (wants_logits && program.model.is_last_part() || recorder.draft_follows_final_norm())
+            .then(|| recorder.head_input());
         layers.extend(recorder.take().into_layers(&mut closing));
         let mut heads = Vec::new();
         if let Some(input) = head_input.filter(|_| wants_logits) {

@@ -87,8 +87,12 @@ impl<'a> Recorder<'a> {
     }
 
     /// The embedding and the layers that need no n-gram rows, which the host gathers while these run.
+    ///
+    /// A later part of a model finds the residual in its streams, as the part before it left that.
     pub fn opening(&mut self) {
-        self.embed(null(), self.streams, self.stream_count());
+        if self.program.model.is_first_part() {
+            self.embed(null(), self.streams, self.stream_count());
+        }
         self.layers(0..self.opening_layers());
     }
 

@@ -13,7 +13,7 @@ use super::workspace::MAX_ROWS;
 pub(crate) enum Segment {
     /// Up to the first use of n-gram rows.
     Opening { rows: usize },
-    /// The rest of the model, up to the logits.
+    /// The rest of the layers and, in the last part of a model, the logits.
     Body { rows: usize },
     /// Apart from the body, so that the host can make masks while that runs.
     Sample { rows: usize },
@@ -50,6 +50,8 @@ impl Segment {
         let mut recorder = Recorder::new(program, addresses, frame, RowKind::Generated, rows, program.context);
         match (self, &program.model.draft) {
             (Self::Opening { .. }, _) => recorder.opening(),
+            (Self::Body { .. }, _) if !program.model.is_last_part() => recorder.body(),
+            (Self::Sample { .. }, _) if !program.model.is_last_part() => {}
             (Self::Body { .. }, _) => {
                 recorder.body();
                 let input = recorder.head_input();

@@ -55,7 +55,8 @@ pub(crate) struct WorkspaceLayout {
 impl WorkspaceLayout {
     pub fn new(model: &Model, most_rows: usize, activation_bytes: usize) -> Self {
         let extras = mask_words(model.vocabulary) * size_of::<u32>() + MAX_LOGIT_BIAS * size_of::<TokenBias>();
-        let table_bytes = (most_rows * (size_of::<Row>() + size_of::<u32>())).max(TABLE_EXTRAS + MAX_ROWS * extras);
+        let sampled = if model.is_last_part() { MAX_ROWS } else { 0 };
+        let table_bytes = (most_rows * (size_of::<Row>() + size_of::<u32>())).max(TABLE_EXTRAS + sampled * extras);
         let mut end = 0;
         let mut take = |bytes: usize| {
             let start = end;
@@ -66,18 +67,18 @@ impl WorkspaceLayout {
             most_rows,
             table: take(table_bytes),
             table_bytes,
-            logits: take(MAX_ROWS * logit_width(model) * size_of::<f32>()),
+            logits: take(sampled * logit_width(model) * size_of::<f32>()),
             samples: take(MAX_ROWS * size_of::<u32>()),
             chain_rows: take(MAX_ROWS * size_of::<Row>()),
             chain_sampling: take(MAX_ROWS * size_of::<Sampling>()),
-            chain_streams: take(MAX_ROWS * residual_bytes(model)),
+            chain_streams: take(sampled * residual_bytes(model)),
             frame: Frame::new(model, take(0), MAX_ROWS, activation_bytes),
         }
     }
 }
 
 /// The bytes of one row's residual streams.
-fn residual_bytes(model: &Model) -> usize {
+pub(crate) fn residual_bytes(model: &Model) -> usize {
     model.architecture.streams() * model.width * size_of::<f32>()
 }
 

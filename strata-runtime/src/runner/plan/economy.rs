@@ -15,7 +15,8 @@ pub(super) fn economise(program: &mut Program, device: &Device, options: &Runner
     let Program { model, weights, experts, .. } = program;
     *experts = ExpertLayout::plan(model, experts.backing, true);
     // It may take half of what can be pinned, since the buffers that copies go through must be pinned too.
-    if model.embedding != model.head && can_pin(2 * model.embedding.bytes(), device, options) {
+    let is_head_too = model.is_last_part() && model.embedding == model.head;
+    if !is_head_too && can_pin(2 * model.embedding.bytes(), device, options) {
         *weights = DenseLayout::plan(model, device, true);
     }
 }

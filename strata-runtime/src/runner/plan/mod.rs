@@ -1,9 +1,11 @@
 //! Decides what goes where, before anything is allocated.
 
 pub(super) mod budget;
+mod cuts;
 mod economy;
 pub(super) mod fit;
 mod ram;
+pub(super) mod split;
 
 use strata_kernels::Device;
 use strata_kernels::ops::PAGE_TOKENS;
@@ -14,7 +16,7 @@ use self::economy::economise;
 use self::ram::place_in_ram;
 use super::error::{Result, RunnerError, require};
 use super::forward::program::Program;
-use super::info::RunnerInfo;
+use super::info::{RunnerInfo, name_gpu};
 use super::options::RunnerOptions;
 
 /// YaRN is not known to work beyond this.
@@ -29,6 +31,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    /// `model` may be a part of one.
     pub fn new(model: &Model, device: &Device, options: &RunnerOptions) -> Result<Self> {
         let (model, wanted) = with_context(model, options.max_context)?;
         let mut program = Program::plan(model, device, options, wanted)?;
@@ -51,11 +54,12 @@ impl Plan {
     pub fn describe(&self, device: &Device, threads: usize) -> RunnerInfo {
         let Self { program: Program { model, weights, experts, layout, .. }, budget, spare_ram } = self;
         RunnerInfo {
-            device: match device.gpu() {
-                Some(gpu) => format!("{} (cuda:{})", gpu.name, gpu.ordinal),
-                None => format!("CPU, {threads} threads"),
-            },
+            device: device.gpu().map_or_else(|| format!("CPU, {threads} threads"), name_gpu),
             gpu: device.gpu().cloned(),
+            code_architecture: device.code_architecture(),
+            layers: model.layers_before..model.layers_before + model.layers.len(),
+            parts: Vec::new(),
+            faster_gpus: Vec::new(),
             threads,
             context: budget.context,
             device_context: budget.context.min(layout.resident_pages.saturating_mul(PAGE_TOKENS as usize)),

@@ -16,17 +16,14 @@ const PASSING_BYTES: usize = 256 << 20;
 
 /// Gives the RAM that is then left for other uses, if that is known.
 pub(super) fn place_in_ram(program: &mut Program, device: &Device, options: &RunnerOptions) -> Result<Option<usize>> {
-    let (has_cache, is_pack) = (device.has_own_memory(), program.model.is_pack());
+    let has_cache = device.has_own_memory();
     // A context that was asked for will be used, and then its keys and values may need RAM.
     let pages = options.max_context.map_or(0, |context| program.layout.offloaded_pages(context));
     let beside = program.weights.ram_bytes() + pages * program.layout.keys_values_bytes;
     let needed = Footprint::of(program, 0).ram_bytes(has_cache) + beside;
-    let is_quantised = program.experts.layers.iter().all(|layer| layer.shape.is_quantised());
-    // Those that can make do with what is free do so. Any other model is refused only if it can never fit, since other
-    // programs may yet give way.
-    let can_shrink = if has_cache { is_quantised } else { is_pack };
-    let of_system = Ram::probe().map(|ram| if can_shrink { ram.available } else { ram.total } as usize);
-    let (available, shares_ram) = (options.ram.or(of_system), device.gpu().is_some_and(|gpu| gpu.shares_ram));
+    let can_shrink = can_shrink(program, device);
+    let (available, shares_ram) =
+        (usable_ram(program, device, options), device.gpu().is_some_and(|gpu| gpu.shares_ram));
     let room = available.unwrap_or(usize::MAX);
     let is_short = needed > room || shares_ram && can_shrink;
     let backing = match (is_short, has_cache) {
@@ -43,6 +40,18 @@ pub(super) fn place_in_ram(program: &mut Program, device: &Device, options: &Run
         program.experts.keep_within(if shares_ram { bytes.min(PASSING_BYTES) } else { bytes });
     }
     Ok(available.map(|available| available.saturating_sub(needed) + RAM_MARGIN - PROCESS_RAM))
+}
+
+/// The RAM to plan with. A model that can make do with what is free does so. Any other is refused only if it can never
+/// fit, since other programs may yet give way.
+pub(super) fn usable_ram(program: &Program, device: &Device, options: &RunnerOptions) -> Option<usize> {
+    let usable = |ram: Ram| if can_shrink(program, device) { ram.available } else { ram.total } as usize;
+    options.ram.or_else(|| Ram::probe().map(usable))
+}
+
+fn can_shrink(program: &Program, device: &Device) -> bool {
+    let is_quantised = program.experts.layers.iter().all(|layer| layer.shape.is_quantised());
+    if device.has_own_memory() { is_quantised } else { program.model.is_pack() }
 }
 
 /// That depends on the GPU and on the file system, so it is tried on one expert.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use strata_kernels::{Buffer, Device, Fence};
 
 use super::sequence::{HostBytes, Paired, Parked};
+use super::store::ShardBuffer;
 use crate::runner::error::Result;
 
 /// The *pieces* of a sequence: each full page, and last the header followed by any page that is partly filled.
@@ -15,38 +16,39 @@ pub(crate) struct Image {
     /// The next token's position.
     pub position: u32,
     pieces: Vec<Vec<Part>>,
-    /// The end of the device's work on this memory.
-    ready: Option<Fence>,
+    /// The end of each shard's work on this memory. A parked sequence has none.
+    ready: Vec<Fence>,
 }
 
 pub(super) enum Part {
-    Device(Buffer),
+    Device(ShardBuffer),
     Host(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
-/// One thread's way to and from an image: a staging buffer, and a queue that is not the one of the windows.
+/// One thread's way to and from an image: a staging buffer, and for each shard a queue that is not the windows'.
 pub(crate) struct Lane {
-    queue: Device,
+    queues: Vec<Device>,
     buffer: Buffer,
 }
 
 impl Image {
     /// `pages` ends with the partly filled one, if there are more than `full_pages`.
     pub(super) fn new(
-        header: Part,
+        header: Vec<Part>,
         mut pages: Vec<Vec<Part>>,
         full_pages: usize,
         position: u32,
-        ready: Option<Fence>,
+        ready: Vec<Fence>,
     ) -> Self {
-        let last = [header].into_iter().chain(pages.drain(full_pages..).flatten()).collect();
+        let last = header.into_iter().chain(pages.drain(full_pages..).flatten()).collect();
         pages.push(last);
         Self { position, pieces: pages, ready }
     }
 
     pub fn of_parked(parked: &Parked) -> Self {
         let pages = parked.pages.iter().map(|page| vec![Part::Host(page.clone())]).collect();
-        Self::new(Part::Host(parked.header.clone()), pages, parked.cursor.full_pages(), parked.cursor.position, None)
+        let header = vec![Part::Host(parked.header.clone())];
+        Self::new(header, pages, parked.cursor.full_pages(), parked.cursor.position, Vec::new())
     }
 
     /// The size of each piece.
@@ -58,8 +60,8 @@ impl Image {
     pub fn download(&self, piece: usize, range: Range<usize>, lane: &mut Lane) -> Result<()> {
         self.copy(piece, range, lane, |lane, offset, part, range| {
             match part {
-                Part::Device(memory) => {
-                    lane.queue.copy(&lane.buffer.part(offset, range.len()), &memory.slice(range))?
+                Part::Device((shard, memory)) => {
+                    lane.queues[*shard].copy(&lane.buffer.part(offset, range.len()), &memory.slice(range))?
                 }
                 Part::Host(host) => lane.bytes()[offset..][..range.len()].copy_from_slice(&(**host).as_ref()[range]),
             }
@@ -70,8 +72,8 @@ impl Image {
     /// Fills a range of a piece from the start of the lane's buffer. Panics if the image is of a parked sequence.
     pub fn upload(&self, piece: usize, range: Range<usize>, lane: &mut Lane) -> Result<()> {
         self.copy(piece, range, lane, |lane, offset, part, range| {
-            let Part::Device(memory) = part else { panic!("a parked sequence is never written") };
-            Ok(lane.queue.copy(&memory.slice(range.clone()), &lane.buffer.part(offset, range.len()))?)
+            let Part::Device((shard, memory)) = part else { panic!("a parked sequence is never written") };
+            Ok(lane.queues[*shard].copy(&memory.slice(range.clone()), &lane.buffer.part(offset, range.len()))?)
         })
     }
 
@@ -83,7 +85,7 @@ impl Image {
         lane: &mut Lane,
         each: impl Fn(&mut Lane, usize, &Part, Range<usize>) -> Result<()>,
     ) -> Result<()> {
-        self.ready.iter().try_for_each(|fence| lane.queue.wait_for(fence))?;
+        lane.queues.iter().zip(&self.ready).try_for_each(|(queue, fence)| queue.wait_for(fence))?;
         let mut start = 0;
         for part in &self.pieces[piece] {
             let (first, end) = (range.start.max(start), range.end.min(start + part.bytes()));
@@ -92,24 +94,24 @@ impl Image {
             }
             start += part.bytes();
         }
-        Ok(lane.queue.fence()?.wait()?)
+        Ok(lane.queues.iter().try_for_each(|queue| queue.fence()?.wait())?)
     }
 }
 
 impl Part {
     fn bytes(&self) -> usize {
         match self {
-            Self::Device(memory) => memory.bytes(),
+            Self::Device((_, memory)) => memory.bytes(),
             Self::Host(host) => (**host).as_ref().len(),
         }
     }
 }
 
 impl Lane {
-    /// So many lanes of `bytes` each, which share a new queue of `device`.
-    pub fn several(device: &Device, count: usize, bytes: usize) -> Result<Vec<Self>> {
-        let queue = device.second_queue()?;
-        (0..count).map(|_| Ok(Self { queue: queue.clone(), buffer: queue.allocate_host(bytes)? })).collect()
+    /// So many lanes of `bytes` each, which share a new queue of each shard's device.
+    pub fn several<'a>(devices: impl Iterator<Item = &'a Device>, count: usize, bytes: usize) -> Result<Vec<Self>> {
+        let queues = devices.map(Device::second_queue).collect::<Result<Vec<_>, _>>()?;
+        (0..count).map(|_| Ok(Self { queues: queues.clone(), buffer: queues[0].allocate_host(bytes)? })).collect()
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {

@@ -8,12 +8,14 @@ use crate::runner::error::{Result, RunnerError};
 
 const ALIGNMENT: usize = 256;
 
-/// A sequence's *header* holds its state, then its tokens for penalties, then its page table.
+/// A sequence's *header* holds its state, then its tokens for penalties, then its page table. Each shard has its own.
 #[derive(Clone, Default)]
 pub(crate) struct Layout {
     /// The draft layer's come last.
     pub layers: Vec<Offsets>,
     pub state_bytes: usize,
+    /// What a header holds for each token, which is nothing in a shard that does not sample.
+    token_bytes: usize,
     /// A page's keys and values, which its pooled keys follow.
     pub keys_values_bytes: usize,
     pub pooled_bytes: usize,
@@ -36,7 +38,8 @@ pub(crate) struct Offsets {
 impl Layout {
     pub fn new(model: &Model, context: usize, cache: CacheFormat) -> Result<Self> {
         let take = |end: &mut usize, bytes: usize| std::mem::replace(end, (*end + bytes).next_multiple_of(ALIGNMENT));
-        let mut layout = Self { cache, resident_pages: usize::MAX, ..Self::default() };
+        let token_bytes = if model.is_last_part() { size_of::<u32>() } else { 0 };
+        let mut layout = Self { cache, token_bytes, resident_pages: usize::MAX, ..Self::default() };
         for layer in model.all_layers() {
             let mut offsets = Offsets::default();
             if let Some(ple) = &layer.ple {
@@ -76,7 +79,7 @@ impl Layout {
 
     /// The start of a header that a sequence of this length has used, its page table apart.
     pub fn used_header_bytes(&self, tokens: usize) -> usize {
-        self.state_bytes + tokens * size_of::<u32>()
+        self.state_bytes + tokens * self.token_bytes
     }
 
     pub fn page_table_offset(&self, context: usize) -> usize {

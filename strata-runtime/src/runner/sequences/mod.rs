@@ -2,6 +2,7 @@
 
 pub(super) mod image;
 pub(super) mod layout;
+pub(super) mod memory;
 pub(super) mod pages;
 pub(super) mod sequence;
 pub(super) mod store;

@@ -10,22 +10,31 @@ use strata_kernels::ops::PAGE_TOKENS;
 use super::pages::PageMemory;
 use crate::runner::memory::pool::Lease;
 
+/// Each shard's layers of one page.
+pub(super) type WholePage = Vec<PageMemory>;
+
 /// A sequence on the device. Dropping it frees its memory.
 pub struct Sequence {
     pub(crate) cursor: Cursor,
-    pub(super) header: Lease,
-    pub(super) pages: Vec<Arc<Paired<PageMemory, HostBytes>>>,
-    /// How many of the pages the device's table lists.
-    pub(super) listed: usize,
+    /// One for each shard.
+    pub(super) headers: Vec<Header>,
+    pub(super) pages: Vec<Arc<Paired<WholePage, HostBytes>>>,
     /// Set while a window changes its state, and so for good if that window fails.
     pub(crate) is_spoiled: bool,
+}
+
+/// One shard's state of a sequence, and its table of pages.
+pub(super) struct Header {
+    pub lease: Lease,
+    /// How many of the pages the table lists.
+    pub listed: usize,
 }
 
 /// A copy of a sequence in RAM. Copies of one conversation share their full pages.
 pub struct Parked {
     pub(super) cursor: Cursor,
     pub(super) header: Arc<HostBytes>,
-    pub(super) pages: Vec<Arc<Paired<HostBytes, PageMemory>>>,
+    pub(super) pages: Vec<Arc<Paired<HostBytes, WholePage>>>,
 }
 
 /// How far a sequence has come.
@@ -121,7 +130,7 @@ impl Parked {
         self.len() == 0
     }
 
-    /// The recurrent state and then each page, as the device holds them.
+    /// The recurrent state and then each page, as one device holds them, however many share the model.
     pub fn contents(&self) -> impl Iterator<Item = &[u8]> {
         [&*self.header].into_iter().chain(self.pages.iter().map(|page| &page.memory)).map(|host| &host.bytes[..])
     }

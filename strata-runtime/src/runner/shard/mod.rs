@@ -1,4 +1,5 @@
-//! A *shard* is all of a loaded model that belongs to one device: weights, workspace, graphs and experts.
+//! A *shard* is all of a loaded model that belongs to one device: the weights of its layers, and its workspace, graphs
+//! and experts.
 //!
 //! It queues the parts of a window. It knows no sequences, whose memory reaches it only through the window's table.
 
@@ -24,6 +25,7 @@ use super::error::{Result, RunnerError};
 use super::forward::op_list::OpList;
 use super::forward::program::{Addresses, Program};
 use super::forward::window::Segment;
+use super::forward::workspace::residual_bytes;
 use super::memory::pool::Pool;
 use super::options::RunnerOptions;
 use super::plan::Plan;
@@ -179,11 +181,17 @@ impl Shard {
         self.workspace.ngram_staging.send_with(&room, gather)
     }
 
-    /// Replaces `output` by the first `rows` rows of logits, once the queued work has made them.
+    /// The residual of a generated window's first rows.
+    pub fn residual(&self, rows: usize) -> Buffer {
+        self.workspace.memory.part(self.program.workspace.frame.streams, rows * residual_bytes(&self.program.model))
+    }
+
+    /// Appends to `output` the first `rows` rows of logits, once the queued work has made them.
     pub fn download_logits(&self, rows: usize, output: &mut Vec<f32>) -> Result<()> {
         let (model, logits) = (&self.program.model, self.workspace.memory.slice(self.program.workspace.logits..));
-        output.resize(rows * model.vocabulary, 0.0);
-        for (row, target) in output.chunks_mut(model.vocabulary).enumerate() {
+        let start = output.len();
+        output.resize(start + rows * model.vocabulary, 0.0);
+        for (row, target) in output[start..].chunks_mut(model.vocabulary).enumerate() {
             self.device.read(&logits.slice(row * logit_width(model) * size_of::<f32>()..), target)?;
         }
         Ok(())

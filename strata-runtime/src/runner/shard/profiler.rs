@@ -28,16 +28,18 @@ impl Profiler {
     /// As for [`Device::run`].
     pub unsafe fn run(&mut self, device: &Device, ops: &[Op], labels: &[&'static str], scratch: &Buffer) -> Result<()> {
         // SAFETY: passed on from the caller.
-        let (times, totals) = (unsafe { device.profile(ops, scratch) }?, &mut self.0);
+        let times = unsafe { device.profile(ops, scratch) }?;
         for ((op, &name), seconds) in ops.iter().zip(labels).zip(times) {
-            let index = totals.iter().position(|total| total.name == name).unwrap_or_else(|| {
-                totals.push(OpTime { name, calls: 0, launches: 0, seconds: 0.0 });
-                totals.len() - 1
-            });
-            totals[index].calls += 1;
-            totals[index].launches += device.gpu().map_or(1, |gpu| op.launches(gpu.architecture) as usize);
-            totals[index].seconds += seconds;
+            let launches = device.gpu().map_or(1, |gpu| op.launches(gpu.architecture) as usize);
+            self.add(OpTime { name, calls: 1, launches, seconds });
         }
         Ok(())
+    }
+
+    pub fn add(&mut self, time: OpTime) {
+        let Some(total) = self.0.iter_mut().find(|total| total.name == time.name) else { return self.0.push(time) };
+        total.calls += time.calls;
+        total.launches += time.launches;
+        total.seconds += time.seconds;
     }
 }

@@ -44,15 +44,18 @@ impl DenseLayout {
     pub fn plan(model: &Model, device: &Device, embedding_in_ram: bool) -> Self {
         let mut weights = Self::default();
         // The embedding is looked up and not multiplied, so it stays as it is.
-        if embedding_in_ram {
+        let embeds = model.is_first_part() || model.draft.is_some();
+        if embeds && embedding_in_ram {
             weights.embedding_in_ram.insert(Blueprint::default()).add_matrix(&model.embedding, 1);
-        } else {
+        } else if embeds || model.is_last_part() && model.embedding == model.head {
             weights.add_matrices([&model.embedding]);
         }
         weights.narrows = device.gpu().is_some();
-        weights.add_matrices([&model.head]);
+        if model.is_last_part() {
+            weights.add_matrices([&model.head]);
+            weights.add_read(&model.head_read);
+        }
         model.layers.iter().for_each(|layer| weights.add_layer(layer));
-        weights.add_read(&model.head_read);
         if let Some(draft) = &model.draft {
             weights.add_vectors([&draft.embedding_norm, &draft.hidden_norm]);
             weights.add_matrices([&draft.embedding_projection, &draft.hidden_projection]);

@@ -53,6 +53,8 @@ enum Part {
     Http,
     /// Less GPU memory
     Budgets,
+    /// Two halves of the GPU as two cards, against one half
+    Split,
     /// No GPU
     Cpu,
     /// Starting from a pack file, and with too little RAM
@@ -119,6 +121,11 @@ impl Figures<'_> {
             Part::Budgets => [8, 12, 16, 24].iter().try_for_each(|budget| {
                 let prompts = if *budget == 12 { "200,4096,32768" } else { "32768" };
                 self.run(&format!("bench -m TWIN --vram {budget}GiB --threads 6 --streams 1 --prompts {prompts}"))
+            }),
+            Part::Split => ["cuda:0", "cuda:0,cuda:0"].iter().try_for_each(|device| {
+                let halves = format!("bench -m TWIN --device {device} --multiprocessors 64 --threads 6");
+                self.run(&format!("{halves} --depths 4096 --rows 1,4,64,128 --prompts 4096,32768"))?;
+                self.run(&format!("{halves} --vram 12GiB --streams 1 --prompts 32768"))
             }),
             Part::Cpu => ["--prompts 512 --rows 1,4", "--rows 1 --threads 6"]
                 .iter()
