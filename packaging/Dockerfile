@@ -1,5 +1,4 @@
 # Build this in the unpacked archive. The NVIDIA Container Toolkit brings the driver, and nothing else of CUDA is needed.
-# The base must have a glibc as new as that of the machine that built the binary.
 FROM debian:trixie-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 strata && install --directory --owner strata /models

@@ -771,6 +771,8 @@ typedef struct Launch {
     size_t scratch_bytes;
     /// The first `cudaError_t` met.
     int32_t error;
+    /// The most shared memory that the blocks of one launch count on having in a multiprocessor.
+    uint32_t shared_bytes;
 } Launch;
 
 /// Sets `architecture`, or `error` if the build has no code for the current GPU.

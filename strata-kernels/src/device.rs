@@ -80,7 +80,8 @@ impl Device {
         self.queue().map(|gpu| &gpu.info)
     }
 
-    /// The compute capability that the GPU's kernels were compiled for, which may be below the card's own.
+    /// The compute capability that the GPU's kernels were compiled for, which may be below the card's own. Code
+    /// for plain sm_90, without Hopper's own instructions, has the kernels of sm_120 and counts as that.
     pub fn code_architecture(&self) -> Option<u32> {
         self.queue().map(|gpu| gpu.code_architecture)
     }

@@ -32,6 +32,18 @@ pub struct GpuInfo {
 }
 
 impl GpuInfo {
+    /// Whether [code for that compute capability](crate::Device::code_architecture) leaves out instructions that make
+    /// this card faster.
+    pub fn is_slowed_by(&self, code_architecture: u32) -> bool {
+        let kernels = |architecture| match architecture {
+            ..80 => "plain",
+            80..90 => "with asynchronous copies",
+            90 => "with Hopper's instructions",
+            _ => "with dependent launch",
+        };
+        kernels(code_architecture) != kernels(self.architecture)
+    }
+
     /// The tensor cores' peak rate for 8-bit integers, in operations a second.
     pub fn tensor_integer_operations(&self) -> f64 {
         let each_clock = match self.architecture {
@@ -101,6 +113,13 @@ fn describe(ordinal: i32) -> Result<GpuInfo> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_code_of_another_generation_is_slow() {
+        let is_slow = |(architecture, code)| GpuInfo { architecture, ..GpuInfo::default() }.is_slowed_by(code);
+        assert_eq!([(86, 75), (120, 75), (120, 89), (90, 86), (90, 120)].map(is_slow), [true; 5]);
+        assert_eq!([(75, 75), (89, 86), (90, 90), (103, 100), (130, 120)].map(is_slow), [false; 5]);
+    }
 
     /// The figures are those of NVIDIA's papers on each architecture, without sparsity.
     #[test]

@@ -22,24 +22,26 @@ impl Gpu {
     pub(crate) fn open(ordinal: usize, context: fn(usize) -> Result<Context>) -> Result<Self> {
         let gpus = crate::gpus()?;
         let info = gpus.get(ordinal).cloned().ok_or(Error::NoSuchGpu { ordinal, count: gpus.len() })?;
-        Self::new(info, context(ordinal)?.into())
+        let context = context(ordinal)?;
+        context.bind()?;
+        let code_architecture = probe(&info)?;
+        Self::new(info, context.into(), code_architecture)
     }
 
     pub(crate) fn second_queue(&self) -> Result<Self> {
-        Self::new(self.info.clone(), self.stream.context.clone())
+        Self::new(self.info.clone(), self.stream.context.clone(), self.code_architecture)
     }
 
     pub(crate) fn partitions(&self, count: usize, multiprocessors: u32) -> Result<Vec<Self>> {
         let open = |(context, multiprocessors): (Context, u32)| {
             let name = format!("{}, held to {multiprocessors} multiprocessors", self.info.name);
-            Self::new(GpuInfo { name, multiprocessors, ..self.info.clone() }, context.into())
+            Self::new(GpuInfo { name, multiprocessors, ..self.info.clone() }, context.into(), self.code_architecture)
         };
         Context::partitions(self.info.ordinal, count, multiprocessors)?.into_iter().map(open).collect()
     }
 
-    fn new(info: GpuInfo, context: Arc<Context>) -> Result<Self> {
+    fn new(info: GpuInfo, context: Arc<Context>, code_architecture: u32) -> Result<Self> {
         let stream = Stream::new(context)?;
-        let code_architecture = probe(&info)?;
         // SAFETY: the stream has bound its context, and clears the memory before any launch.
         let gpu = Self { info, stream, counters: unsafe { result::malloc_sync(COUNTER_BYTES) }?, code_architecture };
         // SAFETY: the range has just been allocated, and is freed only after the stream's work.

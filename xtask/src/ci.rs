@@ -34,8 +34,8 @@ pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo clippy --locked {LOOM} --target-dir target/loom --all-targets -- --deny warnings").run()?;
     cmd!(sh, "cargo test {LOOM} --target-dir target/loom").run()?;
 
-    // From here on, one compilation of the kernels for every architecture serves all steps.
-    sh.set_var("STRATA_CUDA_ARCHS", "all");
+    // From here on, one compilation of the kernels serves all steps. The source is the same for sm_89 as for sm_86.
+    sh.set_var("STRATA_CUDA_ARCHS", "75,80,86,90a,100,120");
     let programs = cargo::build(sh, &["test", "--workspace", "--no-run"])?;
     suites::check(sh, &programs)?;
     cmd!(sh, "cargo test --workspace --no-fail-fast").run()?;

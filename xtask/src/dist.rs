@@ -6,21 +6,23 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::{cargo, setup};
+use crate::{cargo, glibc, setup};
 
 const COMPLETIONS: [(&str, &str); 3] = [("bash", "strata.bash"), ("fish", "strata.fish"), ("zsh", "_strata")];
 
 pub fn run(sh: &Shell) -> Result<()> {
     setup::run(sh)?;
     sh.set_var("STRATA_CUDA_ARCHS", "all");
+    glibc::use_old_toolchain(sh)?;
     let strata = cargo::strata(sh, "release")?;
     let folder = empty_folder(sh, &format!("strata-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION")))?;
     cmd!(sh, "cp -r {strata} README.md CHANGELOG.md LICENSE docs {folder}").run()?;
+    glibc::finish(sh, &folder.join("strata"))?;
     cmd!(sh, "cp packaging/strata.service packaging/Dockerfile {folder}").run()?;
     // The binary embeds these libraries, so their licences travel with it.
     cmd!(sh, "cp -r strata-server/web/vendor {folder}/web-libraries").run()?;
     for (shell, file) in COMPLETIONS {
-        sh.write_file(folder.join("completions").join(file), cmd!(sh, "{strata} completions {shell}").read()? + "\n")?;
+        sh.write_file(folder.join("completions").join(file), cmd!(sh, "{folder}/strata completions {shell}").read()? + "\n")?;
     }
     archive(sh, &folder)
 }

@@ -5,6 +5,7 @@ mod cargo;
 mod ci;
 mod codegen;
 mod dist;
+mod glibc;
 mod gpu_tests;
 mod real_files;
 mod setup;

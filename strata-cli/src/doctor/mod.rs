@@ -91,7 +91,15 @@ fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
             format_args!("{} (cuda:{}, sm_{}), {memory} at {rate:.0} GB/s", gpu.name, gpu.ordinal, gpu.architecture),
         )?;
         match measure_gpu(gpu) {
-            Ok((free, link)) => {
+            Ok((code, free, link)) => {
+                let slowness = if gpu.is_slowed_by(code) { ", which is a slow fallback" } else { "" };
+                fact("", format_args!("runs the code for sm_{code}{slowness}"))?;
+                let cure = format!(
+                    "This build has no code of the {}'s own. Build again on this machine, without STRATA_CUDA_ARCHS, or \
+                     take the archive's binary.",
+                    gpu.name
+                );
+                report.problem_if(gpu.is_slowed_by(code), cure);
                 fact("", format_args!("{} free; link measured at {:.1} GB/s", gibibytes(free as u64), link / 1e9))?;
                 let held = gibibytes((gpu.memory - free) as u64);
                 let cure = format!("Other programs hold {held} of the GPU. Close them: more experts then fit on it.");
@@ -105,10 +113,10 @@ fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Its free bytes, and the rate of its link.
-fn measure_gpu(gpu: &GpuInfo) -> strata_kernels::Result<(usize, f64)> {
+/// The compute capability of the code that it runs, its free bytes, and the rate of its link.
+fn measure_gpu(gpu: &GpuInfo) -> strata_kernels::Result<(u32, usize, f64)> {
     let device = Device::cuda(gpu.ordinal)?;
-    Ok((device.free_memory()?.unwrap_or(0), device.link_rate()?))
+    Ok((device.code_architecture().unwrap_or(0), device.free_memory()?.unwrap_or(0), device.link_rate()?))
 }
 
 fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {

@@ -37,8 +37,14 @@ DEVICE uint32_t split_tokens(uint32_t tokens) {
     return max(divide_up(tokens, MAX_SPLITS * TILE_TOKENS), 1u) * TILE_TOKENS;
 }
 
+/// Where fewer than four blocks fit, each may have more registers.
+template <uint32_t WIDTH>
+constexpr uint32_t RESIDENT = blocks_that_fit(
+    ARCHITECTURE, 4,
+    QUERY_TILE * sizeof(QueryRow<WIDTH>) + TILE_OCTETS * (sizeof(SharedOctet<WIDTH>) + WARP * sizeof(float4)));
+
 template <typename Cache>
-__global__ void __launch_bounds__(FLASH_THREADS, 4)
+__global__ void __launch_bounds__(FLASH_THREADS, RESIDENT<Cache::WIDTH>)
     attend_listed(const Attention op, uint32_t first_row, Lists lists, Partials partials) {
     constexpr uint32_t WIDTH = Cache::WIDTH, CHUNKS = Cache::CHUNKS, WARP_CHUNKS = divide_up(CHUNKS, FLASH_WARPS);
     constexpr uint32_t WARP_QUERIES = QUERY_TILE / FLASH_WARPS;

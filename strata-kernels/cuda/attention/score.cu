@@ -17,6 +17,8 @@ constexpr uint32_t SWATH_BLOCKS = WARPS * STRIP_BLOCKS;
 constexpr uint32_t MAX_SHARING_ROWS = 128;
 /// The most blocks that a run of generated rows completes.
 constexpr uint32_t FRESH_BLOCKS = 2;
+/// The shared memory for a tile of rows' queries.
+constexpr uint32_t TILE_BYTES = MAX_INDEXER_HEADS * OCTET_SLICES * sizeof(uint4);
 static_assert(ROW_TILE == 8 && FRESH_BLOCKS * BLOCK_TOKENS == ROW_TILE && WARPS == ROW_TILE);
 
 /// Whole pages are scored, so that the selection may read a little past a row's last block and group.
@@ -213,12 +215,13 @@ void start_scoring(const Attention& op, Launch& launch, Span rows, const uint4* 
     const uint32_t tiles = divide_up(swaths * divide_up(rows.count, ROW_TILE), 2 * launch.multiprocessors);
     const uint32_t sharing = std::min(tiles * ROW_TILE, MAX_SHARING_ROWS);
     const dim3 grid(swaths, divide_up(rows.count, sharing));
-    start(launch, score_prompt, {grid, WARPS * WARP}, op, rows, sharing, queries, scores);
+    start(launch, score_prompt, {grid, WARPS * WARP, 0, 2 * TILE_BYTES, 2}, op, rows, sharing, queries, scores);
 }
 
 void start_append_and_scoring(const Attention& op, Launch& launch, Scores scores) {
     const uint32_t rows = op.window.count, appenders = divide_up(rows * Parts(op).all, WARPS);
     const uint32_t resident = std::max(2 * launch.multiprocessors, appenders + rows) - appenders;
     const uint32_t scorers = std::min(resident, rows * scores.stride / STRIP_BLOCKS);
-    start(launch, append_and_score, {appenders + scorers, WARPS * WARP}, op, appenders, scores);
+    start(launch, append_and_score, {appenders + scorers, WARPS * WARP, 0, TILE_BYTES + 1024, 2}, op, appenders,
+          scores);
 }

@@ -8,7 +8,12 @@
 constexpr int WARP = 32;
 
 /// The compute capability that device code is being compiled for. Host code asks its `Launch`.
-#ifdef __CUDA_ARCH__
+///
+/// 90 stands for sm_90a, with Hopper's own instructions. Plain sm_90 lacks them, and gets the kernels of sm_120: the
+/// portable ones, with dependent launch. So an H100 can test those.
+#if __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr uint32_t ARCHITECTURE = 120;
+#elif defined(__CUDA_ARCH__)
 constexpr uint32_t ARCHITECTURE = __CUDA_ARCH__ / 10;
 #else
 constexpr uint32_t ARCHITECTURE = 0;

@@ -1,10 +1,8 @@
 // Finds out which of the build's targets the current GPU runs.
 #include "common/launch.cuh"
 
-static __global__ void probe() {}
+static __device__ uint32_t architecture = ARCHITECTURE;
 
 void strata_probe(Launch* launch) {
-    cudaFuncAttributes attributes{};
-    launch->error = cudaFuncGetAttributes(&attributes, probe);
-    launch->architecture = attributes.ptxVersion;
+    launch->error = cudaMemcpyFromSymbol(&launch->architecture, architecture, sizeof(uint32_t));
 }

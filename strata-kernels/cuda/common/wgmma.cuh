@@ -7,10 +7,7 @@
 
 #include "common/ptx.cuh"
 
-#if __CUDA_ARCH__ == 900
-#ifndef __CUDA_ARCH_FEAT_SM90_ALL
-#error "Build for Hopper as 90a, not 90"
-#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /// A barrier in shared memory, which flips its phase when its arrivals and expected bytes are all in.
 struct PhaseBarrier {

@@ -28,7 +28,7 @@ struct alignas(1024) Stage {
     float scales[ROWS / GRAIN][2][GRAIN];
 };
 
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /// The most rows of one wgmma, for which registers are left.
 constexpr uint32_t CHUNK_ROWS = 48;
@@ -212,7 +212,7 @@ DEVICE void dispatch_height(uint32_t rows, Body body) {
 template <bool DOWN>
 __global__ void __launch_bounds__(THREADS, 2)
     multiply_q2_0(const __grid_constant__ Experts op, const __grid_constant__ ExpertBatches work) {
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     wait_for_inputs();
     const Batch batch = work.batches[blockIdx.y];
     // The shuffles tell the compiler that these are the same throughout the warp.

@@ -40,7 +40,7 @@ inline cudaError_t describe_input(Dense& dense, uint32_t rows) {
     return failure ? cudaErrorInvalidValue : cudaSuccess;
 }
 
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /// A barrier among the warps that multiply, for epilogues. The copying warpgroup takes no part.
 DEVICE void sync_multipliers() { sync_some<DENSE_THREADS>(1); }

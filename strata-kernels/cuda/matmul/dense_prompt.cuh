@@ -8,7 +8,7 @@
 #include "matmul/dense_hopper.cuh"
 #include "matmul/dense_portable.cuh"
 
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 namespace target = hopper;
 #define DENSE_BOUNDS __launch_bounds__(hopper::THREADS, 1)
 #else
@@ -56,7 +56,12 @@ void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch)
         {256, DENSE_WARPS, 720, multiply_dense<256, Epilogue>}, {64, GROUP_WARPS, 265, multiply_dense<64, Epilogue>},
         {128, GROUP_WARPS, 335, multiply_dense<128, Epilogue>}, {256, GROUP_WARPS, 500, multiply_dense<256, Epilogue>}};
     const bool on_hopper = launch.architecture == 90;
-    const uint32_t resident = launch.multiprocessors * (on_hopper ? 1 : 2);
+    const auto shared_bytes = [&](const Cut& cut) {
+        return Epilogue::SHARED_BYTES + (on_hopper ? hopper::shared_bytes(cut.rows) : portable::shared_bytes(cut.rows));
+    };
+    const auto resident = [&](const Cut& cut) {
+        return on_hopper ? 1 : blocks_that_fit(launch.architecture, 2, shared_bytes(cut));
+    };
     Dense dense = product;
     uint32_t strips = 0;
     for (uint32_t part = 0; part < dense.part_count; ++part) strips += dense.strips(part);
@@ -64,7 +69,8 @@ void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch)
     const auto time = [&](const Cut& cut) {
         const size_t tasks = size_t(divide_up(strips, cut.warps)) * dense.splits * divide_up(dense.rows, cut.rows);
         const uint32_t epilogue_cost = 1000 + cut.rows * cut.warps * Epilogue::COST;
-        return divide_up(tasks, resident) * (dense.tiles() / dense.splits * cut.cost + epilogue_cost);
+        return divide_up(tasks, resident(cut) * launch.multiprocessors) *
+               (dense.tiles() / dense.splits * cut.cost + epilogue_cost);
     };
     const Cut* best = cuts;
     for (const Cut& cut : cuts) {
@@ -76,7 +82,6 @@ void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch)
     dense.row_blocks = divide_up(dense.rows, best->rows);
     if (on_hopper && !launch.dry_run && !launch.error) launch.error = hopper::describe_input(dense, best->rows);
     const uint32_t threads = on_hopper ? hopper::THREADS : DENSE_THREADS;
-    const size_t ring_bytes = on_hopper ? hopper::shared_bytes(best->rows) : portable::shared_bytes(best->rows);
-    start(launch, best->kernel, {min(dense.tasks(), resident), threads, Epilogue::SHARED_BYTES + ring_bytes}, dense,
-          epilogue);
+    const uint32_t blocks = min(dense.tasks(), resident(*best) * launch.multiprocessors);
+    start(launch, best->kernel, {blocks, threads, shared_bytes(*best), 0, resident(*best)}, dense, epilogue);
 }

@@ -27,7 +27,7 @@ struct Preloaded {
 
     /// One thread calls it for each piece, and a barrier follows before any `get`. A piece that is held must be got.
     DEVICE void start_copy(uint32_t piece, const uint8_t* from) const {
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
         if (piece >= count) return;
         arrival(piece).initialise(1);
         copy_bytes(place(piece), from, piece_bytes, arrival(piece));
@@ -35,7 +35,7 @@ struct Preloaded {
     }
 
     DEVICE const uint8_t* get(uint32_t piece, const uint8_t* from) const {
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
         if (piece < count) {
             arrival(piece).wait(0);
             return place(piece);
@@ -45,7 +45,7 @@ struct Preloaded {
     }
 
   private:
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     DEVICE uint8_t* place(uint32_t piece) const { return dynamic_shared() + offset + piece * piece_bytes; }
 
     static DEVICE PhaseBarrier& arrival(uint32_t piece) {

@@ -165,12 +165,13 @@ void start_both(const Mix& op, Launch& launch) {
                             take_scratch<float>(launch, size_t(op.rows) * STREAMS), columns};
 
     constexpr uint32_t INPUT_BYTES = DOWN_WARPS * ROWS * (SEGMENT + PADDING) * sizeof(__half);
-    static_assert(INPUT_BYTES + 6 * 1024 <= TURING_SHARED_BYTES);
+    constexpr uint32_t STATIC_BYTES = 6 * 1024;
+    static_assert(INPUT_BYTES + STATIC_BYTES <= TURING_SHARED_BYTES);
     const uint32_t whole_segments = op.down.inputs / STREAMS / SEGMENT;
     const Preloaded preloaded = Preloaded::within(launch, INPUT_BYTES, tiles == 1 ? ~0u : 0,
                                                   SEGMENT_TILES * Halves::bytes, min(whole_segments, DOWN_WARPS));
-    start(launch, mix_down<ROWS>, {dim3(strips * STREAMS, tiles), DOWN_WARPS * WARP, preloaded.end()}, op, down,
-          preloaded);
+    start(launch, mix_down<ROWS>, {dim3(strips * STREAMS, tiles), DOWN_WARPS * WARP, preloaded.end(), STATIC_BYTES}, op,
+          down, preloaded);
     const uint32_t up_blocks = divide_up(op.up.outputs / STRIP_ROWS, UP_WARPS) + injects;
     start(launch, mix_up<ROWS>, {dim3(up_blocks, tiles), UP_WARPS * WARP}, op, down);
 }

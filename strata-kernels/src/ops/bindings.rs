@@ -1089,6 +1089,8 @@ pub struct Launch {
     pub scratch_bytes: usize,
     #[doc = " The first `cudaError_t` met."]
     pub error: i32,
+    #[doc = " The most shared memory that the blocks of one launch count on having in a multiprocessor."]
+    pub shared_bytes: u32,
 }
 impl Default for Launch {
     fn default() -> Self {

@@ -104,6 +104,12 @@ impl Op {
         self.dry_run(Launch { architecture, multiprocessors: 128, ..Launch::default() }).launches
     }
 
+    /// The most shared memory that one of its launches counts on having in a multiprocessor, on a GPU of that compute
+    /// capability with so many of them. Like [`Self::launches`], this needs no GPU.
+    pub fn shared_bytes(&self, architecture: u32, multiprocessors: u32) -> usize {
+        self.dry_run(Launch { architecture, multiprocessors, ..Launch::default() }).shared_bytes as usize
+    }
+
     pub(crate) fn dry_run(&self, launch: Launch) -> Launch {
         let mut launch = Launch { dry_run: 1, ..launch };
         if self.check().is_ok() {

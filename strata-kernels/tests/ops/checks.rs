@@ -8,7 +8,7 @@ use crate::kit::Rig;
 
 crate::on_both_devices!(a_device_refuses_a_bad_operation_before_it_runs_any);
 
-fn matrix(format: Format, inputs: u32, outputs: u32) -> Matrix {
+pub fn matrix(format: Format, inputs: u32, outputs: u32) -> Matrix {
     let strip_bytes = pack::strip_bytes(format, inputs as usize) as u32;
     Matrix { format, inputs, outputs, strip_bytes, ..Matrix::default() }
 }

@@ -9,6 +9,7 @@ mod experts;
 mod gdn;
 mod gdn_layer;
 mod kit;
+mod limits;
 mod memory;
 mod mix;
 mod norm;
@@ -22,4 +23,6 @@ mod sample;
 mod sample_reference;
 mod sequences;
 mod swiglu;
+#[path = "../../build/targets.rs"]
+mod targets;
 mod weights;

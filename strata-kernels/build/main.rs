@@ -3,16 +3,13 @@
 //! `NVCC` names the compiler. `STRATA_CUDA_ARCHS` lists targets, such as `86,90a,75-ptx`, or is `all` or `none`;
 //! by default the target is the local GPU.
 
+mod targets;
+
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rayon::prelude::*;
-
-const ALL_ARCHITECTURES: &str = "75,80,86,89,90a,120,75-ptx";
-
-/// Runs on every supported GPU, after the driver has compiled it.
-const PORTABLE: &str = "75-ptx";
 
 fn main() {
     println!("cargo::rustc-check-cfg=cfg(has_cuda)");
@@ -26,10 +23,16 @@ fn main() {
         return;
     };
     let architectures = match asked.as_deref() {
-        Some("all") => ALL_ARCHITECTURES.to_owned(),
+        Some("all") => targets::ALL.to_owned(),
         Some(list) => list.to_owned(),
-        None => local_architectures().unwrap_or_else(|| PORTABLE.to_owned()),
+        None => local_targets(),
     };
+    assert!(
+        !targets::is_miscompiled(&architectures, &version_of(&nvcc)),
+        "{} is of CUDA 13.2.0 or 13.2.1, which compile wrong code for sm_120. Run `cargo xtask setup` for nvcc 13.0, \
+         or set NVCC to another release",
+        nvcc.display()
+    );
     compile(&nvcc, &architectures);
     println!("cargo::rustc-cfg=has_cuda");
     // Tells dependent crates' build scripts, as DEP_STRATA_CUDA_ARCHS.
@@ -58,18 +61,20 @@ fn find_nvcc() -> Option<PathBuf> {
 
 /// Distributions ship older toolkits, which cannot build the kernels and must not break a CPU build.
 fn is_cuda_13(nvcc: &Path) -> bool {
-    output_of(Command::new(nvcc).arg("--version")).is_some_and(|version| version.contains("release 13."))
+    version_of(nvcc).contains("release 13.")
 }
 
-fn local_architectures() -> Option<String> {
-    let listed = output_of(Command::new("nvidia-smi").args(["--query-gpu=compute_cap", "--format=csv,noheader"]))?;
-    let mut found: Vec<u32> = listed.lines().filter_map(|line| line.trim().replace('.', "").parse().ok()).collect();
-    found.retain(|&architecture| architecture >= 75);
-    found.sort_unstable();
-    found.dedup();
-    let names: Vec<_> =
-        found.iter().map(|&number| if number == 90 { "90a".into() } else { number.to_string() }).collect();
-    (!names.is_empty()).then(|| names.join(","))
+fn version_of(nvcc: &Path) -> String {
+    output_of(Command::new(nvcc).arg("--version")).unwrap_or_default()
+}
+
+fn local_targets() -> String {
+    // Cargo can only watch files, and none names the card. But a new card takes a restart, which makes this one anew.
+    if cfg!(target_os = "linux") {
+        println!("cargo::rerun-if-changed=/dev/null");
+    }
+    let listed = output_of(Command::new("nvidia-smi").args(["--query-gpu=compute_cap", "--format=csv,noheader"]));
+    targets::of_cards(&listed.unwrap_or_default())
 }
 
 fn output_of(command: &mut Command) -> Option<String> {
