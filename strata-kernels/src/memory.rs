@@ -200,6 +200,18 @@ impl Device {
         self.synchronize()
     }
 
+    /// Reads `count` values from an address that an operation names, after this queue's work.
+    ///
+    /// # Safety
+    /// The range must be in this device's own memory, and hold valid values of the type.
+    pub unsafe fn read_at<T: Copy + Default>(&self, from: *const T, count: usize) -> Result<Vec<T>> {
+        let mut values = vec![T::default(); count];
+        // SAFETY: the caller vouches for the source, and the copy ends before `values` moves.
+        unsafe { self.transfer(values.as_mut_ptr().cast(), from.cast(), size_of_val(&values[..]), false) }?;
+        self.synchronize()?;
+        Ok(values)
+    }
+
     /// # Safety
     /// The ranges must be disjoint, and stay valid until the copy has ended.
     unsafe fn transfer(&self, to: *mut u8, from: *const u8, bytes: usize, is_within_ram: bool) -> Result<()> {

@@ -22,7 +22,10 @@ pub fn run(sh: &Shell) -> Result<()> {
     // The binary embeds these libraries, so their licences travel with it.
     cmd!(sh, "cp -r strata-server/web/vendor {folder}/web-libraries").run()?;
     for (shell, file) in COMPLETIONS {
-        sh.write_file(folder.join("completions").join(file), cmd!(sh, "{folder}/strata completions {shell}").read()? + "\n")?;
+        sh.write_file(
+            folder.join("completions").join(file),
+            cmd!(sh, "{folder}/strata completions {shell}").read()? + "\n",
+        )?;
     }
     archive(sh, &folder)
 }

@@ -47,6 +47,7 @@ fn too_new(headers: &str) -> Vec<&str> {
 
 #[test]
 fn versions_are_compared_by_their_numbers() {
-    let headers = "GNU_RELRO GLIBC_2.3.4 GLIBC_2.28 GLIBC_2.34 GLIBC_ABI_DT_RELR GLIBCXX_3.4.11 GLIBCXX_3.4.30 GCC_4.2.0";
+    let headers =
+        "GNU_RELRO GLIBC_2.3.4 GLIBC_2.28 GLIBC_2.34 GLIBC_ABI_DT_RELR GLIBCXX_3.4.11 GLIBCXX_3.4.30 GCC_4.2.0";
     assert_eq!(too_new(headers), ["GLIBC_2.34", "GLIBC_ABI_DT_RELR", "GLIBCXX_3.4.30"]);
 }

@@ -16,7 +16,8 @@ const NAME: &str = "strata-gpu-tests";
 const OTHER_CARDS: [u32; 3] = [75, 86, 90];
 /// Their code runs as on a small PC: on fewer multiprocessors than any card has, and with the commonest instruction set.
 const SMALL_PC: (u32, &str) = (16, "avx2");
-const OLDEST_LOCAL_CARD: &str = "nvidia-smi --query-gpu=compute_cap --format=csv,noheader | tr -d . | sort -n | head -n 1";
+const OLDEST_LOCAL_CARD: &str =
+    "nvidia-smi --query-gpu=compute_cap --format=csv,noheader | tr -d . | sort -n | head -n 1";
 /// Whole models take hours under the sanitizer, so it checks only this crate's tests, which launch every kernel.
 const SANITIZED_CRATE: &str = "strata-kernels";
 

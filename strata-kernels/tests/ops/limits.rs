@@ -26,7 +26,11 @@ const VOCABULARY: u32 = 248_320;
 fn operations(window: Window, format: Format) -> Vec<Op> {
     let Window { count: rows, kind, .. } = window;
     let weights = |inputs: u32, outputs| {
-        matrix(if (inputs as usize).is_multiple_of(format.block_weights()) { format } else { Format::Q2_0 }, inputs, outputs)
+        matrix(
+            if (inputs as usize).is_multiple_of(format.block_weights()) { format } else { Format::Q2_0 },
+            inputs,
+            outputs,
+        )
     };
     let residual = Residual { stream_count: STREAMS, ..Residual::default() };
     let project = |inputs, outputs: &[u32], sink| {
@@ -43,7 +47,8 @@ fn operations(window: Window, format: Format) -> Vec<Op> {
     };
     let [down, inject, up] = [(STREAMS * WIDTH, RANK), (STREAMS * WIDTH, STREAMS), (RANK, STREAMS * WIDTH)]
         .map(|(inputs, outputs)| matrix(Format::F16, inputs, outputs));
-    let (shared_gate, shared_up, shared_down) = (weights(WIDTH, HIDDEN), weights(WIDTH, HIDDEN), weights(HIDDEN, WIDTH));
+    let (shared_gate, shared_up, shared_down) =
+        (weights(WIDTH, HIDDEN), weights(WIDTH, HIDDEN), weights(HIDDEN, WIDTH));
     let routed = |Matrix { format, strip_bytes, .. }| ExpertMatrix { offset: 0, format, strip_bytes };
     let experts = Experts { kind, rows, count: 512, active: 10, width: WIDTH, hidden: HIDDEN, ..Default::default() };
     let experts = Experts { gate: routed(shared_gate), up: routed(shared_up), down: routed(shared_down), ..experts };
@@ -70,9 +75,10 @@ fn operations(window: Window, format: Format) -> Vec<Op> {
 fn every_launch_fits_every_card() {
     let generated = [1, 2, 3, 4, 5, 8, 9, 16, 32, 64, 128].map(|count| (RowKind::Generated, count));
     let prompts = [1, 8, 64, 128, 256, 1000, 4096, 16_384].map(|count| (RowKind::Prompt, count));
-    let windows = generated.into_iter().chain(prompts).flat_map(|(kind, count)| {
-        [count, 262_144].map(|depth| Window { count, kind, depth, ..Window::default() })
-    });
+    let windows = generated
+        .into_iter()
+        .chain(prompts)
+        .flat_map(|(kind, count)| [count, 262_144].map(|depth| Window { count, kind, depth, ..Window::default() }));
     let cases = windows.flat_map(|window| Format::ALL.map(|format| (window, format)));
     for op in cases.flat_map(|(window, format)| operations(window, format)) {
         op.check().unwrap();

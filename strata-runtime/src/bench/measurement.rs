@@ -36,6 +36,10 @@ pub enum Measurement {
         milliseconds: f64,
         /// Its share of the hardware's limit.
         share: f64,
+        /// The bytes of weights and state that it needed.
+        bytes: f64,
+        /// The distinct routed experts among those, of all layers together.
+        experts: f64,
     },
     /// Greedy replies, counted from the last stream's first token to the first stream's last.
     Generation {
@@ -53,8 +57,10 @@ pub enum Measurement {
         drafts_accepted: u64,
         /// Where experts were found, if they are cached.
         experts: Option<ExpertShares>,
-        /// The share of the hardware's limit, counting one row's work for every window.
+        /// The share of the hardware's limit, by the work that the two windows after the timed ones needed.
         share: f64,
+        /// By the same count, the bytes of weights and state for each token that was kept.
+        bytes_per_token: f64,
     },
     /// Where the time of one window or chunk goes. Operations are timed one by one, so they do not overlap.
     Profile {
@@ -108,11 +114,13 @@ impl fmt::Display for Measurement {
                 format!("{milliseconds:10.2} ms {tokens_per_second:8.0} tokens/s"),
                 share,
             ),
-            Self::Window { rows, depth, sampled, draft_steps, milliseconds, share } => {
+            Self::Window { rows, depth, sampled, draft_steps, milliseconds, share, bytes, experts } => {
                 let sampled = if *sampled { ", sampled" } else { "" };
                 let drafts = if *draft_steps > 0 { format!(", {draft_steps} draft steps") } else { String::new() };
                 let subject = format!("window of {rows} at {depth}{sampled}{drafts}");
-                line(subject, format!("{milliseconds:10.3} ms"), share)
+                line(subject, format!("{milliseconds:10.3} ms"), share)?;
+                write!(f, "; reads {:.2} GB", bytes / 1e9)?;
+                if *experts > 0.0 { write!(f, " with {experts} experts") } else { Ok(()) }
             }
             Self::Generation {
                 streams,
@@ -123,10 +131,12 @@ impl fmt::Display for Measurement {
                 drafts_accepted,
                 experts,
                 share,
+                bytes_per_token,
             } => {
                 let drafts = if *drafts { format!("{drafts_accepted}/{drafts_offered}") } else { "no".into() };
                 let subject = format!("{streams} generating at {depth}, {drafts} drafts");
                 line(subject, format!("{tokens_per_second:10.1} tokens/s"), share)?;
+                write!(f, "; {:.2} GB a token", bytes_per_token / 1e9)?;
                 let Some(shares) = experts else { return Ok(()) };
                 let [cached, fetched, on_host] =
                     [shares.cached, shares.fetched, shares.on_host].map(|share| 100.0 * share);

@@ -5,23 +5,22 @@
 
 mod measurement;
 mod reply;
+mod serving;
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use measurement::{ExpertShares, Measurement, Operation};
 pub use reply::{Reply, reply};
 use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
 
-use crate::drafting::Drafter;
+use self::serving::{COUNTED_WINDOWS, Replies, Served, counting_room, options, serve};
 use crate::engine::defaults::Defaults;
 use crate::error::invalid;
 use crate::event::rate;
-use crate::prompt::Prompt;
-use crate::runner::{Peaks, Run, Runner, RunnerError, Sampling, Sequence, Work};
-use crate::scheduler::{Job, Limits, Scheduler, SharedStats, Tokens, Update};
-use crate::{EngineOptions, Error, Result, SamplingOptions, Stats};
+use crate::runner::{Peaks, Run, Runner, RunnerError, Sequence, Work};
+use crate::scheduler::Tokens;
+use crate::{Error, Result, SamplingOptions};
 
 /// The id that the first stream's prompt starts with.
 const FIRST_ID: usize = 1000;
@@ -30,7 +29,9 @@ const BYTE_IDS: usize = 256;
 /// A measurement is repeated until it has this many times, or has used up the plan's patience.
 const REPEATS: usize = 21;
 /// The tokens that a sequence needs beyond a depth to time windows there.
-const WINDOW_ROOM: usize = (REPEATS + 3) * ROW_TILE as usize;
+const WINDOW_ROOM: usize = (REPEATS + 4) * ROW_TILE as usize;
+/// The longest prompt whose experts are counted. Longer ones use nearly all, and are bound by their products anyway.
+const COUNTED_PROMPT: usize = 1024;
 /// The tokens that are really read when a depth is filled by copying.
 const SYNTHETIC_SOURCE: usize = 4096;
 
@@ -65,7 +66,7 @@ impl Plan {
         let (context, is_gpu) = (runner.info().context, runner.info().gpu.is_some());
         let fitting =
             |lengths: &[usize]| lengths.iter().copied().filter(|length| length + WINDOW_ROOM <= context).collect();
-        let reply = |prompt: usize, tokens: usize| (prompt.min(context / 2), tokens.min(context / 2));
+        let reply = |prompt: usize, tokens: usize| (prompt.min(context / 2), tokens.min(context / 4));
         Self {
             prompts: fitting(if is_gpu { &[128, 512, 4096, 32_768, 131_072] } else { &[128, 512] }),
             depths: fitting(if is_gpu { &[4096, 32_768, 131_072] } else { &[512] }),
@@ -88,7 +89,9 @@ impl Plan {
         let replies = || self.streams.iter().map(|&streams| self.lengths(streams));
         let prompts = self.prompts.iter().map(|&length| (length, 1));
         let depths = self.depths.iter().map(|&depth| (depth, WINDOW_ROOM));
-        for (prompt, more) in prompts.chain(depths).chain(replies()) {
+        let room = counting_room(self.spec.min(ROW_TILE as usize));
+        let counted = replies().map(|(prompt, reply)| (prompt, reply.saturating_add(room)));
+        for (prompt, more) in prompts.chain(depths).chain(counted) {
             if prompt.saturating_add(more) > context {
                 return Err(Error::ContextOverflow { prompt, context });
             }
@@ -109,7 +112,7 @@ pub fn run(runner: &mut Runner, plan: &Plan, peaks: &Peaks, mut report: impl FnM
     let ids = ordinary_ids(runner);
     let mut bench = Bench { runner, plan, peaks, ids, report: &mut report };
     // The first work on a device pays for loading its code.
-    bench.serve(1, 1, (bench.runner.info().context / 2).clamp(1, 64), 1)?;
+    bench.serve(1, (bench.runner.info().context / 2).clamp(1, 64), plain(1))?;
     plan.prompts.iter().try_for_each(|&length| bench.prompt(length))?;
     bench.windows()?;
     plan.streams.iter().try_for_each(|&streams| bench.generation(streams))
@@ -131,23 +134,22 @@ impl Bench<'_> {
     }
 
     /// Serves a prompt of consecutive ids for each stream.
-    fn serve(
-        &mut self,
-        streams: usize,
-        spec: usize,
-        prompt: usize,
-        max_tokens: usize,
-    ) -> Result<(Vec<Vec<Tokens>>, Stats)> {
+    fn serve(&mut self, streams: usize, prompt: usize, replies: Replies) -> Result<Served> {
         let prompts: Vec<_> = (0..streams).map(|stream| self.text(stream, streams, prompt)).collect();
         // Ids that have wrapped round would be copied from the context.
-        let lookup = spec > 1 && prompt + max_tokens < self.ids.len();
-        serve(self.runner, prompts, spec, lookup, max_tokens)
+        let lookup = replies.spec > 1 && prompt + replies.tokens < self.ids.len();
+        serve(self.runner, prompts, Replies { lookup, ..replies })
     }
 
     fn prompt(&mut self, tokens: usize) -> Result<()> {
-        let time = median(self.plan.patience, || self.serve(1, 1, tokens, 1).map(drop))?;
+        let time = median(self.plan.patience, || self.serve(1, tokens, plain(1)).map(drop))?;
         let tokens_per_second = rate(tokens, time);
-        let share = self.share(self.runner.prompt_work(tokens), time);
+        let mut work = self.runner.prompt_work(tokens);
+        if work.experts > 0.0 && tokens <= COUNTED_PROMPT.min(self.runner.info().chunk_tokens) {
+            let (text, mut sequence) = (self.text(0, 1, tokens), found(self.runner.open()?)?);
+            work = self.count(|runner| Ok(runner.read(&mut sequence, &text, tokens, &[])?))?;
+        }
+        let share = self.share(work, time);
         (self.report)(&Measurement::Prompt { tokens, milliseconds: milliseconds(time), tokens_per_second, share });
         if self.plan.profile {
             let (text, chunk) = (self.text(0, 1, tokens), tokens.min(self.runner.info().chunk_tokens));
@@ -203,7 +205,8 @@ impl Bench<'_> {
         };
         step(self.runner)?;
         let time = median(self.plan.patience, || step(self.runner))?;
-        let share = self.share(self.runner.window_work(rows, depth), time);
+        let work = self.count(&mut step)?;
+        let share = self.share(work, time);
         (self.report)(&Measurement::Window {
             rows,
             depth,
@@ -211,6 +214,8 @@ impl Bench<'_> {
             draft_steps,
             milliseconds: milliseconds(time),
             share,
+            bytes: work.bytes,
+            experts: work.experts,
         });
         if self.plan.profile && !sampled {
             self.profile(format!("a window of {rows} at {depth} with {draft_steps} draft steps"), step)?;
@@ -221,16 +226,18 @@ impl Bench<'_> {
     fn generation(&mut self, streams: usize) -> Result<()> {
         let (depth, tokens) = self.plan.lengths(streams);
         let joined = |windows: &[Tokens]| windows.iter().flat_map(|window| window.tokens.clone()).collect::<Vec<_>>();
-        let mut expected = if streams > 1 { vec![joined(&self.serve(1, 1, depth, tokens)?.0[0])] } else { Vec::new() };
+        let mut expected =
+            if streams > 1 { vec![joined(&self.serve(1, depth, plain(tokens))?.windows[0])] } else { Vec::new() };
         if self.runner.info().cache.is_some() {
             // An expert cache starts empty. It settles on the text just before the part that is timed.
             let settling = tokens.min(depth / 2);
-            self.serve(streams, 1, depth - settling, settling.max(1))?;
+            self.serve(streams, depth - settling, plain(settling.max(1)))?;
         }
         let may_draft = self.plan.spec > 1 && self.runner.info().has_draft_layer;
         for spec in [1].into_iter().chain(may_draft.then_some(self.plan.spec)) {
             let before = self.runner.expert_counts();
-            let (served, stats) = self.serve(streams, spec, depth, tokens)?;
+            let replies = Replies { spec, counts_work: true, ..plain(tokens) };
+            let Served { windows: served, stats, work } = self.serve(streams, depth, replies)?;
             let experts =
                 before.zip(self.runner.expert_counts()).map(|(before, after)| ExpertShares::of(before, after));
             let replies: Vec<_> = served.iter().map(|windows| joined(windows)).collect();
@@ -247,17 +254,20 @@ impl Bench<'_> {
                 return Err(invalid(format!("{streams} streams never ran together: give them longer replies")));
             };
             let counted = || served.iter().flatten().filter(|window| from < window.at && window.at <= until);
-            let windows = counted().count() as f64 / streams as f64;
-            let share = windows * self.share(self.runner.window_work(1, depth), until - from);
+            let kept: usize = counted().map(|window| window.tokens.len()).sum();
+            // How many times the counted work was done in that time.
+            let repeats = counted().count() as f64 / (streams * COUNTED_WINDOWS) as f64;
+            let share = repeats * self.share(work, until - from);
             (self.report)(&Measurement::Generation {
                 streams,
                 depth,
                 drafts: spec > 1,
-                tokens_per_second: rate(counted().map(|window| window.tokens.len()).sum(), until - from),
+                tokens_per_second: rate(kept, until - from),
                 drafts_offered: stats.drafts_offered,
                 drafts_accepted: stats.drafts_accepted,
                 experts,
                 share,
+                bytes_per_token: repeats * work.bytes / kept as f64,
             });
         }
         Ok(())
@@ -276,52 +286,21 @@ impl Bench<'_> {
         result.map(|()| (self.report)(&Measurement::Profile { subject, operations: operations.collect() }))
     }
 
+    fn count(&mut self, work: impl FnOnce(&mut Runner) -> Result<()>) -> Result<Work> {
+        self.runner.start_counting();
+        let result = work(self.runner);
+        let work = self.runner.stop_counting();
+        result.map(|()| work)
+    }
+
     fn share(&self, work: Work, time: Duration) -> f64 {
         work.seconds(self.peaks) / time.as_secs_f64()
     }
 }
 
-/// Serves greedy requests that arrive together, and returns what each window gave each of them.
-fn serve(
-    runner: &mut Runner,
-    prompts: Vec<Vec<u32>>,
-    spec: usize,
-    lookup: bool,
-    max_tokens: usize,
-) -> Result<(Vec<Vec<Tokens>>, Stats)> {
-    let limits = Limits::new(runner.info(), &options(prompts.len(), spec));
-    let stats = SharedStats::default();
-    let mut scheduler = Scheduler::new(runner, limits, stats.clone());
-    let mut receivers = Vec::new();
-    for tokens in prompts {
-        let (updates, receiver) = flume::unbounded();
-        receivers.push(receiver);
-        scheduler.add(Job {
-            drafter: Drafter::new(&tokens, lookup),
-            prompt: Arc::new(Prompt { tokens, ..Prompt::default() }),
-            max_tokens,
-            sampling: Sampling::default(),
-            stop_tokens: Vec::new(),
-            constraint: None,
-            prompt_logprobs: None,
-            prefix_cache: true,
-            updates,
-        });
-    }
-    while scheduler.step()? {}
-    let windows = |receiver: &flume::Receiver<Update>| {
-        let updates = receiver.try_iter().filter_map(|update| match update {
-            Update::Reading(..) | Update::PromptLogprobs(_) => None,
-            Update::Tokens(tokens) => Some(Ok(tokens)),
-            Update::Failed(error) => Some(Err(error)),
-        });
-        updates.collect()
-    };
-    Ok((receivers.iter().map(windows).collect::<Result<_>>()?, stats.get()))
-}
-
-fn options(parallel: usize, spec: usize) -> EngineOptions {
-    EngineOptions { parallel, spec, cache_bytes: 0, ..EngineOptions::default() }
+/// Replies without drafts.
+fn plain(tokens: usize) -> Replies {
+    Replies { spec: 1, lookup: false, tokens, counts_work: false }
 }
 
 /// The ids between those of single bytes and the next special token. A model without a tokenizer has only plain ids.

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::serving::{Replies, Served, options, serve};
 use crate::error::invalid;
 use crate::event::rate;
 use crate::runner::{Runner, check_tokens};
@@ -32,11 +33,12 @@ pub fn reply(runner: &mut Runner, prompt: &[u32], spec: usize, lookup: bool, len
     if prompt.len().saturating_add(length) > context {
         return Err(Error::ContextOverflow { prompt: prompt.len().saturating_add(length), context });
     }
-    super::options(1, spec).check()?;
+    options(1, spec).check()?;
     check_tokens(prompt.iter().copied(), runner.info().vocabulary)?;
 
     let started = Instant::now();
-    let (served, stats) = super::serve(runner, vec![prompt.to_vec()], spec, lookup && spec > 1, length)?;
+    let replies = Replies { spec, lookup: lookup && spec > 1, tokens: length, counts_work: false };
+    let Served { windows: served, stats, .. } = serve(runner, vec![prompt.to_vec()], replies)?;
     let [first, last] = [served[0].first(), served[0].last()].map(|window| window.map_or(started, |window| window.at));
     let tokens: Vec<_> = served[0].iter().flat_map(|window| window.tokens.clone()).collect();
     Ok(Reply {

@@ -74,6 +74,7 @@ use self::shard::profiler::Profiler;
 pub use self::shard::tower::Tower;
 use self::split::Split;
 use self::stopwatch::Stopwatch;
+use self::work::Census;
 pub use self::work::Work;
 
 /// A loaded model. It runs one window at a time, for any of its [`Sequence`]s.
@@ -300,8 +301,20 @@ impl Runner {
     /// The times since profiling began or was last taken, in the order that the steps first ran.
     pub fn take_profile(&mut self) -> Vec<OpTime> {
         let (each, mut all) = (self.split.shards.iter_mut().flat_map(|shard| &mut shard.profiler), Profiler::default());
-        each.flat_map(|profiler| std::mem::take(&mut profiler.0)).for_each(|time| all.add(time));
-        all.0
+        each.flat_map(|profiler| std::mem::take(&mut profiler.times)).for_each(|time| all.add(time));
+        all.times
+    }
+
+    /// Starts to count the least work in the windows that follow, which slows them down.
+    pub fn start_counting(&mut self) {
+        for shard in &mut self.split.shards {
+            shard.profiler = Some(Profiler { census: Some(Census::default()), ..Profiler::default() });
+        }
+    }
+
+    /// Stops that, and gives the work.
+    pub fn stop_counting(&mut self) -> Work {
+        self.split.shards.iter_mut().filter_map(|shard| Some(shard.profiler.take()?.census?.work)).sum()
     }
 
     /// Lengthens a sequence without reading anything, to time windows at a depth. Its later output means nothing.
@@ -339,13 +352,13 @@ impl Runner {
         Ok(Peaks { bytes: 1.0 / seconds_a_byte, ..peaks })
     }
 
-    /// The least work in a generated window of one sequence at `depth`.
-    pub fn window_work(&self, rows: usize, depth: usize) -> Work {
-        Work::of(self.window_ops(1), depth..depth + rows, false, self.info.gpu.is_some())
+    /// The least work in generating one token at `depth`.
+    pub fn token_work(&self, depth: usize) -> Work {
+        Work::estimate(self.window_ops(1), depth..depth + 1, false, self.info.gpu.is_some())
     }
 
     /// The least work from a prompt's ids to its first token, if its experts are chosen evenly.
     pub fn prompt_work(&self, tokens: usize) -> Work {
-        Work::of(self.window_ops(1), 0..tokens, true, self.info.gpu.is_some())
+        Work::estimate(self.window_ops(1), 0..tokens, true, self.info.gpu.is_some())
     }
 }

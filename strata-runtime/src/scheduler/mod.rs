@@ -106,7 +106,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         }
     }
 
-    pub(crate) fn backend(&self) -> &B {
+    pub(crate) fn backend(&mut self) -> &mut B {
         self.backend
     }
 

@@ -1,7 +1,7 @@
 //! Scoring text, and the benchmark's plan.
 
 use strata_runtime::bench::{self, Measurement, Plan};
-use strata_runtime::runner::RunnerError;
+use strata_runtime::runner::{Run, RunnerError, Sampling};
 use strata_runtime::score::{Pass, score};
 use strata_runtime::{Error, Runner};
 
@@ -29,6 +29,31 @@ fn perplexity_agrees_between_chunks_and_windows() {
     let refusal = score(&mut runner, &[1, 5000], Pass::Chunks(8), |_| {});
     assert!(matches!(refusal, Err(Error::Runner(RunnerError::TokenOutOfRange { .. }))));
     assert!(matches!(score(&mut runner, &tokens, Pass::Windows(9), |_| {}), Err(Error::Invalid(_))));
+}
+
+strata_tests::on_each_device!(counted_work_follows_the_sequences_and_their_experts);
+
+fn counted_work_follows_the_sequences_and_their_experts(device: DeviceChoice) {
+    let mut runner = Runner::new(&model(), &options(device).runner).unwrap();
+    let (greedy, alone) = (Sampling::default(), runner.token_work(0));
+    let mut count = |texts: &[Vec<u32>]| {
+        let mut sequences: Vec<_> = texts.iter().map(|_| runner.open().unwrap().unwrap()).collect();
+        let run = |(sequence, tokens)| Run { sequence, tokens, sampling: &greedy, masks: &[], keep_all: true };
+        let mut runs: Vec<_> = sequences.iter_mut().zip(texts.iter().map(Vec::as_slice)).map(run).collect();
+        runner.start_counting();
+        runner.generate(&mut runs, 0, None).unwrap();
+        runner.stop_counting()
+    };
+    let [one, two, nine] = [1, 2, 9].map(|copies| count(&vec![vec![500]; copies]));
+    // Besides what any token needs, this fills the draft layer's KV cache.
+    assert!((1.0..1.2).contains(&(one.bytes / alone.bytes)), "{one:?} and {alone:?}");
+    // Copies of a row share its weights and have states of their own. The padding after nine rows needs neither.
+    assert_eq!([one.experts, two.experts, nine.experts], [alone.experts.round(); 3]);
+    assert!(two.bytes > one.bytes && nine.bytes - one.bytes == 8.0 * (two.bytes - one.bytes));
+    assert_eq!(nine.integer_operations, 9.0 * one.integer_operations);
+    // A token uses a quarter of this model's experts, and so many different ones use nearly all.
+    let varied = count(&(0..16).map(|text| (0..8).map(|at| 300 + 160 * text + 19 * at).collect()).collect::<Vec<_>>());
+    assert!((3.5..=4.0).contains(&(varied.experts / one.experts)), "{varied:?}");
 }
 
 #[test]

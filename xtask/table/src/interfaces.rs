@@ -45,7 +45,7 @@ pub fn run(
     sizes: [usize; 2],
     mut report: impl FnMut(Row),
 ) -> Result<()> {
-    let works = sizes.map(|size| [runner.prompt_work(size), runner.window_work(1, size + REPLY_TOKENS / 2)]);
+    let works = sizes.map(|size| [runner.prompt_work(size), runner.token_work(size + REPLY_TOKENS / 2)]);
     let (opened, context) = (runner.model().clone(), runner.info().context.to_string());
     drop(runner);
     let command = |name: &str| {

@@ -1,8 +1,9 @@
-//! Times each operation, for benchmarks.
+//! Times each operation or counts its work, for benchmarks.
 
 use strata_kernels::{Buffer, Device, Op};
 
 use crate::runner::error::Result;
+use crate::runner::work::Census;
 
 /// The time spent in one kind of step while profiling.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,9 +18,13 @@ pub struct OpTime {
     pub seconds: f64,
 }
 
-/// Each kind of step's time, in the order that they first ran.
 #[derive(Default)]
-pub(crate) struct Profiler(pub Vec<OpTime>);
+pub(in crate::runner) struct Profiler {
+    /// Each kind of step's time, in the order that they first ran.
+    pub times: Vec<OpTime>,
+    /// If present, it runs the operations, and they are not timed.
+    pub census: Option<Census>,
+}
 
 impl Profiler {
     /// Runs operations and adds their times.
@@ -27,17 +32,23 @@ impl Profiler {
     /// # Safety
     /// As for [`Device::run`].
     pub unsafe fn run(&mut self, device: &Device, ops: &[Op], labels: &[&'static str], scratch: &Buffer) -> Result<()> {
+        if let Some(census) = &mut self.census {
+            // SAFETY: passed on from the caller.
+            return unsafe { census.run(device, ops, scratch) };
+        }
         // SAFETY: passed on from the caller.
         let times = unsafe { device.profile(ops, scratch) }?;
         for ((op, &name), seconds) in ops.iter().zip(labels).zip(times) {
-            let launches = device.gpu().map_or(1, |gpu| op.launches(gpu.architecture) as usize);
+            let launches = device.code_architecture().map_or(1, |code| op.launches(code) as usize);
             self.add(OpTime { name, calls: 1, launches, seconds });
         }
         Ok(())
     }
 
     pub fn add(&mut self, time: OpTime) {
-        let Some(total) = self.0.iter_mut().find(|total| total.name == time.name) else { return self.0.push(time) };
+        let Some(total) = self.times.iter_mut().find(|total| total.name == time.name) else {
+            return self.times.push(time);
+        };
         total.calls += time.calls;
         total.launches += time.launches;
         total.seconds += time.seconds;
