@@ -773,6 +773,8 @@ typedef struct Launch {
     int32_t error;
     /// The most shared memory that the blocks of one launch count on having in a multiprocessor.
     uint32_t shared_bytes;
+    /// The launches that have been queued. After an error, a launcher that is given this count goes on from there.
+    uint32_t queued;
 } Launch;
 
 /// Sets `architecture`, or `error` if the build has no code for the current GPU.

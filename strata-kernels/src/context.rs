@@ -7,11 +7,13 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaEvent, result, sys};
 
+use crate::reserve::Reserve;
 use crate::{Error, Result};
 
 pub(crate) struct Context {
     cuda: Arc<CudaContext>,
     green: Option<sys::CUgreenCtx>,
+    pub(crate) reserve: Reserve,
 }
 
 // SAFETY: the green context is never made current, which is what the driver allows only one thread. It only makes streams.
@@ -20,12 +22,16 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
+    fn new(cuda: Arc<CudaContext>, green: Option<sys::CUgreenCtx>) -> Self {
+        Self { cuda, green, reserve: Reserve::default() }
+    }
+
     pub(crate) fn primary(ordinal: usize) -> Result<Self> {
-        Ok(Self { cuda: CudaContext::new(ordinal)?, green: None })
+        Ok(Self::new(CudaContext::new(ordinal)?, None))
     }
 
     pub(crate) fn apart(ordinal: usize) -> Result<Self> {
-        Ok(Self { cuda: CudaContext::new_non_primary(ordinal, 0)?, green: None })
+        Ok(Self::new(CudaContext::new_non_primary(ordinal, 0)?, None))
     }
 
     /// Green contexts on disjoint multiprocessors, each with the number that it got, which the driver may round up.
@@ -60,7 +66,7 @@ impl Context {
             unsafe {
                 sys::cuDevResourceGenerateDesc(&mut description, group, 1).result()?;
                 sys::cuGreenCtxCreate(&mut green, description, cuda.cu_device(), required).result()?;
-                Ok((Self { cuda: cuda.clone(), green: Some(green) }, group.__bindgen_anon_1.sm.smCount))
+                Ok((Self::new(cuda.clone(), Some(green)), group.__bindgen_anon_1.sm.smCount))
             }
         };
         groups.iter_mut().map(create).collect()
@@ -74,6 +80,9 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if self.bind().is_ok() {
+            self.reserve.resize(0);
+        }
         if let Some(green) = self.green {
             // SAFETY: destroyed once, and after its streams, which keep `self` alive.
             let _ = unsafe { sys::cuGreenCtxDestroy(green) };
@@ -119,7 +128,7 @@ impl Stream {
 
     /// An event that has not been recorded yet.
     pub(crate) fn new_event(&self, flags: sys::CUevent_flags) -> Result<CudaEvent> {
-        Ok(self.context.cuda.new_event(Some(flags))?)
+        self.context.reserve.lend_to(|| Ok(self.context.cuda.new_event(Some(flags))?))
     }
 
     pub(crate) fn mark(self: &Arc<Self>, is_timed: bool) -> Result<Mark> {

@@ -107,6 +107,12 @@ impl Device {
         Ok(Some(result::mem_get_info()?.0))
     }
 
+    /// Holds back so many bytes of a GPU's memory, or what is free of them, for this queue and its second ones. When a
+    /// later call lacks memory it gets these, so that no other program can starve it of a kernel's code or a graph.
+    pub fn keep_reserve(&self, bytes: usize) -> Result<()> {
+        self.queue().map_or(Ok(()), |gpu| gpu.bind().map(|_| gpu.stream.context.reserve.resize(bytes)))
+    }
+
     /// Bytes of RAM that this queue and its [second ones](Self::second_queue) hold pinned.
     pub fn pinned_bytes(&self) -> usize {
         self.pinned_bytes.load(Ordering::Relaxed)

@@ -1,6 +1,7 @@
 //! What can go wrong with a device, and the way out.
 
 use cudarc::driver::DriverError;
+use cudarc::driver::sys::CUresult;
 
 use crate::ops::InvalidOp;
 
@@ -37,6 +38,8 @@ pub enum Error {
         .bytes.div_ceil(1 << 20)
     )]
     OutOfMemory { memory: &'static str, bytes: usize },
+    #[error("the GPU has no memory left for kernels and graphs. Close other programs that use it")]
+    DriverOutOfMemory,
     #[error("could not start the CPU threads: {0}")]
     Threads(String),
     #[error("the CPU threads that compute experts have panicked")]
@@ -53,6 +56,9 @@ pub enum Error {
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
+        if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            return Self::DriverOutOfMemory;
+        }
         let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
         Self::Driver(format!("{:?}: {text}", error.0))
     }

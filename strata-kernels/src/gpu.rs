@@ -8,6 +8,8 @@ use crate::context::{Context, Stream};
 use crate::ops::Launch;
 use crate::{Buffer, Error, GpuInfo, Op, Result};
 
+/// The runtime's `cudaErrorMemoryAllocation`.
+const NO_MEMORY: i32 = 2;
 /// The size of `Launch::counters`.
 const COUNTER_BYTES: usize = 4096 * size_of::<u32>();
 
@@ -29,7 +31,7 @@ impl Gpu {
     }
 
     pub(crate) fn second_queue(&self) -> Result<Self> {
-        Self::new(self.info.clone(), self.stream.context.clone(), self.code_architecture)
+        self.with_reserve(|| Self::new(self.info.clone(), self.stream.context.clone(), self.code_architecture))
     }
 
     pub(crate) fn partitions(&self, count: usize, multiprocessors: u32) -> Result<Vec<Self>> {
@@ -58,6 +60,12 @@ impl Gpu {
         self.stream.synchronize()
     }
 
+    /// Does `work`, which may take GPU memory, again if the context's reserve can give it what it lacked.
+    pub(crate) fn with_reserve<T>(&self, work: impl FnMut() -> Result<T>) -> Result<T> {
+        self.bind()?;
+        self.stream.context.reserve.lend_to(work)
+    }
+
     fn launch_settings(&self) -> Launch {
         Launch { multiprocessors: self.info.multiprocessors, architecture: self.code_architecture, ..Launch::default() }
     }
@@ -77,18 +85,28 @@ impl Gpu {
         };
         for op in ops {
             assert!(self.dry_run(op).scratch_bytes <= scratch.bytes(), "too little scratch for `{}`", op.name());
-            let mut launch = settings;
-            // SAFETY: the caller vouches for the operation, and the scratch has just been measured.
-            unsafe { op.launch(&mut launch) };
-            if launch.error != 0 {
-                return Err(Error::Launch { op: op.name(), code: launch.error });
-            }
+            let mut queued = 0;
+            self.stream.context.reserve.lend_to(|| {
+                let mut launch = Launch { queued, ..settings };
+                // SAFETY: the caller vouches for the operation, and the scratch has just been measured.
+                unsafe { op.launch(&mut launch) };
+                queued = launch.queued;
+                match launch.error {
+                    0 => Ok(()),
+                    NO_MEMORY => Err(Error::DriverOutOfMemory),
+                    code => Err(Error::Launch { op: op.name(), code }),
+                }
+            })?;
         }
         Ok(())
     }
 
     /// Turns what `issue` puts on the stream into a graph, without running it.
-    pub(crate) fn capture(&self, issue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    pub(crate) fn capture(&self, issue: impl Fn() -> Result<()>) -> Result<Graph> {
+        self.with_reserve(|| self.capture_once(&issue))
+    }
+
+    fn capture_once(&self, issue: &dyn Fn() -> Result<()>) -> Result<Graph> {
         let stream = self.bind()?;
         // Relaxed, because a kernel's first launch loads its module.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;

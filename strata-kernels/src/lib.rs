@@ -31,6 +31,8 @@ mod gpu;
 mod memory;
 #[cfg(feature = "devices")]
 mod peaks;
+#[cfg(feature = "devices")]
+mod reserve;
 
 pub use cpu::matmul;
 pub use format::UnknownFormat;

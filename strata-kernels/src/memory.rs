@@ -71,9 +71,9 @@ impl Device {
     /// Allocates in the device's own memory.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
         let Some(gpu) = self.queue() else { return Ok(self.map_ram(bytes, true)?.into()) };
-        gpu.bind()?;
         // SAFETY: the memory is cleared before anything can read it.
-        let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(shortage("GPU memory", bytes))?;
+        let allocate = || unsafe { result::malloc_sync(bytes.max(1)) }.map_err(shortage("GPU memory", bytes));
+        let address = gpu.with_reserve(allocate)?;
         let buffer = self.adopt(address as *mut u8, bytes, Kind::Gpu).into();
         self.clear(&buffer)?;
         // Other queues must not race with the clearing.
@@ -84,11 +84,10 @@ impl Device {
     /// Allocates host memory that the device can use too, at the same address. Copies from it overlap other work.
     pub fn allocate_host(&self, bytes: usize) -> Result<Buffer> {
         let Some(gpu) = self.queue() else { return Ok(self.map_ram(bytes, false)?.pinned().into()) };
-        gpu.bind()?;
         let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP | sys::CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: the memory is cleared before anything can read it.
-        let pointer =
-            unsafe { result::malloc_host(bytes.max(1), flags) }.map_err(shortage("pinned RAM", bytes))?.cast::<u8>();
+        let allocate = || unsafe { result::malloc_host(bytes.max(1), flags) }.map_err(shortage("pinned RAM", bytes));
+        let pointer = gpu.with_reserve(allocate)?.cast::<u8>();
         // SAFETY: the range has just been allocated.
         unsafe { pointer.write_bytes(0, bytes) };
         Ok(self.adopt(pointer, bytes, Kind::Pinned).pinned().into())
@@ -134,11 +133,9 @@ impl Device {
         };
         let access = if memory.is_read_only() { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
         let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE | access;
-        gpu.bind()?;
         // SAFETY: the range is host memory, which the new allocation keeps alive until it has unregistered it.
-        unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, flags) }
-            .result()
-            .map_err(shortage("pinned RAM", bytes))?;
+        let register = || unsafe { sys::cuMemHostRegister_v2(pointer.cast(), bytes, flags) }.result();
+        gpu.with_reserve(|| register().map_err(shortage("pinned RAM", bytes)))?;
         registered().addressed_by_gpu()
     }
 

@@ -70,7 +70,7 @@ void start(Launch& launch, void (*kernel)(Parameters...), Shape shape, const Arg
     ++launch.launches;
     const uint32_t taken = taken_shared_bytes(launch.architecture, shape.shared_bytes + shape.static_bytes);
     launch.shared_bytes = std::max(launch.shared_bytes, shape.resident * taken);
-    if (launch.dry_run || launch.error) return;
+    if (launch.dry_run || launch.error || launch.launches <= launch.queued) return;
     // Static shared memory counts toward the 48 KB that a kernel gets without asking.
     if (shape.shared_bytes > 16 * 1024) {
         // Launchers on several threads share the attribute, so it must never go down.
@@ -94,4 +94,5 @@ void start(Launch& launch, void (*kernel)(Parameters...), Shape shape, const Arg
                                     shape.shared_bytes, static_cast<cudaStream_t>(launch.queue),
                                     &dependent,         launch.architecture >= 90};
     launch.error = cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...);
+    if (!launch.error) ++launch.queued;
 }

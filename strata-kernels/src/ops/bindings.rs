@@ -1091,6 +1091,8 @@ pub struct Launch {
     pub error: i32,
     #[doc = " The most shared memory that the blocks of one launch count on having in a multiprocessor."]
     pub shared_bytes: u32,
+    #[doc = " The launches that have been queued. After an error, a launcher that is given this count goes on from there."]
+    pub queued: u32,
 }
 impl Default for Launch {
     fn default() -> Self {

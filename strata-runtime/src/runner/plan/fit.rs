@@ -4,6 +4,8 @@ use crate::runner::forward::program::Program;
 
 /// GPU memory that is left free for kernels' code and CUDA graphs.
 pub(super) const MARGIN: usize = 384 << 20;
+/// The part of it that the process holds until then, so that no other program can take it.
+pub(in crate::runner) const RESERVE: usize = 256 << 20;
 /// What is left free in its place on a card that a desktop uses too.
 const DESKTOP_MARGIN: usize = 1 << 30;
 /// What a CUDA context holds before anything is allocated, which a cap on the whole process must allow for.

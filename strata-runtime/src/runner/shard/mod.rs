@@ -29,6 +29,7 @@ use super::forward::workspace::residual_bytes;
 use super::memory::pool::Pool;
 use super::options::RunnerOptions;
 use super::plan::Plan;
+use super::plan::fit::RESERVE;
 use super::sequences::pages::PageSwap;
 use super::stopwatch::Stopwatch;
 use super::weights::blueprint::{Advance, Blueprint};
@@ -67,6 +68,7 @@ impl Shard {
         let expert_memory = ExpertMemory::allocate(&plan, &device, sequences)?;
         let (workspace, weights) =
             (Workspace::allocate(&plan, &device)?, device.allocate(plan.program.weights.bytes())?);
+        device.keep_reserve(RESERVE)?;
         let mut program = plan.program;
         stopwatch.lap("allocating");
         program.weights.blueprint.load(&device, &weights, &threads, progress)?;
