@@ -15,6 +15,8 @@ use crate::terminal::note;
 pub struct Candidate {
     pub entry: &'static Entry,
     pub fit: Fit,
+    /// How it would fare on all the GPUs, if there are several and one cannot hold it.
+    pub split_fit: Option<Fit>,
     pub disk: Disk,
 }
 
@@ -40,6 +42,7 @@ pub fn candidates(machine: &Machine, hub: &Hub) -> Result<Vec<Candidate>> {
         Candidate {
             entry,
             fit: fit(entry.dense_bytes, entry.expert_bytes, machine.usable_gpu_memory(), machine.ram),
+            split_fit: split_fit(entry, &machine.usable_gpus().collect::<Vec<_>>(), machine.ram),
             disk,
         }
     };
@@ -60,6 +63,12 @@ pub fn fit_model(model: &Model, machine: &Machine) -> Fit {
 
 fn fit(dense: u64, experts: u64, gpu_memory: u64, ram: u64) -> Fit {
     Footprint::estimate(dense, experts).fit(gpu_memory, ram)
+}
+
+fn split_fit(entry: &Entry, gpus: &[u64], ram: u64) -> Option<Fit> {
+    let fit = |gpu_memory| fit(entry.dense_bytes, entry.expert_bytes, gpu_memory, ram);
+    (gpus.len() > 1 && gpus.iter().all(|&gpu| fit(gpu) != Fit::Gpu))
+        .then(|| fit(Footprint::joint_memory(gpus.iter().copied())))
 }
 
 /// Of the most capable family that fits, the most precise file that the GPU holds whole, or else the fastest. Files
@@ -98,7 +107,7 @@ mod tests {
     fn chosen(gpu_gib: u64, ram_gib: u64, disks: [Disk; 4]) -> Option<String> {
         let candidate = |(index, entry): (usize, &'static Entry)| {
             let fit = fit(entry.dense_bytes, entry.expert_bytes, gpu_gib << 30, ram_gib << 30);
-            Candidate { entry, fit, disk: disks[index.min(3)] }
+            Candidate { entry, fit, split_fit: None, disk: disks[index.min(3)] }
         };
         let candidates: Vec<_> = CATALOG.iter().enumerate().map(candidate).collect();
         best(&candidates).map(|file| file.entry.name())
@@ -122,6 +131,15 @@ mod tests {
             assert_eq!(chosen(gpu_gib, ram_gib, [HasRoom; 4]).unwrap(), name, "{gpu_gib} and {ram_gib} GiB");
         }
         assert_eq!(chosen(0, 2, [HasRoom; 4]), None);
+    }
+
+    #[test]
+    fn several_cards_count_together_where_one_is_too_small() {
+        let fit =
+            |gpus: &[u64]| split_fit(&CATALOG[0], &gpus.iter().map(|gib| gib << 30).collect::<Vec<_>>(), 64 << 30);
+        assert_eq!([fit(&[24]), fit(&[12, 80])], [None, None]);
+        assert_eq!([fit(&[24, 24]), fit(&[16, 16, 16])], [Some(Fit::Gpu); 2]);
+        assert_eq!([fit(&[12, 12]), fit(&[11; 8])], [Some(Fit::GpuAndRam); 2]);
     }
 
     #[test]

@@ -39,8 +39,12 @@ impl Machine {
 
     /// The bytes of the largest GPU, or zero if this build cannot use one.
     pub fn usable_gpu_memory(&self) -> u64 {
-        let usable = self.gpus.iter().flatten().filter(|_| strata_kernels::HAS_CUDA);
-        usable.map(|gpu| gpu.memory as u64).max().unwrap_or(0)
+        self.usable_gpus().max().unwrap_or(0)
+    }
+
+    /// The bytes of each GPU that this build can use.
+    pub fn usable_gpus(&self) -> impl Iterator<Item = u64> {
+        self.gpus.iter().flatten().filter(|_| strata_kernels::HAS_CUDA).map(|gpu| gpu.memory as u64)
     }
 }
 

@@ -110,6 +110,9 @@ fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
             Err(error) => report.problems.push(format!("The {} cannot be used: {error}.", gpu.name)),
         }
     }
+    if gpus.len() > 1 {
+        fact("", format_args!("{} GPUs: a model takes one, or with `--device all` every one that helps", gpus.len()))?;
+    }
     Ok(())
 }
 
@@ -156,7 +159,7 @@ fn check_disk(hub: &Hub, report: &mut Report) -> Result<()> {
 fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<String> {
     let candidates = choice::candidates(machine, hub)?;
     out!("\n{}", style(format_args!("{:<20}{:<20}{:>8}  On this machine", "Model", "", "Download")).bold())?;
-    for Candidate { entry, fit, disk } in &candidates {
+    for Candidate { entry, fit, split_fit, disk } in &candidates {
         let fit = match *fit {
             Fit::Gpu => "runs wholly on the GPU".to_owned(),
             Fit::GpuAndRam => "runs on the GPU and RAM".to_owned(),
@@ -164,6 +167,7 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
             Fit::Ram => "runs on the CPU".to_owned(),
             Fit::NeedsRam(ram) => format!("needs {} of RAM", gibibytes(ram)),
         };
+        let fit = if *split_fit == Some(Fit::Gpu) { fit + ", or wholly on all GPUs" } else { fit };
         let disk = match disk {
             Disk::Downloaded => "; downloaded",
             Disk::HasRoom => "",
@@ -174,9 +178,12 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
     out!("{SMOLLM2:<20}{:<20}{:>5} GB  runs anywhere", "135M, for a try", 0.3)?;
 
     let best = choice::best(&candidates);
-    let spurns_gpu = best.is_some_and(|best| best.fit == Fit::Ram && machine.usable_gpu_memory() > 0);
-    let choice =
-        best.map_or(SMOLLM2.to_owned(), |best| best.entry.name()) + if spurns_gpu { " --device cpu" } else { "" };
+    let device = match best {
+        Some(Candidate { split_fit: Some(Fit::Gpu | Fit::GpuAndRam | Fit::GpuAndDisk(_)), .. }) => " --device all",
+        Some(Candidate { fit: Fit::Ram, .. }) if machine.usable_gpu_memory() > 0 => " --device cpu",
+        _ => "",
+    };
+    let choice = best.map_or(SMOLLM2.to_owned(), |best| best.entry.name()) + device;
     if best.is_some_and(|best| best.entry.family == FLASH_NEXT) {
         return Ok(choice);
     }

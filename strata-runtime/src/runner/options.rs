@@ -37,8 +37,7 @@ pub struct RunnerOptions {
     pub sequence_memory: Option<usize>,
     /// The most experts that a GPU may hold for each layer, on average. By default all, if they fit.
     pub expert_slots: Option<usize>,
-    /// A file that an expert cache starts from, if it exists, and is saved to when the runner is dropped. Each part of a
-    /// split has its own, whose name is this one's with its layers added, as in `.0-23`.
+    /// A file that an expert cache starts from, if it exists, and is saved to when the runner is dropped.
     pub expert_profile: Option<PathBuf>,
     /// The tokens of a sequence whose keys and values stay on the GPU, if attention is sparse. Later ones go to RAM.
     /// By default all, unless they would crowd out an expert cache.

@@ -139,6 +139,11 @@ impl<S: BorrowMut<Sequence>> OpenChunk<S> {
         self.steps - self.steps_run
     }
 
+    /// Those of them up to the end of a beat, if the chunk has several.
+    pub fn beat_left(&self) -> Option<usize> {
+        (self.steps > self.beat_steps).then(|| self.beat_steps - self.steps_run % self.beat_steps)
+    }
+
     /// Queues up to so many further layers. After an error the chunk can only be dropped.
     pub(super) fn run_layers(&mut self, split: &mut Split, store: &mut SequenceStore, count: usize) -> Result<()> {
         let end = self.steps_run + count.min(self.layers_left());

@@ -25,8 +25,8 @@ pub(crate) trait Backend {
     fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>>;
     fn begin_chunk(&mut self, passages: Vec<Passage<Self::Sequence>>, wants_logits: bool) -> Result<Self::Chunk>;
     fn layers_left(chunk: &Self::Chunk) -> usize;
-    /// Runs so many layers, and waits for them.
-    fn run_layers(&mut self, chunk: &mut Self::Chunk, count: usize) -> Result<()>;
+    /// Runs so many layers, and waits for them. Unless a window `may_follow`, it may run more and leave them running.
+    fn run_layers(&mut self, chunk: &mut Self::Chunk, count: usize, may_follow: bool) -> Result<()>;
     /// Gives each sequence back with its length. It may return while the device is still at work.
     fn finish_chunk(&mut self, chunk: Self::Chunk, on_logits: OnLogits) -> Result<Vec<(Self::Sequence, usize)>>;
     /// `masks` is called once, while the device is busy, for the mask of each row of the window. An inner
@@ -84,7 +84,11 @@ impl Backend for Runner {
         chunk.layers_left()
     }
 
-    fn run_layers(&mut self, chunk: &mut Self::Chunk, count: usize) -> Result<()> {
+    fn run_layers(&mut self, chunk: &mut Self::Chunk, count: usize, may_follow: bool) -> Result<()> {
+        // A wait would idle every device of a pipeline while any one of them, or the host, is late.
+        if let Some(beat) = chunk.beat_left().filter(|_| !may_follow) {
+            return Runner::run_layers(self, chunk, beat);
+        }
         Runner::run_layers(self, chunk, count)?;
         self.synchronize()
     }

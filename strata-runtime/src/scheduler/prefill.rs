@@ -234,7 +234,7 @@ impl<B: Backend> Scheduler<'_, B> {
                 self.chunk = Some(chunk);
                 return Ok(());
             }
-            if let Err(error) = self.backend.run_layers(&mut chunk.open, count) {
+            if let Err(error) = self.backend.run_layers(&mut chunk.open, count, is_awaited) {
                 return self.hold(Err(error), chunk.members);
             }
             chunk.times.observe(count, (self.backend.now() - started).max(Duration::from_nanos(count as u64)));

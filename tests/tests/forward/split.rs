@@ -6,7 +6,7 @@ use std::path::Path;
 
 use strata_model::{Model, Pixels};
 use strata_runtime::runner::{
-    DeviceChoice, Outcome, Picture, Run, Runner, RunnerError, RunnerOptions, Sampling, Sequence,
+    DeviceChoice, Misses, Outcome, Picture, Run, Runner, RunnerError, RunnerOptions, Sampling, Sequence,
 };
 use strata_tests::{Checkpoint, fixture, seeing_mini_next};
 
@@ -16,6 +16,7 @@ on_each_device!(
     every_architecture_in_two_three_and_four_parts,
     the_ngram_layer_on_any_part,
     each_part_with_an_expert_cache,
+    one_device_and_any_split_share_an_expert_profile,
     a_part_with_little_memory_in_any_place,
     wide_windows_whole_and_in_halves,
     a_picture_across_chunks,
@@ -110,24 +111,26 @@ fn the_ngram_layer_on_any_part(device: DeviceChoice) {
 }
 
 fn each_part_with_an_expert_cache(device: DeviceChoice) {
-    let (model, folder, device) = (mini_next(), tempfile::tempdir().unwrap(), with_own_memory(device));
+    let (model, device) = (mini_next(), with_own_memory(device));
     let cached = |options| RunnerOptions { expert_slots: Some(6), max_chunk: Some(300), ..options };
     let expected = Results::of(&model, &cached(alone(device)), 420);
     for (layers, pinned_memory) in [(&[1, 3][..], None), (&[2, 1, 1], Some(0))] {
         let options = RunnerOptions { pinned_memory, ..cached(split(device, layers)) };
         Results::of(&model, &options, 420).assert_same(&expected, &format!("{layers:?}"));
     }
+}
 
+fn one_device_and_any_split_share_an_expert_profile(device: DeviceChoice) {
+    let (model, folder, device) = (mini_next(), tempfile::tempdir().unwrap(), with_own_memory(device));
     let expert_profile = Some(folder.path().join("profile"));
-    let options = RunnerOptions { expert_slots: Some(16), expert_profile, ..split(device, &[2, 2]) };
-    let [cold, warm] = [(); 2].map(|()| {
+    let misses = [split(device, &[2, 2]), alone(device), split(device, &[1, 2, 1])].map(|options| {
+        let (expert_slots, expert_profile) = (Some(16), expert_profile.clone());
+        let options = RunnerOptions { expert_slots, expert_profile, misses: Misses::Fetch, ..options };
         let mut runner = load_model(&model, &options);
         window_logits(&mut runner, &[5, 6, 7], 1);
-        let (info, counts) = (runner.info(), runner.expert_counts().unwrap());
-        assert!(info.parts.iter().all(|part| part.cache.is_some() && part.expert_bytes < info.expert_bytes));
-        counts.fetched + counts.on_host
+        runner.expert_counts().unwrap().fetched
     });
-    assert!(warm < cold, "{warm} misses from the profiles, and {cold} without");
+    assert!(misses[0] > 0 && misses[1..] == [0, 0], "{misses:?}");
 }
 
 /// That part takes shorter chunks than the others, and may be the one with the head and the draft layer.
@@ -216,6 +219,27 @@ fn the_larger_device_takes_more_layers_and_the_plan_says_so() {
     let (equal, unequal) = (plan(Vec::new()), plan(vec![needed, 2 << 30]));
     assert!(equal.contains("layers 0 to 2") && equal.contains("layers 3 to 5"), "{equal}");
     assert!(unequal.contains("layer 0\n") && unequal.contains("layers 1 to 5"), "{unequal}");
+}
+
+#[test]
+fn ram_holds_each_expert_once_within_one_limit() {
+    let (model, device) = (mini_next(), with_own_memory(DeviceChoice::Cpu));
+    let load = |options, ram| {
+        let options = RunnerOptions { expert_slots: Some(6), ram: Some(ram), ..options };
+        let info = load_model(&model, &options).info().clone();
+        (info.embedding_bytes + info.expert_bytes, info.mapped_bytes, info.spare_ram.unwrap())
+    };
+    let (one, three) = (load(alone(device), 8 << 30), load(split(device, &[1, 1, 2]), 8 << 30));
+    // The first part and the draft layer's each have the embedding.
+    let slack = model.embedding.bytes() + (256 << 10);
+    assert!(three.0.abs_diff(one.0) < slack && three.1 == 0 && three.2.abs_diff(one.2) < slack, "{three:?}, {one:?}");
+
+    let short = (1..).map(|step| (3 << 30) + (step << 20)).find(|&ram| load(alone(device), ram).0 > one.0 / 2).unwrap();
+    let (held, left_out, _) = load(split(device, &[1, 1, 2]), short);
+    assert!(left_out > 0 && held <= load(alone(device), short).0 + (256 << 10), "{held} and {left_out}");
+    let options = RunnerOptions { expert_slots: Some(6), ram: Some(short), ..split(device, &[1, 1, 2]) };
+    let expected = Results::of(&model, &RunnerOptions { expert_slots: Some(6), ..alone(device) }, 70);
+    Results::of(&model, &options, 70).assert_same(&expected, "short of RAM");
 }
 
 #[test]

@@ -29,7 +29,6 @@ mod tests;
 mod timer;
 mod window;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
@@ -42,6 +41,7 @@ use self::directory::Directory;
 use self::link::Link;
 use self::pinning::PinLimit;
 use self::policy::Policy;
+use self::profile::Profile;
 use self::rates::Rates;
 use self::sizes::CacheSizes;
 use self::store::Store;
@@ -72,7 +72,7 @@ pub(super) struct ExpertCache {
     windows: Windows,
     chunks: Chunks,
     /// Where to save the expert profile in the end.
-    profile: Option<PathBuf>,
+    profile: Option<Profile>,
     /// As of the last window.
     pub counts: TierCounts,
 }
@@ -91,7 +91,7 @@ impl ExpertCache {
         let rows = sizes.most_slots.min(arena.spare_bytes().div_ceil(sizes.slot_stride));
         let mut directory = Directory::new(layout.layers.iter().map(LayerExperts::size).collect(), rows);
         directory.resize(0..arena.spare_bytes(), 0, Demand::worth);
-        let profile = options.expert_profile.clone().filter(|path| profile::load(path, &mut directory));
+        let profile = options.expert_profile.as_ref().and_then(|path| Profile::load(path, program, &mut directory));
 
         // All else that must be pinned is allocated first, since the experts may take all that a system allows.
         let store = Arc::new(Store::new(layout, &directory));
@@ -205,9 +205,6 @@ impl ExpertCache {
 
 impl Drop for ExpertCache {
     fn drop(&mut self) {
-        let Some(path) = &self.profile else { return };
-        if let Err(error) = profile::save(path, &self.policy.directory) {
-            tracing::warn!("could not save the expert profile {}: {error}", path.display());
-        }
+        self.profile.iter().for_each(|profile| profile.save(&self.policy.directory));
     }
 }

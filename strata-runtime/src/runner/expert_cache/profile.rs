@@ -4,9 +4,10 @@
 //! of all those. A row's word is one more than an expert of that layer, or zero.
 
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::directory::Directory;
+use crate::runner::forward::program::Program;
 
 const HEADER: [u32; 2] = [u32::from_le_bytes(*b"STXP"), 1];
 /// A profile's experts count as used once, a while ago.
@@ -31,46 +32,75 @@ fn decode(bytes: &[u8], counts: &[usize]) -> Option<Vec<Vec<usize>>> {
     (encode(owners, counts.len()) == bytes).then(|| counts.iter().enumerate().map(layer).collect())?
 }
 
-/// Gives the experts of the profile at `path` slots in an empty directory, as far as it has room.
-///
-/// False if the file is damaged or another model's. It may be some other file altogether, so it must not be replaced.
-pub(super) fn load(path: &Path, directory: &mut Directory) -> bool {
-    let counts: Vec<_> = directory.layers.iter().map(|layer| layer.count).collect();
-    let layers = match std::fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return true,
-        bytes => bytes.ok().and_then(|bytes| decode(&bytes, &counts)),
-    };
-    let Some(layers) = layers else {
-        tracing::warn!("ignoring {}, which is damaged or no expert profile of this model: delete it", path.display());
-        return false;
-    };
-    for pool in 0..directory.pools.len() {
-        let rows = 0..layers.iter().map(Vec::len).max().unwrap_or(0);
-        let places = rows.flat_map(|row| directory.pools[pool].iter().map(move |&layer| (row, layer)));
-        let experts =
-            places.filter_map(|(row, layer)| Some(directory.experts_of(layer).start + layers[layer].get(row)?));
-        let slots = directory.usable().filter(|&slot| directory.pool_of_slot(slot) == pool);
-        for (expert, slot) in experts.zip(slots).collect::<Vec<_>>() {
-            directory.demand.credit(expert, STARTING_DEMAND);
-            directory.put(expert, slot);
-        }
-    }
-    true
+/// A profile's file. It is of the whole model, and each cache of a split reads and writes its own layers in it.
+pub(super) struct Profile {
+    path: PathBuf,
+    /// The experts in each of the model's layers.
+    counts: Vec<usize>,
+    first_layer: usize,
 }
 
-pub(super) fn save(path: &Path, directory: &Directory) -> std::io::Result<()> {
-    let mut layers = vec![Vec::new(); directory.layers.len()];
-    for expert in directory.usable().filter_map(|slot| directory.owner(slot)) {
-        let layer = directory.layer_of(expert);
-        layers[layer].push((expert - directory.experts_of(layer).start) as u32 + 1);
+impl Profile {
+    /// Gives the experts of the profile at `path` slots in an empty directory, as far as it has room.
+    ///
+    /// `None` if the file is damaged or another model's. It may be some other file altogether, so it must not be replaced.
+    pub fn load(path: &Path, program: &Program, directory: &mut Directory) -> Option<Self> {
+        let (counts, first_layer) = (program.all_experts.clone(), program.model.layers_before);
+        let profile = Self { path: path.to_owned(), counts, first_layer };
+        let Some(layers) = profile.read() else {
+            tracing::warn!(
+                "ignoring {}, which is damaged or no expert profile of this model: delete it",
+                path.display()
+            );
+            return None;
+        };
+        let layers = &layers[first_layer..];
+        for pool in 0..directory.pools.len() {
+            let rows = 0..layers.iter().map(Vec::len).max().unwrap_or(0);
+            let places = rows.flat_map(|row| directory.pools[pool].iter().map(move |&layer| (row, layer)));
+            let experts =
+                places.filter_map(|(row, layer)| Some(directory.experts_of(layer).start + layers[layer].get(row)?));
+            let slots = directory.usable().filter(|&slot| directory.pool_of_slot(slot) == pool);
+            for (expert, slot) in experts.zip(slots).collect::<Vec<_>>() {
+                directory.demand.credit(expert, STARTING_DEMAND);
+                directory.put(expert, slot);
+            }
+        }
+        Some(profile)
     }
-    let rows = 0..layers.iter().map(Vec::len).max().unwrap_or(0);
-    let words: Vec<_> = rows.flat_map(|row| layers.iter().map(move |layer| *layer.get(row).unwrap_or(&0))).collect();
-    path.parent().map(std::fs::create_dir_all).transpose()?;
-    // Two processes may run one model, and end together.
-    let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
-    std::fs::write(&partial, encode(&words, layers.len()))?;
-    std::fs::rename(partial, path)
+
+    /// It only warns if it cannot.
+    pub fn save(&self, directory: &Directory) {
+        let mut layers = self.read().unwrap_or_else(|| vec![Vec::new(); self.counts.len()]);
+        let own = &mut layers[self.first_layer..][..directory.layers.len()];
+        own.fill(Vec::new());
+        for expert in directory.usable().filter_map(|slot| directory.owner(slot)) {
+            let layer = directory.layer_of(expert);
+            own[layer].push(expert - directory.experts_of(layer).start);
+        }
+        if let Err(error) = self.write(&layers) {
+            tracing::warn!("could not save the expert profile {}: {error}", self.path.display());
+        }
+    }
+
+    /// Each layer's experts, which are none if there is no file yet.
+    fn read(&self) -> Option<Vec<Vec<usize>>> {
+        match std::fs::read(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Some(vec![Vec::new(); self.counts.len()]),
+            bytes => decode(&bytes.ok()?, &self.counts),
+        }
+    }
+
+    fn write(&self, layers: &[Vec<usize>]) -> std::io::Result<()> {
+        let rows = 0..layers.iter().map(Vec::len).max().unwrap_or(0);
+        let word = |row: usize, layer: &[usize]| layer.get(row).map_or(0, |&expert| expert as u32 + 1);
+        let words: Vec<_> = rows.flat_map(|row| layers.iter().map(move |layer| word(row, layer))).collect();
+        self.path.parent().map(std::fs::create_dir_all).transpose()?;
+        // Two processes may run one model, and end together.
+        let partial = self.path.with_added_extension(format!("{}.partial", std::process::id()));
+        std::fs::write(&partial, encode(&words, layers.len()))?;
+        std::fs::rename(partial, &self.path)
+    }
 }
 
 #[cfg(test)]

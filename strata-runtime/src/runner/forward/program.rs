@@ -3,6 +3,7 @@
 use strata_kernels::Device;
 use strata_kernels::ops::Place;
 use strata_model::Model;
+use strata_model::layers::Ffn;
 
 use super::workspace::{Results, WorkspaceLayout};
 use crate::runner::error::Result;
@@ -24,6 +25,8 @@ pub(crate) struct Program {
     pub context: usize,
     pub weights: DenseLayout,
     pub experts: ExpertLayout,
+    /// The [`expert_counts`] of the whole model, of which `model` may be a part.
+    pub all_experts: Vec<usize>,
     pub layout: Layout,
     pub workspace: WorkspaceLayout,
     pub activation_bytes: usize,
@@ -60,12 +63,18 @@ impl Program {
             context,
             weights: DenseLayout::plan(&model, device, false),
             experts: ExpertLayout::plan(&model, Backing::Copied, false),
+            all_experts: expert_counts(&model),
             layout,
             workspace: WorkspaceLayout::new(&model, largest_chunk, device.activation_bytes()),
             activation_bytes: device.activation_bytes(),
             model,
         })
     }
+}
+
+/// The routed experts in each layer, the draft layer's last.
+pub(crate) fn expert_counts(model: &Model) -> Vec<usize> {
+    model.all_layers().map(|layer| if let Ffn::Moe(moe) = &layer.ffn { moe.count } else { 0 }).collect()
 }
 
 impl Addresses {

@@ -227,7 +227,7 @@ mod tests {
         let usual = card(12.0, 500.0, 60.0, 25.0);
         let taken = |first: Card| flash_next().cut(&[first, usual])[0];
         let even = taken(usual);
-        assert!(taken(card(24.0, 500.0, 60.0, 25.0)) > even + 2);
+        assert!(taken(card(24.0, 500.0, 60.0, 25.0)) > even + 4);
         assert!(taken(card(12.0, 250.0, 60.0, 25.0)) < even - 2);
         assert!(taken(card(12.0, 500.0, 60.0, 3.0)) < even - 2);
     }

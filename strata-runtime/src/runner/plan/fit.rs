@@ -1,5 +1,8 @@
 //! The margins and rules by which a model fits a machine. Loading follows them, and so does a choice among downloads.
 
+use itertools::Itertools;
+
+use crate::runner::devices::MAX_DEVICES;
 use crate::runner::forward::program::Program;
 
 /// GPU memory that is left free for kernels' code and CUDA graphs.
@@ -76,6 +79,13 @@ impl Footprint {
 
     pub(super) fn of(program: &Program, working: usize) -> Self {
         Self { dense: program.weights.bytes(), experts: program.experts.bytes(), working }
+    }
+
+    /// The size of one GPU that would hold as much as a split among the largest of these, for [`Self::fit`].
+    pub fn joint_memory(gpu_bytes: impl IntoIterator<Item = u64>) -> u64 {
+        let mut largest = gpu_bytes.into_iter().sorted().rev().take(MAX_DEVICES);
+        let further = |bytes: u64| bytes.saturating_sub((CUDA_CONTEXT + MARGIN + USUAL_WORKING_BYTES) as u64);
+        largest.next().unwrap_or(0) + largest.map(further).sum::<u64>()
     }
 
     /// How it fits a GPU of so many bytes, which are zero if there is none, and so much RAM. It allows for a desktop.

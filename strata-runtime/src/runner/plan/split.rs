@@ -11,7 +11,7 @@ use super::{Plan, with_context};
 use crate::runner::devices::DeviceChoice;
 use crate::runner::error::{Result, RunnerError, require};
 use crate::runner::forward::chunk::{Chunk, ChunkShape};
-use crate::runner::forward::program::Program;
+use crate::runner::forward::program::{Program, expert_counts};
 use crate::runner::forward::window::WorkspaceSize;
 use crate::runner::info::name_part;
 use crate::runner::options::RunnerOptions;
@@ -47,7 +47,7 @@ impl SplitPlan {
         require(model.is_first_part() && model.is_last_part(), "a part of a model cannot run alone")?;
         let (model, context) = with_context(model, options.max_context)?;
         let is_named = matches!(options.device, DeviceChoice::Split(_));
-        check_lists(&model, if is_named { devices.len() } else { 1 }, options)?;
+        check_lists(&model, if is_named { devices.len() } else { 0 }, options)?;
         let mut caps = caps(&devices, options)?;
         let (mut counts, mut link_rows, mut faster_gpus) = (vec![model.layers.len()], 0, Vec::new());
         if devices.len() > 1 {
@@ -76,6 +76,7 @@ impl SplitPlan {
         // Each has planned for the longest context that it can hold.
         let context = parts.iter().map(|part| part.plan.budget.context).fold(context, usize::min);
         for PartPlan { plan: Plan { program, budget, .. }, .. } in &mut parts {
+            program.all_experts = expert_counts(&model);
             (program.context, budget.context, budget.chunk) = (context, context, budget.chunk.min(context));
         }
         Ok(Self { model, parts, link_rows, faster_gpus })
@@ -88,6 +89,11 @@ impl PartPlan {
         Ok(Self { device, options, plan })
     }
 
+    /// What to call it in an error, unless it is the only one.
+    pub fn name(&self) -> Option<String> {
+        name_part(&self.plan.program.model, &self.device)
+    }
+
     /// The bytes of its experts if RAM must hold them, or else zero.
     fn experts_in_ram(&self) -> usize {
         let Plan { program, budget, .. } = &self.plan;
@@ -96,13 +102,14 @@ impl PartPlan {
     }
 }
 
+/// `devices` counts those that a split names.
 fn check_lists(model: &Model, devices: usize, options: &RunnerOptions) -> Result<()> {
     let (layers, counts) = (model.layers.len(), &options.layers_each);
     let sum = counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
     let reason = match [options.vram_each.len(), counts.len()] {
         _ if devices > layers => format!("its {layers} layers are too few for {devices} devices"),
         [given, _] | [_, given] if given != 0 && given != devices => {
-            format!("{given} sizes or numbers of layers were given, which is not one for each device that was named")
+            format!("a list of sizes or of layers needs one for each device of a list, and has {given} for {devices}")
         }
         _ if !counts.is_empty() && (sum != layers || counts.contains(&0)) => {
             format!("each device needs a layer, and together they must have all {layers}")
@@ -167,15 +174,13 @@ fn measure_card(
     Ok(Card { bytes, bandwidth: gpu.bandwidth, operations: gpu.tensor_flops(), link })
 }
 
-/// The options for one of `parts`, with its share of the memory for sequences and an expert profile of its own.
+/// The options for one of `parts`, with its share of the memory for sequences.
 fn options_of_part(parts: &[Model], part: &Model, options: &RunnerOptions, context: usize) -> Result<RunnerOptions> {
     let mut options = options.clone();
     if parts.len() > 1 {
         let bytes = |part: &Model| Ok(Layout::new(part, context, options.cache)?.sequence_bytes(context));
         let (own, all) = (bytes(part)?, parts.iter().map(bytes).sum::<Result<usize>>()?);
         options.sequence_memory = options.sequence_memory.map(|memory| share(memory, own, all));
-        let layers = format!("{}-{}", part.layers_before, part.layers_before + part.layers.len() - 1);
-        options.expert_profile = options.expert_profile.map(|path| path.with_added_extension(layers));
     }
     Ok(options)
 }

@@ -86,7 +86,12 @@ fn check_each_placement(device: DeviceChoice) {
     let options = RunnerOptions { device, ..Default::default() };
     check(options.clone(), 1);
     check(RunnerOptions { expert_slots: Some(6), ..options.clone() }, 1);
-    check(RunnerOptions { gpu_context: Some(256), ..options }, 2);
+    check(RunnerOptions { gpu_context: Some(256), ..options.clone() }, 2);
+    // Micro-batches start and end inside passages.
+    let device = DeviceChoice::split(&[device; 3]).unwrap();
+    let split = RunnerOptions { device, layers_each: vec![1, 2, 1], max_chunk: Some(48), ..options };
+    check(split.clone(), 1);
+    check(RunnerOptions { expert_slots: Some(6), ..split }, 1);
 }
 
 #[test]
@@ -98,5 +103,5 @@ fn a_chunk_can_be_shared_paused_and_abandoned() {
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_chunks_can_be_shared_paused_and_abandoned() {
-    check_each_placement(DeviceChoice::Cuda(None));
+    check_each_placement(DeviceChoice::Cuda(Some(0)));
 }

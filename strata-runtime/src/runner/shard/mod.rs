@@ -54,27 +54,48 @@ pub(super) struct Shard {
     pub profiler: Option<Profiler>,
 }
 
-impl Shard {
-    /// Carries out a plan. If that has an arena, `sequences` is confined to it.
-    pub fn load(
-        plan: Plan,
-        (device, threads): (Device, Arc<ThreadPool>),
+/// What a shard takes before any weights are read. That takes a while, in which another program could take memory that
+/// the plan counts on, and another shard's experts could take all the RAM that can be pinned.
+pub(super) struct ShardMemory {
+    experts: ExpertMemory,
+    workspace: Workspace,
+    weights: Buffer,
+    embedding: Option<Buffer>,
+}
+
+impl ShardMemory {
+    /// If the plan has an arena, `sequences` is confined to it.
+    pub fn allocate(
+        plan: &Plan,
+        (device, threads): (&Device, &ThreadPool),
         sequences: &Pool,
+        progress: Advance,
+    ) -> Result<Self> {
+        let experts = ExpertMemory::allocate(plan, device, sequences)?;
+        let (workspace, weights) = (Workspace::allocate(plan, device)?, device.allocate(plan.program.weights.bytes())?);
+        device.keep_reserve(RESERVE)?;
+        Ok(Self {
+            experts,
+            workspace,
+            weights,
+            embedding: plan.program.weights.load_embedding(device, threads, progress)?,
+        })
+    }
+}
+
+impl Shard {
+    /// Fills the memory of a plan's program.
+    pub fn load(
+        mut program: Program,
+        ShardMemory { experts, workspace, weights, embedding }: ShardMemory,
+        (device, threads): (Device, Arc<ThreadPool>),
         options: &RunnerOptions,
         progress: Advance,
     ) -> Result<Self> {
         let mut stopwatch = Stopwatch::start();
-        // Filling takes a while, in which another program could take memory that the plan counts on.
-        let expert_memory = ExpertMemory::allocate(&plan, &device, sequences)?;
-        let (workspace, weights) =
-            (Workspace::allocate(&plan, &device)?, device.allocate(plan.program.weights.bytes())?);
-        device.keep_reserve(RESERVE)?;
-        let mut program = plan.program;
-        stopwatch.lap("allocating");
         program.weights.blueprint.load(&device, &weights, &threads, progress)?;
-        let embedding = program.weights.load_embedding(&device, &threads, progress)?;
         stopwatch.lap("loading the dense weights");
-        let experts = expert_memory.load(&program, (&device, &threads), options, progress)?;
+        let experts = experts.load(&program, (&device, &threads), options, progress)?;
         program.experts.blueprint = Blueprint::default();
         stopwatch.lap("loading the experts");
 

@@ -20,7 +20,8 @@ use super::info::name_part;
 use super::plan::split::{PartPlan, SplitPlan};
 use super::sequences::memory::SequenceMemory;
 use super::sequences::store::SequenceStore;
-use super::shard::Shard;
+use super::shard::{Shard, ShardMemory};
+use super::stopwatch::Stopwatch;
 use super::weights::blueprint::Advance;
 
 pub(super) struct Split {
@@ -41,21 +42,24 @@ impl Split {
     /// Carries out a plan.
     pub fn load(plan: SplitPlan, threads: &Arc<ThreadPool>, progress: Advance) -> Result<(Self, SequenceStore)> {
         let (sizes, context) = (ChunkSizes::new(&plan), plan.parts[0].plan.program.context);
-        // These are pinned before the experts, which may take all that a system allows.
+        let mut stopwatch = Stopwatch::start();
+        let allocate = |PartPlan { device, plan, .. }: &PartPlan| {
+            let sequences = SequenceMemory::new(device, &plan.program.layout, context, plan.budget.pool_bytes)?;
+            Ok((ShardMemory::allocate(plan, (device, threads), &sequences.pool, progress)?, sequences))
+        };
+        let allocate = |part: &PartPlan| allocate(part).map_err(|error: RunnerError| error.on(part.name()));
+        let (memories, sequences): (Vec<_>, Vec<_>) = plan.parts.iter().map(allocate).collect::<Result<_>>()?;
         let boundary = |part: &PartPlan| Boundary::new(part, sizes.batch, residual_bytes(&plan.model));
         let boundaries = plan.parts[..plan.parts.len() - 1].iter().map(boundary).collect::<Result<_>>()?;
-        let (mut shards, mut memories) = (Vec::new(), Vec::new());
-        for PartPlan { device, options, plan } in plan.parts {
-            let name = name_part(&plan.program.model, &device);
-            let load = || {
-                let memory = SequenceMemory::new(&device, &plan.program.layout, context, plan.budget.pool_bytes)?;
-                shards.push(Shard::load(plan, (device, threads.clone()), &memory.pool, &options, progress)?);
-                memories.push(memory);
-                Result::<()>::Ok(())
-            };
-            load().map_err(|error| error.on(name))?;
-        }
-        Ok((Self { shards, boundaries, halving: Halving::default(), sizes }, SequenceStore::new(memories, context)))
+        stopwatch.lap("allocating");
+
+        let load = |(part, memory): (PartPlan, ShardMemory)| {
+            let (name, PartPlan { device, options, plan }) = (part.name(), part);
+            Shard::load(plan.program, memory, (device, threads.clone()), &options, progress)
+                .map_err(|error| error.on(name))
+        };
+        let shards = plan.parts.into_iter().zip(memories).map(load).collect::<Result<_>>()?;
+        Ok((Self { shards, boundaries, halving: Halving::default(), sizes }, SequenceStore::new(sequences, context)))
     }
 
     /// The shard that has the head and any draft layer.
@@ -86,10 +90,12 @@ impl Split {
 impl Boundary {
     fn new(PartPlan { device, options, .. }: &PartPlan, batch_rows: usize, row_bytes: usize) -> Result<Self> {
         let windows = Crossing::new(device.allocate_host(MAX_ROWS * row_bytes)?);
-        // A long micro-batch's rows take hundreds of megabytes. Copies through other RAM are only slower.
+        // A long micro-batch's rows take hundreds of megabytes, so they may have only half of what can be pinned.
+        // Copies through other RAM are only slower.
         let bytes = batch_rows * row_bytes;
         let may_pin = options.pinned_memory.is_none_or(|limit| 2 * bytes <= limit);
-        let pinned = may_pin.then(|| device.allocate_host(bytes).ok()).flatten();
+        let pin = || device.allocate_host(bytes).and_then(|_other_half| device.allocate_host(bytes)).ok();
+        let pinned = may_pin.then(pin).flatten();
         let chunks = Crossing::new(pinned.map_or_else(|| device.allocate_ram(bytes), Ok)?);
         Ok(Self { windows, chunks })
     }

@@ -26,8 +26,9 @@ impl ChunkSizes {
             return Self { chunk: fitting, batch: fitting, link_rows };
         }
         // A chunk holds other prompts up for about as long as the longest on one device would.
-        let (batch, longest) = (fitting.min(link_rows.max(AMPLE_ROWS)), parts[0].plan.program.workspace.most_rows);
-        Self { chunk: (MOST_BATCHES * batch).min(parts.len() * longest), batch, link_rows }
+        let (batch, program) = (fitting.min(link_rows.max(AMPLE_ROWS)), &parts[0].plan.program);
+        let longest = program.context.min(parts.len() * program.workspace.most_rows);
+        Self { chunk: longest.min(MOST_BATCHES * batch), batch, link_rows }
     }
 
     /// The length of the micro-batches for a chunk of so many rows.

@@ -181,7 +181,7 @@ impl Backend for Mock {
         chunk.layers_left
     }
 
-    fn run_layers(&mut self, chunk: &mut Chunk, count: usize) -> Result<()> {
+    fn run_layers(&mut self, chunk: &mut Chunk, count: usize, _: bool) -> Result<()> {
         chunk.layers_left -= count;
         self.clock += self.token_time * (count * chunk.rows) as u32;
         Ok(())
@@ -189,7 +189,7 @@ impl Backend for Mock {
 
     fn finish_chunk(&mut self, mut chunk: Chunk, _: OnLogits) -> Result<Vec<(Sequence, usize)>> {
         let rest = chunk.layers_left;
-        self.run_layers(&mut chunk, rest)?;
+        self.run_layers(&mut chunk, rest, false)?;
         self.check_stall([])?;
         self.steps.push(Step::Read(chunk.rows));
         let moved = |(sequence, state, length)| (Sequence { state, length, ..sequence }, length);
