@@ -6,7 +6,9 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 use strata_model::layers::Ffn;
 use strata_model::{ChatTemplate, Companions, Draft, Model, Pixels};
-use strata_runtime::runner::{CacheFormat, DeviceChoice, InstructionSet, Runner, RunnerInfo, RunnerOptions};
+use strata_runtime::runner::{
+    CacheFormat, DeviceChoice, HyperFormat, InstructionSet, Runner, RunnerInfo, RunnerOptions,
+};
 use strata_runtime::{Engine, EngineOptions, LoadProgress};
 
 use crate::choice::default_name;
@@ -63,6 +65,9 @@ pub struct ModelArgs {
     /// How keys and values are stored: f16, or int8 for half the memory at a slight loss
     #[arg(long, value_name = "TYPE", default_value = "f16")]
     kv: CacheFormat,
+    /// How hyper-connections are held: as stored, or int8 for faster decoding at a slight loss
+    #[arg(long, value_name = "TYPE", default_value = "stored")]
+    hyper: HyperFormat,
     /// The most memory to hold on each GPU, such as 12GiB, or a size for each device of a list [default: what is free]
     #[arg(long, value_name = "SIZE", value_delimiter = ',', value_parser = parse_size, action = clap::ArgAction::Set)]
     pub vram: Vec<usize>,
@@ -169,6 +174,7 @@ impl ModelArgs {
             pinned_memory: self.pin,
             expert_profile: self.expert_profile.clone(),
             cache: self.kv,
+            hyper: self.hyper,
             multiprocessors: self.multiprocessors,
             instruction_set: self.instruction_set,
             ..RunnerOptions::default()

@@ -10,6 +10,9 @@ use cudarc::driver::{CudaContext, CudaEvent, result, sys};
 use crate::reserve::Reserve;
 use crate::{Error, Result};
 
+/// More than any kernel's stack. The driver raises it by itself for one that needs more.
+const STACK_BYTES: usize = 256;
+
 pub(crate) struct Context {
     cuda: Arc<CudaContext>,
     green: Option<sys::CUgreenCtx>,
@@ -27,16 +30,16 @@ impl Context {
     }
 
     pub(crate) fn primary(ordinal: usize) -> Result<Self> {
-        Ok(Self::new(CudaContext::new(ordinal)?, None))
+        Ok(Self::new(with_small_stacks(CudaContext::new(ordinal)?)?, None))
     }
 
     pub(crate) fn apart(ordinal: usize) -> Result<Self> {
-        Ok(Self::new(CudaContext::new_non_primary(ordinal, 0)?, None))
+        Ok(Self::new(with_small_stacks(CudaContext::new_non_primary(ordinal, 0)?)?, None))
     }
 
     /// Green contexts on disjoint multiprocessors, each with the number that it got, which the driver may round up.
     pub(crate) fn partitions(ordinal: usize, count: usize, multiprocessors: u32) -> Result<Vec<(Self, u32)>> {
-        let cuda = CudaContext::new(ordinal)?;
+        let cuda = with_small_stacks(CudaContext::new(ordinal)?)?;
         // SAFETY: all zeros is the resource of no type.
         let mut whole: sys::CUdevResource = unsafe { std::mem::zeroed() };
         let (mut groups, mut made) = (vec![whole; count], count as u32);
@@ -76,6 +79,12 @@ impl Context {
     pub(crate) fn bind(&self) -> Result<()> {
         Ok(self.cuda.bind_to_thread()?)
     }
+}
+
+/// A context sets a stack aside for every thread that the GPU can hold, which by default takes 2 MiB a multiprocessor.
+fn with_small_stacks(cuda: Arc<CudaContext>) -> Result<Arc<CudaContext>> {
+    cuda.set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, STACK_BYTES)?;
+    Ok(cuda)
 }
 
 impl Drop for Context {

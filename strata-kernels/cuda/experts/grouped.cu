@@ -171,12 +171,12 @@ const Activation* run_shared_expert(const Experts& op, Launch& launch) {
                *up = take_scratch<Activation>(launch, hidden_values);
     const Swiglu swiglu{gate, up, take_scratch<Activation>(launch, hidden_values), hidden_values};
     Activation* output = take_scratch<Activation>(launch, size_t(op.rows) * op.width);
-    project_split({.kind = op.kind,
+    project_parts({.kind = op.kind,
                    .rows = op.rows,
                    .input = op.input,
                    .parts = {{op.shared_gate, SINK_ACTIVATIONS, gate}, {op.shared_up, SINK_ACTIVATIONS, up}},
                    .part_count = 2},
-                  1, true, launch);
+                  true, launch);
     strata_swiglu(&swiglu, &launch);
     project_prompt({.kind = op.kind,
                     .rows = op.rows,

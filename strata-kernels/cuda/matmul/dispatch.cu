@@ -1,4 +1,5 @@
 // Chooses the kernels for a window's kind of row, and among those of equal bits, for its row count.
+#include "formats/sets.cuh"
 #include "matmul/dispatch.cuh"
 
 namespace {
@@ -20,10 +21,9 @@ void strata_project(const Project* op, Launch* launch) {
 }
 
 void strata_mix(const Mix* op, Launch* launch) {
-    const auto is_taken = [](const Matrix& matrix) { return matrix.format == FORMAT_F16 || matrix.outputs == 0; };
-    if (op->kind == ROW_KIND_GENERATED && !launch->dry_run &&
-        !(is_taken(op->down) && is_taken(op->inject) && is_taken(op->up)))
-        launch->error = cudaErrorInvalidValue;
+    const bool is_taken = !(set_of(op->down.format, op->up.format) & ~MIX_FORMATS) &&
+                          (op->inject.format == FORMAT_F16 || op->inject.outputs == 0);
+    if (op->kind == ROW_KIND_GENERATED && !launch->dry_run && !is_taken) launch->error = cudaErrorInvalidValue;
     dispatch(*op, *launch, mix_prompt, mix_narrow, mix_wide);
 }
 

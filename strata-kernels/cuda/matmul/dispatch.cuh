@@ -15,6 +15,15 @@ void project_prompt(const Project& op, Launch& launch);
 /// holds one after another. If it `starts_early`, the previous launch must not write its input.
 void project_split(const Project& op, uint32_t splits, bool starts_early, Launch& launch);
 
+/// The same in one sum, with each part in the arithmetic that suits it.
+void project_parts(const Project& op, bool starts_early, Launch& launch);
+
+/// The blocks of 8-bit activations that a tile of a prompt's part meets. Zero if it meets f16.
+uint32_t integer_blocks(const Part& part, const Launch& launch);
+
+/// Takes parts that all meet the same number of those blocks.
+void project_integer(const Project& op, Launch& launch);
+
 void mix_narrow(const Mix& op, Launch& launch);
 void mix_wide(const Mix& op, Launch& launch);
 void mix_prompt(const Mix& op, Launch& launch);

@@ -2,40 +2,52 @@
 // work differently, and take each row through these same steps.
 //
 // `down` is summed for each segment of each stream. A stream's segments add in order, and only then meet its norm.
+// Weights are F16, or Q8_0 that is decoded to f16 in registers. Their inputs are f16 either way.
 #pragma once
 
 #include "common/slice.cuh"
+#include "formats/sets.cuh"
 #include "formats/tile.cuh"
 #include "matmul/dispatch.cuh"
 
 namespace mix {
 
-using Halves = Tile<FORMAT_F16>;
+template <Format F>
+DEVICE typename Tile<F>::Raw load_tile(const uint8_t* tiles, uint32_t tile) {
+    return Tile<F>::load(tiles + tile * Tile<F>::bytes, nullptr, threadIdx.x % WARP);
+}
+
+/// A lane's share of a tile, as the MMAs take it.
+struct Halves {
+    uint32_t fragments[4][4];
+
+    template <Format F>
+    static DEVICE Halves decode(const typename Tile<F>::Raw& raw) {
+        Halves halves;
+        decode_halves<F>(raw, 0, threadIdx.x % WARP, halves.fragments);
+        return halves;
+    }
+};
 
 /// Two chains of MMAs, which halves the wait for their results.
 struct Sums {
     float chains[2][4] = {};
 
     /// `inputs` is the tile's start in the row that this lane names to `load_matrices`.
-    DEVICE void add(const Halves::Raw& raw, const __half* inputs) {
+    DEVICE void add(const Halves& weights, const __half* inputs) {
         const uint32_t lane = threadIdx.x % WARP;
-        uint32_t weights[4][4], values[4];
-        decode_halves<FORMAT_F16>(raw, 0, lane, weights);
+        uint32_t values[4];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             load_matrices(values, inputs + 32 * half + lane / 8 * 8);
-            mma_f16(chains[0], weights[2 * half], values[0], values[1]);
-            mma_f16(chains[1], weights[2 * half + 1], values[2], values[3]);
+            mma_f16(chains[0], weights.fragments[2 * half], values[0], values[1]);
+            mma_f16(chains[1], weights.fragments[2 * half + 1], values[2], values[3]);
         }
     }
 
     /// For output `2g + output` and row `2t + row`.
     DEVICE float at(int output, int row) const { return chains[0][2 * output + row] + chains[1][2 * output + row]; }
 };
-
-DEVICE Halves::Raw load_tile(const uint8_t* tiles, uint32_t tile) {
-    return Halves::load(tiles + tile * Halves::bytes, nullptr, threadIdx.x % WARP);
-}
 
 /// The segments in a stream of the real width. Further ones continue these sums in turn.
 constexpr uint32_t SEGMENTS = 10, SEGMENT_TILES = 4, SEGMENT = SEGMENT_TILES * TILE_WIDTH;
@@ -52,8 +64,15 @@ __host__ __device__ inline uint32_t down_strips(const Mix& op) {
     return divide_up(op.down.outputs, STRIP_ROWS) + (op.inject.outputs != 0);
 }
 
-DEVICE const uint8_t* down_strip(const Mix& op, uint32_t strip) {
-    return strip * STRIP_ROWS < op.down.outputs ? op.down.data + strip * op.down.strip_bytes : op.inject.data;
+/// Calls `body.operator()<FORMAT>(bytes)` for one of those strips, where `down` has the format `F`.
+template <Format F, typename Body>
+DEVICE void with_down_strip(const Mix& op, uint32_t strip, Body body) {
+    const bool is_down = strip * STRIP_ROWS < op.down.outputs;
+    const uint8_t* bytes = is_down ? op.down.data + strip * op.down.strip_bytes : op.inject.data;
+    if (F == FORMAT_F16 || is_down)
+        body.template operator()<F>(bytes);
+    else
+        body.template operator()<FORMAT_F16>(bytes);
 }
 
 /// A stream's place among `down`'s inputs. It starts inside a tile unless the width is a multiple of one.
@@ -99,13 +118,14 @@ DEVICE float write_gate(float shares) { return 2.f * fast_sigmoid(shares * (1.f 
 
 /// A strip of `up` gates all four streams of four values, so each warp finishes its own part of the output. A lane's
 /// two outputs gate two streams of one value.
+template <Format F>
 struct UpStrip {
     const Mix& op;
     bool exists;
     const uint8_t* weights;
     uint32_t width, stream, value;
     float norm[2];
-    Halves::Raw raw[UP_TILES];
+    typename Tile<F>::Raw raw[UP_TILES];
 
     DEVICE explicit UpStrip(const Mix& op) : op(op), width(op.up.outputs / STREAMS) {
         const uint32_t g = threadIdx.x % WARP / 4, strips = op.up.outputs / STRIP_ROWS;
@@ -131,12 +151,24 @@ struct UpStrip {
     DEVICE void load_weights(uint32_t first) {
 #pragma unroll
         for (uint32_t i = 0; i < UP_TILES; ++i)
-            raw[i] = load_tile(weights, min(first / TILE_WIDTH + i, (op.up.inputs - 1) / TILE_WIDTH));
+            raw[i] = load_tile<F>(weights, min(first / TILE_WIDTH + i, (op.up.inputs - 1) / TILE_WIDTH));
     }
 
-    DEVICE void multiply(Sums& sums, const __half* inputs) const {
+    struct Decoded {
+        Halves tiles[UP_TILES];
+
+        DEVICE void multiply(Sums& sums, const __half* inputs) const {
 #pragma unroll
-        for (uint32_t i = 0; i < UP_TILES; ++i) sums.add(raw[i], inputs + i * TILE_WIDTH);
+            for (uint32_t i = 0; i < UP_TILES; ++i) sums.add(tiles[i], inputs + i * TILE_WIDTH);
+        }
+    };
+
+    /// Call it once the inputs are on their way, since it waits for the weights.
+    DEVICE Decoded decode() const {
+        Decoded decoded;
+#pragma unroll
+        for (uint32_t i = 0; i < UP_TILES; ++i) decoded.tiles[i] = Halves::decode<F>(raw[i]);
+        return decoded;
     }
 
     /// Gates and averages the streams of `row`, which is the lane's `i`th. The whole warp calls it.

@@ -1,8 +1,8 @@
 // The hyper-connection mix for a few generated rows, in two launches: down with the norm folded in, then up and the
 // mix. The normalised streams are never written to memory.
 //
-// A layer runs four of these kernels, and each is almost all latency: about a thousand cycles after its wait. So they
-// take f16 weights only, and the row count is a constant. A jump to code that has not run yet costs 300 cycles.
+// A layer runs four of these kernels, and each is almost all latency: about a thousand cycles after its wait. So the
+// weights' format and the row count are constants. A jump to code that has not run yet costs 300 cycles.
 #include "matmul/preload.cuh"
 #include "residual/mix.cuh"
 
@@ -21,9 +21,9 @@ struct DownProducts {
 };
 
 /// A block multiplies one strip by one stream, so it can find that stream's norm alone and apply it to the sums.
-template <uint32_t ROWS>
+template <uint32_t ROWS, Format F>
 __global__ __launch_bounds__(DOWN_WARPS* WARP, 2) void mix_down(const __grid_constant__ Mix op, const DownProducts down,
-                                                                const Preloaded preloaded) {
+                                                                const Preloaded room) {
     __shared__ __align__(16) float partials[DOWN_WARPS][ROWS][STRIP_ROWS];
     __shared__ __align__(16) float squares[ROWS][DOWN_WARPS + 2];
     const uint32_t warp = warp_index(), lane = threadIdx.x % WARP;
@@ -31,44 +31,47 @@ __global__ __launch_bounds__(DOWN_WARPS* WARP, 2) void mix_down(const __grid_con
 
     const uint32_t stream = blockIdx.x % STREAMS, strip = blockIdx.x / STREAMS;
     const StreamInputs own(op, stream);
-    const uint8_t* weights = down_strip(op, strip);
-    const uint32_t end_tile = own.end_tile();
-    uint32_t tile = own.first_tile() + warp * SEGMENT_TILES;
-    if (lane == 0) preloaded.start_copy(warp, weights + tile * Halves::bytes);
-    __syncwarp();  // The other lanes wait on the barrier that lane 0 has just set up.
-    Slice norm = own.load(op.norm, tile);
     const uint32_t first_row = blockIdx.y * ROW_TILE;
-    wait_for_inputs();
 
     // Multiply this warp's segments.
     Sums sums;
     float square[ROWS] = {};
+    with_down_strip<F>(op, strip, [&]<Format OWN>(const uint8_t* weights) {
+        const Preloaded preloaded{room.offset, SEGMENT_TILES * Tile<OWN>::bytes, room.count};
+        const uint32_t end_tile = own.end_tile();
+        uint32_t tile = own.first_tile() + warp * SEGMENT_TILES;
+        if (lane == 0) preloaded.start_copy(warp, weights + tile * Tile<OWN>::bytes);
+        __syncwarp();  // The other lanes wait on the barrier that lane 0 has just set up.
+        Slice norm = own.load(op.norm, tile);
+        wait_for_inputs();
+
 #pragma unroll 1
-    for (uint32_t segment = warp; tile < end_tile; segment += DOWN_WARPS) {
-        Slice values[ROWS];
+        for (uint32_t segment = warp; tile < end_tile; segment += DOWN_WARPS) {
+            Slice values[ROWS];
 #pragma unroll
-        for (uint32_t row = 0; row < ROWS; ++row)
-            values[row] = own.load(op.streams + size_t(min(first_row + row, op.rows - 1)) * op.down.inputs, tile);
-        // With few rows there are registers for weights too, which can come while the rows do.
-        constexpr uint32_t EARLY = ROWS <= 2 ? 3 : ROWS == 4 ? 1 : 0;
-        const uint8_t* tiles = preloaded.get(segment, weights + tile * Halves::bytes);
-        const uint32_t last = end_tile - 1 - tile;
-        Halves::Raw raw[SEGMENT_TILES];
+            for (uint32_t row = 0; row < ROWS; ++row)
+                values[row] = own.load(op.streams + size_t(min(first_row + row, op.rows - 1)) * op.down.inputs, tile);
+            // With few rows there are registers for weights too, which can come while the rows do.
+            constexpr uint32_t EARLY = ROWS <= 2 ? 3 : ROWS == 4 ? 1 : 0;
+            const uint8_t* tiles = preloaded.get(segment, weights + tile * Tile<OWN>::bytes);
+            const uint32_t last = end_tile - 1 - tile;
+            typename Tile<OWN>::Raw raw[SEGMENT_TILES];
 #pragma unroll
-        for (int i = 0; i < int(EARLY); ++i) raw[i] = load_tile(tiles, min(uint32_t(i), last));
+            for (int i = 0; i < int(EARLY); ++i) raw[i] = load_tile<OWN>(tiles, min(uint32_t(i), last));
 #pragma unroll
-        for (uint32_t row = 0; row < ROWS; ++row)
-            store_input(inputs + row * (SEGMENT + PADDING) + 8 * lane, values[row], norm, square[row]);
-        __syncwarp();  // Each lane reads the others' inputs.
+            for (uint32_t row = 0; row < ROWS; ++row)
+                store_input(inputs + row * (SEGMENT + PADDING) + 8 * lane, values[row], norm, square[row]);
+            __syncwarp();  // Each lane reads the others' inputs.
 #pragma unroll
-        for (uint32_t i = EARLY; i < SEGMENT_TILES; ++i) raw[i] = load_tile(tiles, min(i, last));
+            for (uint32_t i = EARLY; i < SEGMENT_TILES; ++i) raw[i] = load_tile<OWN>(tiles, min(i, last));
 #pragma unroll
-        for (uint32_t i = 0; i < SEGMENT_TILES; ++i)
-            sums.add(raw[i], inputs + lane % ROWS * (SEGMENT + PADDING) + i * TILE_WIDTH);
-        __syncwarp();  // The next segment overwrites the inputs.
-        tile += DOWN_WARPS * SEGMENT_TILES;
-        norm = own.load(op.norm, tile);
-    }
+            for (uint32_t i = 0; i < SEGMENT_TILES; ++i)
+                sums.add(Halves::decode<OWN>(raw[i]), inputs + lane % ROWS * (SEGMENT + PADDING) + i * TILE_WIDTH);
+            __syncwarp();  // The next segment overwrites the inputs.
+            tile += DOWN_WARPS * SEGMENT_TILES;
+            norm = own.load(op.norm, tile);
+        }
+    });
 #pragma unroll
     for (uint32_t row = 0; row < ROWS; ++row) {
         const float total = warp_sum(square[row]);
@@ -94,13 +97,13 @@ __global__ __launch_bounds__(DOWN_WARPS* WARP, 2) void mix_down(const __grid_con
 }
 
 /// Each block makes `up`'s inputs for itself, which is quicker than a launch between the two.
-template <uint32_t ROWS>
+template <uint32_t ROWS, Format F>
 __global__ __launch_bounds__(UP_WARPS* WARP, 2) void mix_up(const __grid_constant__ Mix op, const DownProducts down) {
     __shared__ __align__(16) __half inputs[ROWS][UP_INPUTS + PADDING];
     const uint32_t lane = threadIdx.x % WARP, t = lane % 4, first_row = blockIdx.y * ROW_TILE;
     const auto place_of = [&](uint32_t row) { return size_t(min(first_row + row, op.rows - 1)) * STREAMS; };
     constexpr uint32_t OWN_ROWS = ROWS == 1 ? 1 : 2;
-    UpStrip strip(op);
+    UpStrip<F> strip(op);
     // The streams were final before the previous launch began.
     float2 streams[OWN_ROWS], norms[OWN_ROWS];
 #pragma unroll
@@ -136,6 +139,7 @@ __global__ __launch_bounds__(UP_WARPS* WARP, 2) void mix_up(const __grid_constan
             const float* from = down.shares + (place_of(own_row + i / STREAMS * 2) + i % STREAMS) * down.columns;
             if (inside) shares[i / STREAMS][i % STREAMS] = *reinterpret_cast<const float4*>(from + first + column);
         }
+        const auto weights = strip.decode();
 #pragma unroll
         for (uint32_t turn = 0; turn < TURNS; ++turn) {
             const float4* of = shares[turn];
@@ -147,7 +151,7 @@ __global__ __launch_bounds__(UP_WARPS* WARP, 2) void mix_up(const __grid_constan
             if (own_row < ROWS) *reinterpret_cast<uint2*>(inputs[own_row + 2 * turn] + column) = four;
         }
         __syncthreads();  // All inputs are written.
-        strip.multiply(sums, inputs[lane % ROWS]);
+        weights.multiply(sums, inputs[lane % ROWS]);
         if ((first += UP_INPUTS) >= op.up.inputs) break;
         strip.load_weights(first);
         __syncthreads();  // The next turn overwrites the inputs.
@@ -168,12 +172,17 @@ void start_both(const Mix& op, Launch& launch) {
     constexpr uint32_t STATIC_BYTES = 6 * 1024;
     static_assert(INPUT_BYTES + STATIC_BYTES <= TURING_SHARED_BYTES);
     const uint32_t whole_segments = op.down.inputs / STREAMS / SEGMENT;
-    const Preloaded preloaded = Preloaded::within(launch, INPUT_BYTES, tiles == 1 ? ~0u : 0,
-                                                  SEGMENT_TILES * Halves::bytes, min(whole_segments, DOWN_WARPS));
-    start(launch, mix_down<ROWS>, {dim3(strips * STREAMS, tiles), DOWN_WARPS * WARP, preloaded.end(), STATIC_BYTES}, op,
-          down, preloaded);
+    const Preloaded preloaded =
+        Preloaded::within(launch, INPUT_BYTES, tiles == 1 ? ~0u : 0, SEGMENT_TILES * Tile<FORMAT_F16>::bytes,
+                          min(whole_segments, DOWN_WARPS));
+    dispatch_format<MIX_FORMATS>(op.down.format, [&]<Format F>() {
+        start(launch, mix_down<ROWS, F>,
+              {dim3(strips * STREAMS, tiles), DOWN_WARPS * WARP, preloaded.end(), STATIC_BYTES}, op, down, preloaded);
+    });
     const uint32_t up_blocks = divide_up(op.up.outputs / STRIP_ROWS, UP_WARPS) + injects;
-    start(launch, mix_up<ROWS>, {dim3(up_blocks, tiles), UP_WARPS * WARP}, op, down);
+    dispatch_format<MIX_FORMATS>(op.up.format, [&]<Format F>() {
+        start(launch, mix_up<ROWS, F>, {dim3(up_blocks, tiles), UP_WARPS * WARP}, op, down);
+    });
 }
 
 }  // namespace

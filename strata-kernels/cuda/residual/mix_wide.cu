@@ -22,6 +22,7 @@ struct Work {
 constexpr uint32_t DOWN_WARPS = 8, WARP_ROWS = 4, TURN_ROWS = DOWN_WARPS * WARP_ROWS;
 
 /// A block takes one segment of one stream, and has a warp for each of up to eight strips.
+template <Format F>
 __global__ __launch_bounds__(DOWN_WARPS* WARP, 1) void down_by_segments(const __grid_constant__ Mix op,
                                                                         const Work work) {
     __shared__ __align__(16) __half inputs[2][TURN_ROWS][SEGMENT + PADDING];
@@ -30,10 +31,6 @@ __global__ __launch_bounds__(DOWN_WARPS* WARP, 1) void down_by_segments(const __
     const uint32_t strips = down_strips(op), strip = warp * gridDim.y + blockIdx.y;
     const StreamInputs own(op, stream);
     const uint32_t tile = own.first_tile() + segment * SEGMENT_TILES;
-    Halves::Raw raw[SEGMENT_TILES] = {};
-#pragma unroll
-    for (uint32_t i = 0; i < SEGMENT_TILES; ++i)
-        if (strip < strips) raw[i] = load_tile(down_strip(op, strip), min(tile + i, own.end_tile() - 1));
     const Slice norm = own.load(op.norm, tile);
     const auto place_of = [&](uint32_t row) { return (row * STREAMS + stream) * SEGMENTS + segment; };
     Slice values[WARP_ROWS];
@@ -42,8 +39,17 @@ __global__ __launch_bounds__(DOWN_WARPS* WARP, 1) void down_by_segments(const __
         for (uint32_t i = 0, row = first + warp; i < WARP_ROWS; ++i, row += DOWN_WARPS)
             values[i] = row < op.rows ? own.load(op.streams + size_t(row) * op.down.inputs, tile) : Slice{};
     };
-    wait_for_inputs();
-    load(0);
+    Halves weights[SEGMENT_TILES];
+    with_down_strip<F>(op, min(strip, strips - 1), [&]<Format OWN>(const uint8_t* bytes) {
+        typename Tile<OWN>::Raw raw[SEGMENT_TILES] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < SEGMENT_TILES; ++i)
+            if (strip < strips) raw[i] = load_tile<OWN>(bytes, min(tile + i, own.end_tile() - 1));
+        wait_for_inputs();
+        load(0);
+#pragma unroll
+        for (uint32_t i = 0; i < SEGMENT_TILES; ++i) weights[i] = Halves::decode<OWN>(raw[i]);
+    });
 
 #pragma unroll 1
     for (uint32_t first = 0; first < op.rows; first += TURN_ROWS) {
@@ -60,7 +66,7 @@ __global__ __launch_bounds__(DOWN_WARPS* WARP, 1) void down_by_segments(const __
                 Sums sums;
 #pragma unroll
                 for (uint32_t i = 0; i < SEGMENT_TILES; ++i)
-                    sums.add(raw[i], turn[at + lane % ROW_TILE] + i * TILE_WIDTH);
+                    sums.add(weights[i], turn[at + lane % ROW_TILE] + i * TILE_WIDTH);
 #pragma unroll
                 for (uint32_t i = 0, row = first + at + lane % 4 * 2; i < 2; ++i, ++row)
                     if (row < op.rows)
@@ -107,14 +113,14 @@ __global__ __launch_bounds__(JOIN_THREADS) void join_segments(const __grid_const
     if (own - UP_INPUTS < op.inject.outputs) op.gates[row * STREAMS + own - UP_INPUTS] = write_gate(shares);
 }
 
-template <uint32_t ROW_TILES>
+template <uint32_t ROW_TILES, Format F>
 __global__ __launch_bounds__(UP_WARPS* WARP, 2) void up_and_mix(const __grid_constant__ Mix op, const Work work) {
     constexpr uint32_t ROWS = ROW_TILES * ROW_TILE, ROW_SLICES = UP_INPUTS / SLICE_VALUES;
     __shared__ __align__(16) __half inputs[ROWS][UP_INPUTS + PADDING];
     __shared__ __align__(16) float norms[ROWS][STREAMS];
     const uint32_t lane = threadIdx.x % WARP, first_row = blockIdx.y * ROWS;
     const auto own_row = [&](uint32_t i) { return i / 2 * ROW_TILE + lane % 4 * 2 + i % 2; };
-    UpStrip strip(op);
+    UpStrip<F> strip(op);
     strip.load_weights(0);
     // The streams were final before the first of the three launches began.
     float2 streams[2 * ROW_TILES];
@@ -132,13 +138,14 @@ __global__ __launch_bounds__(UP_WARPS* WARP, 2) void up_and_mix(const __grid_con
     if (threadIdx.x < ROWS)
         copy_async(norms[threadIdx.x], work.norms + min(first_row + threadIdx.x, op.rows - 1) * STREAMS);
     commit_copies();
+    const auto weights = strip.decode();
     wait_for_copies<0>();
     __syncthreads();  // Shows everyone's copies.
 
 #pragma unroll
     for (uint32_t tile = 0; tile < ROW_TILES; ++tile) {
         Sums sums;
-        strip.multiply(sums, inputs[tile * ROW_TILE + lane % ROW_TILE]);
+        weights.multiply(sums, inputs[tile * ROW_TILE + lane % ROW_TILE]);
 #pragma unroll
         for (uint32_t i = 2 * tile; i < 2 * tile + 2; ++i)
             strip.finish(sums, i % 2, first_row + own_row(i), streams[i], strip.load_norms(norms[0], own_row(i)));
@@ -170,15 +177,19 @@ void mix_wide(const Mix& op, Launch& launch) {
                     .segments = most_segments(op),
                     .up_inputs = take_scratch<__half>(launch, op.rows * UP_INPUTS),
                     .norms = take_scratch<float>(launch, op.rows * STREAMS)};
-    start(launch, down_by_segments, {{work.segments * STREAMS, divide_up(strips, DOWN_WARPS)}, DOWN_WARPS * WARP}, op,
-          work);
+    dispatch_format<MIX_FORMATS>(op.down.format, [&]<Format F>() {
+        start(launch, down_by_segments<F>,
+              {{work.segments * STREAMS, divide_up(strips, DOWN_WARPS)}, DOWN_WARPS * WARP}, op, work);
+    });
     start(launch, join_segments, {{divide_up(JOIN_COLUMNS * STREAMS, JOIN_THREADS), op.rows}, JOIN_THREADS}, op, work);
     // Two blocks a multiprocessor share the rows.
     const uint32_t row_tiles = op.rows <= 32 ? 2 : op.rows <= 64 ? 4 : 8;
     const dim3 grid(divide_up(op.up.outputs / STRIP_ROWS, UP_WARPS), divide_up(op.rows, row_tiles * ROW_TILE));
-    start(launch,
-          row_tiles == 2   ? up_and_mix<2>
-          : row_tiles == 4 ? up_and_mix<4>
-                           : up_and_mix<8>,
-          {grid, UP_WARPS * WARP}, op, work);
+    dispatch_format<MIX_FORMATS>(op.up.format, [&]<Format F>() {
+        start(launch,
+              row_tiles == 2   ? up_and_mix<2, F>
+              : row_tiles == 4 ? up_and_mix<4, F>
+                               : up_and_mix<8, F>,
+              {grid, UP_WARPS * WARP}, op, work);
+    });
 }

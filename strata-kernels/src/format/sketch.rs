@@ -1,4 +1,4 @@
-//! Weights in fewer bits: as f16, and as rough two-bit copies for products whose best results are then made exactly.
+//! Weights in fewer bits: as f16, as bytes, and as rough two-bit copies for products whose best results are then made exactly.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -28,6 +28,29 @@ impl Format {
             halves.convert_from_f32_slice(clamped);
             blocks.copy_from_slice(bytemuck::cast_slice(halves));
         }
+    }
+
+    /// Writes `weights` as GGUF blocks of Q8_0, in which each block's largest magnitude is 127 steps.
+    ///
+    /// # Panics
+    /// If `blocks` is not [`Format::row_bytes`] of Q8_0 for these weights.
+    pub fn round_to_bytes(weights: &[f32], blocks: &mut [u8]) {
+        assert_eq!(blocks.len(), Format::Q8_0.row_bytes(weights.len()));
+        vectorised(
+            #[inline(always)]
+            || {
+                for (weights, block) in weights.chunks(32).zip(blocks.chunks_mut(34)) {
+                    // Magnitudes sort as their bits do, with NaN last, so that a damaged weight still shows.
+                    let largest = weights.iter().fold(0, |largest, weight| largest.max(weight.abs().to_bits()));
+                    let step = f32::from_bits(largest) / 127.0;
+                    let inverse = if step < 1e-30 { 0.0 } else { step.recip() };
+                    block[..2].copy_from_slice(&f16::from_f32(step).to_le_bytes());
+                    for (code, weight) in block[2..].iter_mut().zip(weights) {
+                        *code = (weight * inverse + ROUNDER).to_bits() as u8;
+                    }
+                }
+            },
+        );
     }
 
     /// Writes `weights` as GGUF blocks of Q2_0, with an error of about two fifths of their size.

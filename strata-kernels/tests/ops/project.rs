@@ -8,6 +8,9 @@ use crate::kit::{Rig, assert_close, assert_same};
 use crate::weights::{Weights, difference, formats, gated};
 
 const KINDS: [RowKind; 2] = [RowKind::Generated, RowKind::Prompt];
+/// Most GPUs multiply a prompt's rows in f16 for floats, and in 8 bits for the other sinks.
+const WAYS: [(RowKind, Sink); 3] =
+    [(RowKind::Generated, Sink::Floats), (RowKind::Prompt, Sink::Floats), (RowKind::Prompt, Sink::Residual)];
 
 /// Values that 8-bit blocks hold exactly, which leaves a tolerance no room to hide a misread weight.
 fn exact_input(rig: &Rig, rows: usize, width: usize) -> Vec<f32> {
@@ -29,26 +32,31 @@ fn operation(rig: &Rig, kind: RowKind, input: &[f32], parts: &[Part]) -> Project
     op
 }
 
-fn floats(rig: &Rig, kind: RowKind, weights: &Weights, input: &[f32]) -> Vec<f32> {
+/// The product, stored as floats or added to a residual of zeros.
+fn floats(rig: &Rig, (kind, sink): (RowKind, Sink), weights: &Weights, input: &[f32]) -> Vec<f32> {
     let count = input.len() / weights.inputs * weights.outputs;
-    let output = rig.poisoned::<f32>(count);
-    let part = Part { weights: weights.upload(rig), sink: Sink::Floats, output: output.cast() };
-    rig.run(&[operation(rig, kind, input, &[part]).into()]);
+    let output = if sink == Sink::Floats { rig.poisoned::<f32>(count) } else { rig.zeroed(count) };
+    let part = Part { weights: weights.upload(rig), sink, output: output.cast() };
+    let residual = Residual { streams: output, stream_count: 1, ..Default::default() };
+    rig.run(&[Project { residual, ..operation(rig, kind, input, &[part]) }.into()]);
     rig.read(output, count)
 }
 
 fn every_format_matches_the_reference(rig: &Rig) {
     for format in formats() {
-        for (inputs, outputs, rows) in [(2560, 72, 11), (6144, 20, 3), (640, 37, 8), (320, 48, 1), (96, 3, 2)] {
+        for (inputs, outputs, rows) in
+            [(2560, 72, 11), (6144, 20, 3), (640, 37, 8), (320, 48, 1), (96, 3, 2), (96, 8, 2)]
+        {
             if inputs % format.block_weights() != 0 {
                 continue;
             }
             let weights = Weights::random(rig, format, inputs, outputs);
             let input = exact_input(rig, rows, inputs);
             let expected = weights.multiply(&input);
-            for kind in KINDS {
-                let what = format!("{format} {inputs} x {outputs}, {rows} {kind:?} rows");
-                assert_close(&floats(rig, kind, &weights, &input), &expected, 1e-3, &what);
+            // A residual's width is a multiple of eight.
+            for way in WAYS.into_iter().filter(|way| way.1 != Sink::Residual || outputs % 8 == 0) {
+                let what = format!("{format} {inputs} x {outputs}, {rows} rows, {way:?}");
+                assert_close(&floats(rig, way, &weights, &input), &expected, 1e-3, &what);
             }
         }
     }
@@ -64,8 +72,8 @@ fn tall_and_wide_matrices_match_the_reference(rig: &Rig) {
         let weights = Weights::random(rig, format, inputs, outputs);
         let input = exact_input(rig, 8, inputs);
         let expected = weights.multiply(&input);
-        for kind in KINDS {
-            assert_close(&floats(rig, kind, &weights, &input), &expected, 1e-3, &format!("{format} {inputs} {kind:?}"));
+        for way in WAYS {
+            assert_close(&floats(rig, way, &weights, &input), &expected, 1e-3, &format!("{format} {inputs} {way:?}"));
         }
     }
 }
@@ -107,14 +115,14 @@ fn parts_mix_formats_and_sinks(rig: &Rig) {
 }
 
 fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
-    for (format, inputs, outputs) in [(Format::Q4_K, 2560, 40), (Format::BF16, 640, 150)] {
+    for (format, inputs, outputs) in [(Format::Q4_K, 2560, 40), (Format::BF16, 640, 152)] {
         let weights = Weights::random(rig, format, inputs, outputs);
         let input = rig.random(300 * inputs, 1.0);
-        for kind in KINDS {
-            let whole = floats(rig, kind, &weights, &input);
+        for way in WAYS {
+            let whole = floats(rig, way, &weights, &input);
             for (first, rows) in [(0, 1), (5, 2), (9, 7), (100, 8), (3, 64), (170, 130)] {
-                let part = floats(rig, kind, &weights, &input[first * inputs..][..rows * inputs]);
-                assert_same(&part, &whole[first * outputs..][..rows * outputs], &format!("{format}, {rows} {kind:?}"));
+                let part = floats(rig, way, &weights, &input[first * inputs..][..rows * inputs]);
+                assert_same(&part, &whole[first * outputs..][..rows * outputs], &format!("{format}, {rows} {way:?}"));
             }
         }
     }
@@ -154,14 +162,15 @@ fn wide_windows_give_the_bits_of_narrow_ones(rig: &Rig) {
 /// A GPU cuts a prompt's product into taller tasks only if they still fill it, and each height has its own kernel.
 fn tasks_of_every_height_give_the_same_bits(rig: &Rig) {
     let (inputs, outputs) = (256, 128 * rig.device.gpu().map_or(1, |gpu| gpu.multiprocessors as usize));
-    for format in [Format::Q3_K, Format::IQ3_S, Format::F32] {
+    let formats = [Format::Q3_K, Format::Q4_K, Format::Q8_0, Format::IQ3_S, Format::F32];
+    for (format, &way) in formats.into_iter().flat_map(|format| WAYS[1..].iter().map(move |way| (format, way))) {
         let weights = Weights::random(rig, format, inputs, outputs);
-        let input = exact_input(rig, 250, inputs);
-        let whole = floats(rig, RowKind::Prompt, &weights, &input);
-        assert_close(&whole[249 * outputs..], &weights.multiply(&input[249 * inputs..]), 1e-3, &format.to_string());
-        for first in [130, 200] {
-            let part = floats(rig, RowKind::Prompt, &weights, &input[first * inputs..]);
-            assert_same(&part, &whole[first * outputs..], &format!("{format} from row {first}"));
+        let input = exact_input(rig, 500, inputs);
+        let (whole, what) = (floats(rig, way, &weights, &input), format!("{format}, {way:?}"));
+        assert_close(&whole[499 * outputs..], &weights.multiply(&input[499 * inputs..]), 1e-3, &what);
+        for first in [250, 380, 450] {
+            let part = floats(rig, way, &weights, &input[first * inputs..]);
+            assert_same(&part, &whole[first * outputs..], &format!("{what} from row {first}"));
         }
     }
 }
@@ -201,7 +210,7 @@ fn the_cpu_gives_logits_inputs_of_15_bits() {
     let rig = Rig::cpu();
     for format in formats().filter(|format| format.has_half_blocks()) {
         let (weights, input) = (Weights::random(&rig, format, 320, 40), rig.random(50 * 320, 1.0));
-        let logits = floats(&rig, RowKind::Generated, &weights, &input);
+        let logits = floats(&rig, WAYS[0], &weights, &input);
         assert_close(&logits, &weights.multiply(&input), 4e-5, format.name());
     }
 }

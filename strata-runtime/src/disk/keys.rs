@@ -63,7 +63,7 @@ impl Key {
         device.dedup_by(|later, earlier| later.1 == earlier.1);
         // A safetensors model has its settings in a file that holds no weights.
         let described = (model.folder().map(|_| model.metadata()), &model.rope, model.draft.is_some());
-        let settings = (info.context, options.runner.cache, options.max_picture_pixels);
+        let settings = (info.context, options.runner.cache, options.runner.hyper, options.max_picture_pixels);
         let build = (VERSION, env!("CARGO_PKG_VERSION"), Self::of_program()?);
         let files: Vec<_> = model.open_files().collect();
         let files = files.into_par_iter().map(Self::of_file).collect::<io::Result<Vec<_>>>()?;

@@ -58,7 +58,7 @@ pub(crate) use self::error::check_tokens;
 use self::forward::window::Segment;
 use self::forward::workspace::MAX_ROWS;
 pub use self::info::{CacheInfo, RunnerInfo, TierCounts};
-pub use self::options::{LoadProgress, Misses, RunnerOptions};
+pub use self::options::{HyperFormat, LoadProgress, Misses, RunnerOptions};
 pub use self::plan::fit::{Fit, Footprint};
 use self::plan::split::{PartPlan, SplitPlan};
 pub use self::prefill::Picture;

@@ -1,6 +1,7 @@
 //! What a caller may choose when loading a model.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use strata_kernels::matmul::InstructionSet;
 use strata_kernels::ops::CacheFormat;
@@ -29,6 +30,8 @@ pub struct RunnerOptions {
     pub vram_each: Vec<usize>,
     /// How keys and values are stored. Eight bits take about half the memory, and change the logits slightly.
     pub cache: CacheFormat,
+    /// How the hyper-connections' matrices are held. Eight bits make decode faster, and change the logits slightly.
+    pub hyper: HyperFormat,
     /// The RAM to plan for, in bytes. By default, what is available. Experts beyond it stay on the GPU or on the disk.
     pub ram: Option<usize>,
     /// The most tokens in a prompt chunk. By default chosen from free memory.
@@ -54,6 +57,29 @@ pub struct RunnerOptions {
     pub multiprocessors: Option<u32>,
     /// Holds the whole process to this instruction set from loading on, to imitate an older CPU.
     pub instruction_set: Option<InstructionSet>,
+}
+
+/// How the hyper-connections' matrices are held. It is parsed from `stored` or `int8`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HyperFormat {
+    /// As precisely as the file stores them.
+    #[default]
+    Stored,
+    /// Floats are rounded to Q8_0 while they load.
+    Int8,
+}
+
+impl FromStr for HyperFormat {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "stored" => Ok(Self::Stored),
+            "int8" => Ok(Self::Int8),
+            _ => Err("expected stored or int8".into()),
+        }
+    }
 }
 
 /// Who computes an expert that the GPU's cache lacks. The result is the same.

@@ -183,6 +183,7 @@ fn other_settings_and_other_weights_miss() {
     assert_eq!(cached(&model(), |_| {}), 0);
     assert_eq!(cached(&model(), |options| (options.runner.threads, options.runner.max_chunk) = (2, Some(16))), 39);
     assert_eq!(cached(&model(), |options| options.runner.cache = "int8".parse::<CacheFormat>().unwrap()), 0);
+    assert_eq!(cached(&model(), |options| options.runner.hyper = "int8".parse().unwrap()), 0);
     assert_eq!(cached(&model(), |options| options.runner.max_context = Some(1024)), 0);
     assert_eq!(cached(&model(), |options| options.max_picture_pixels = Pixels::MOST), 0);
     assert_eq!(cached(&Model::open_with(fixture(MINI_NEXT), Draft::None).unwrap(), |_| {}), 0);

@@ -2,13 +2,21 @@
 //!
 //! The inputs avoid near-ties among experts and blocks, so every row is held to the bound.
 
+use strata_kernels::{Format, Op};
 use strata_model::Model;
-use strata_runtime::runner::{DeviceChoice, Picture, Runner, RunnerOptions};
+use strata_runtime::runner::{DeviceChoice, HyperFormat, Picture, Runner, RunnerOptions};
 use strata_tests::{Tolerance, fixture, read_json, read_npy};
 
 use crate::kit::*;
 
-on_each_device!(qwen4exp, qwen35, qwen35moe, yarn_comes_on_past_the_native_context, a_picture_takes_its_own_positions);
+on_each_device!(
+    qwen4exp,
+    qwen35,
+    qwen35moe,
+    yarn_comes_on_past_the_native_context,
+    a_picture_takes_its_own_positions,
+    hyper_connections_are_held_in_8_bits_if_stored_or_asked
+);
 
 fn check(mut runner: Runner, input: &str, output: &str) {
     let tokens: Vec<u32> = read_json(&format!("conformance/{input}.tokens.json"));
@@ -34,6 +42,26 @@ fn yarn_comes_on_past_the_native_context(device: DeviceChoice) {
     let model = Model::open(fixture(QWEN4EXP)).unwrap();
     let options = RunnerOptions { max_context: Some(2 * model.context_length), ..options(device) };
     check(load_model(&model, &options), "qwen4exp", "qwen4exp-yarn");
+}
+
+fn hyper_connections_are_held_in_8_bits_if_stored_or_asked(device: DeviceChoice) {
+    let formats = |runner: &Runner| -> Vec<_> {
+        let mixes =
+            runner.window_ops(1).into_iter().filter_map(|(_, op)| if let Op::Mix(op) = op { Some(op) } else { None });
+        mixes.flat_map(|mix| [mix.down.format, mix.up.format]).collect()
+    };
+    let options = RunnerOptions { hyper: HyperFormat::Int8, ..options(device) };
+    let mut runner = load_model(&Model::open(fixture(QWEN4EXP)).unwrap(), &options);
+    // One file stores them as BF16, and the other as Q8_0.
+    let [stored, rounded, bytes] = [&load(QWEN4EXP, device), &runner, &load(MINI_NEXT, device)].map(formats);
+    assert!(!stored.is_empty() && stored.iter().all(|format| format.is_float()), "{stored:?}");
+    assert!(rounded.iter().chain(&bytes).all(|&format| format == Format::Q8_0), "{rounded:?}, {bytes:?}");
+
+    let tokens: Vec<u32> = read_json("conformance/qwen4exp.tokens.json");
+    let (expected, width) = (read_npy(&fixture("conformance/qwen4exp.logits.npy")), runner.info().vocabulary);
+    for logits in [chunk_logits(&mut runner, &tokens, 512), window_logits(&mut runner, &tokens, 8)] {
+        Tolerance::INT8.excusing_near_ties().check("8-bit hyper-connections", &logits, &expected, width);
+    }
 }
 
 fn a_picture_takes_its_own_positions(device: DeviceChoice) {

@@ -58,16 +58,18 @@ impl Mixer {
 
     pub fn operation(&self, rig: &Rig, kind: RowKind, streams: &[f32]) -> Mix {
         let rows = streams.len() / (4 * self.width);
-        let needs_halves = rig.is_gpu() && kind == RowKind::Generated;
-        let upload = |weights: &Weights| if needs_halves { weights.halves().upload(rig) } else { weights.upload(rig) };
+        let upload = |weights: &Weights, takes_q8_0: bool| {
+            let is_taken = !rig.is_gpu() || kind == RowKind::Prompt || (takes_q8_0 && weights.format == Format::Q8_0);
+            if is_taken { weights.upload(rig) } else { weights.halves().upload(rig) }
+        };
         Mix {
             kind,
             rows: rows as u32,
             streams: rig.upload(streams),
             norm: rig.upload(&self.norm),
-            down: upload(&self.down),
-            inject: self.inject.as_ref().map(upload).unwrap_or_default(),
-            up: upload(&self.up),
+            down: upload(&self.down, true),
+            inject: self.inject.as_ref().map(|inject| upload(inject, false)).unwrap_or_default(),
+            up: upload(&self.up, true),
             output: rig.poisoned_activations(rows * self.width),
             gates: rig.poisoned(4 * rows),
             epsilon: EPSILON,

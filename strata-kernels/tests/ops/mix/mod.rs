@@ -20,6 +20,8 @@ fn matches_the_reference(rig: &Rig) {
         (4168, 8, Format::BF16, None, 2),
         (2816, 400, Format::F16, Some(Format::F16), 1),
         (2560, 320, Format::BF16, Some(Format::BF16), 5),
+        (2560, 320, Format::Q8_0, Some(Format::BF16), 1),
+        (2824, 352, Format::Q8_0, None, 4),
     ] {
         let mixer = Mixer::random(rig, width, rank, format, inject);
         let streams = mixer.streams(rig, rows);
@@ -51,9 +53,15 @@ fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
 }
 
 fn wide_windows_give_the_bits_of_narrow_ones(rig: &Rig) {
-    for (width, bottleneck, inject) in [(2560, 320, Some(Format::F16)), (168, 40, None), (2816, 64, Some(Format::F16))]
-    {
-        let mixer = Mixer::random(rig, width, bottleneck, Format::F16, inject);
+    use Format::{F16, Q8_0};
+    for (width, bottleneck, format, inject) in [
+        (2560, 320, F16, Some(F16)),
+        (168, 40, F16, None),
+        (2816, 64, F16, Some(F16)),
+        (2560, 320, Q8_0, Some(F16)),
+        (168, 96, Q8_0, None),
+    ] {
+        let mixer = Mixer::random(rig, width, bottleneck, format, inject);
         let streams = mixer.streams(rig, 100);
         let run = |streams| mixer.run(rig, RowKind::Generated, streams);
         let (output, gates): (Vec<_>, Vec<_>) = streams.chunks(7 * 4 * width).map(run).unzip();

@@ -61,7 +61,7 @@ impl Program {
         let largest_chunk = options.max_chunk.unwrap_or(usual_chunk).clamp(1, GPU_CHUNK).min(context);
         Ok(Self {
             context,
-            weights: DenseLayout::plan(&model, device, false),
+            weights: DenseLayout::plan(&model, device, options.hyper, false),
             experts: ExpertLayout::plan(&model, Backing::Copied, false),
             all_experts: expert_counts(&model),
             layout,

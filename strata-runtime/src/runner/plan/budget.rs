@@ -13,6 +13,7 @@ use crate::runner::forward::workspace::MAX_ROWS;
 use crate::runner::options::RunnerOptions;
 use crate::runner::ram::Ram;
 use crate::runner::sequences::layout::{Layout, pages_for};
+use crate::runner::size::Size;
 
 /// A default context is never cut below this.
 const LEAST_CONTEXT: usize = 4096;
@@ -98,6 +99,13 @@ impl Budget {
         };
 
         let Division { chunk, chunk_bytes, pool_bytes, arena_bytes, .. } = division;
+        tracing::debug!(
+            "memory: {} of dense weights, {} of workspace, {} of scratch, {} of arena",
+            Size(program.weights.bytes()),
+            Size(workspace.memory),
+            Size(workspace.scratch),
+            Size(arena_bytes.unwrap_or(0))
+        );
         let pool_bytes = pool_bytes.min(options.sequence_memory.unwrap_or(usize::MAX));
         let context = longest_context(&layout, pool_bytes, wanted);
         if context < at_least(LEAST_CONTEXT) {

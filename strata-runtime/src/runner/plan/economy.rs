@@ -17,7 +17,7 @@ pub(super) fn economise(program: &mut Program, device: &Device, options: &Runner
     // It may take half of what can be pinned, since the buffers that copies go through must be pinned too.
     let is_head_too = model.is_last_part() && model.embedding == model.head;
     if !is_head_too && can_pin(2 * model.embedding.bytes(), device, options) {
-        *weights = DenseLayout::plan(model, device, true);
+        *weights = DenseLayout::plan(model, device, options.hyper, true);
     }
 }
 

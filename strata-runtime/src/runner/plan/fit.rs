@@ -6,13 +6,13 @@ use crate::runner::devices::MAX_DEVICES;
 use crate::runner::forward::program::Program;
 
 /// GPU memory that is left free for kernels' code and CUDA graphs.
-pub(super) const MARGIN: usize = 384 << 20;
+pub(super) const MARGIN: usize = 256 << 20;
 /// The part of it that the process holds until then, so that no other program can take it.
-pub(in crate::runner) const RESERVE: usize = 256 << 20;
+pub(in crate::runner) const RESERVE: usize = 96 << 20;
 /// What is left free in its place on a card that a desktop uses too.
 const DESKTOP_MARGIN: usize = 1 << 30;
 /// What a CUDA context holds before anything is allocated, which a cap on the whole process must allow for.
-pub(super) const CUDA_CONTEXT: usize = 640 << 20;
+pub(super) const CUDA_CONTEXT: usize = 384 << 20;
 /// RAM that the weights must leave, and the part of it that a process needs even without a prefix cache.
 pub(super) const RAM_MARGIN: usize = 3 << 30;
 pub(super) const PROCESS_RAM: usize = 1536 << 20;
@@ -126,9 +126,9 @@ mod tests {
             let memory = GpuMemory::new(10_000 * MIB, cap.map(|cap| cap * MIB), has_desktop);
             (memory.available - memory.overhead) / MIB
         };
-        assert_eq!([usable(None, false), usable(None, true)], [9616, 8976]);
-        assert_eq!([usable(Some(10_400), false), usable(Some(10_400), true)], [9376, 8976]);
-        assert_eq!([usable(Some(8000), false), usable(Some(8000), true)], [6976, 6976]);
+        assert_eq!([usable(None, false), usable(None, true)], [9744, 8976]);
+        assert_eq!([usable(Some(10_016), false), usable(Some(10_016), true)], [9376, 8976]);
+        assert_eq!([usable(Some(8000), false), usable(Some(8000), true)], [7360, 7360]);
     }
 
     #[test]
@@ -142,6 +142,6 @@ mod tests {
             [48, 12, 0].map(|gpu| model.fit(gib(gpu), gib(25))),
             [Fit::Gpu, Fit::GpuAndRam, Fit::NeedsRam(gib(37))]
         );
-        assert_eq!(model.fit(gib(12), gib(16)), Fit::GpuAndDisk(gib(25) - (128 << 20)));
+        assert_eq!(model.fit(gib(12), gib(16)), Fit::GpuAndDisk(gib(25) - (384 << 20)));
     }
 }

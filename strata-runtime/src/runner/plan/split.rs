@@ -135,7 +135,8 @@ fn measure_layers(model: &Model, device: &Device, options: &RunnerOptions, conte
     let pages = pages_for(if options.max_context.is_some() { context } else { context.min(USEFUL_CONTEXT) });
     let measure = |index: usize| {
         let part = model.part(index..index + 1);
-        let (weights, layout) = (DenseLayout::plan(&part, device, true), Layout::new(&part, context, options.cache)?);
+        let (weights, layout) =
+            (DenseLayout::plan(&part, device, options.hyper, true), Layout::new(&part, context, options.cache)?);
         let page_bytes = layout.keys_values_bytes + layout.pooled_bytes;
         let mut load = Load {
             dense: weights.bytes() as f64,

@@ -64,6 +64,7 @@ pub(crate) struct Recoding {
 
 impl Recoding {
     pub const HALVES: Self = Self { format: Format::F16, encode: Format::narrow };
+    pub const BYTES: Self = Self { format: Format::Q8_0, encode: Format::round_to_bytes };
     const SKETCH: Self = Self { format: Format::Q2_0, encode: Format::sketch };
 
     /// [`Self::SKETCH`], if the matrix can take it and is smaller for it.

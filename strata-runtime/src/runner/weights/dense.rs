@@ -10,6 +10,7 @@ use strata_model::{Model, Tensor};
 
 use super::blueprint::{Advance, Blueprint, Recoding};
 use crate::runner::error::Result;
+use crate::runner::options::HyperFormat;
 
 /// Where each weight lies in one buffer, which holds all but the routed experts and the n-gram table.
 #[derive(Default)]
@@ -18,8 +19,9 @@ pub(crate) struct DenseLayout {
     /// The embedding, if it is not in that buffer but in RAM, where a GPU reads the few rows that it needs.
     pub embedding_in_ram: Option<Blueprint>,
     matrices: HashMap<Tensor, (usize, Format)>,
-    /// A GPU multiplies float weights and hyper-connections as f16, so they are rounded once, here.
+    /// A GPU multiplies float weights as f16, so they are rounded once, here.
     narrows: bool,
+    hyper: HyperFormat,
     /// By the address of the description's copy.
     vectors: HashMap<usize, usize>,
     rope_frequencies: usize,
@@ -41,8 +43,8 @@ pub(crate) fn logit_width(model: &Model) -> usize {
 }
 
 impl DenseLayout {
-    pub fn plan(model: &Model, device: &Device, embedding_in_ram: bool) -> Self {
-        let mut weights = Self::default();
+    pub fn plan(model: &Model, device: &Device, hyper: HyperFormat, embedding_in_ram: bool) -> Self {
+        let mut weights = Self { hyper, ..Self::default() };
         // The embedding is looked up and not multiplied, so it stays as it is.
         let embeds = model.is_first_part() || model.draft.is_some();
         if embeds && embedding_in_ram {
@@ -123,19 +125,36 @@ impl DenseLayout {
             Read::Norm(norm) => self.add_vectors([norm]),
             Read::Hyper(hyper) => {
                 self.add_vectors([&hyper.norm]);
-                [&hyper.down].into_iter().chain(&hyper.inject).for_each(|matrix| self.add_matrix(matrix, 1, true));
-                self.add_matrix(&hyper.up, STREAMS as usize, true);
+                self.add_matrix(&hyper.down, 1, self.hyper_recoding(&hyper.down));
+                hyper.inject.iter().for_each(|inject| self.add_matrix(inject, 1, self.as_halves(inject)));
+                self.add_matrix(&hyper.up, STREAMS as usize, self.hyper_recoding(&hyper.up));
             }
         }
     }
 
-    fn add_matrices<'a>(&mut self, matrices: impl IntoIterator<Item = &'a Tensor>) {
-        matrices.into_iter().for_each(|matrix| self.add_matrix(matrix, 1, matrix.format().is_float()));
+    /// A GPU reads a hyper-connection's two large matrices as Q8_0 or as F16.
+    fn hyper_recoding(&self, matrix: &Tensor) -> Option<Recoding> {
+        let is_wider = self.narrows || matrix.format().is_float();
+        let has_whole_blocks = matrix.inputs().is_multiple_of(Format::Q8_0.block_weights());
+        match (matrix.format(), self.hyper) {
+            (Format::Q8_0, _) => None,
+            (_, HyperFormat::Int8) if is_wider && has_whole_blocks => Some(Recoding::BYTES),
+            _ => self.as_halves(matrix),
+        }
     }
 
-    fn add_matrix(&mut self, matrix: &Tensor, interleave: usize, as_halves: bool) {
-        let narrows = self.narrows && as_halves && matrix.format() != Format::F16;
-        let (recoding, format) = if narrows { (Some(Recoding::HALVES), Format::F16) } else { (None, matrix.format()) };
+    fn as_halves(&self, matrix: &Tensor) -> Option<Recoding> {
+        (self.narrows && matrix.format() != Format::F16).then_some(Recoding::HALVES)
+    }
+
+    fn add_matrices<'a>(&mut self, matrices: impl IntoIterator<Item = &'a Tensor>) {
+        for matrix in matrices {
+            self.add_matrix(matrix, 1, self.as_halves(matrix).filter(|_| matrix.format().is_float()));
+        }
+    }
+
+    fn add_matrix(&mut self, matrix: &Tensor, interleave: usize, recoding: Option<Recoding>) {
+        let format = recoding.map_or(matrix.format(), |recoding| recoding.format);
         self.matrices
             .entry(matrix.clone())
             .or_insert_with(|| (self.blueprint.add_recoded(matrix, interleave, recoding), format));
