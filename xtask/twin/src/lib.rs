@@ -14,3 +14,4 @@ mod walk;
 pub use shape::{Experts, Shape, Table};
 pub use tensors::Role;
 pub use twin::Twin;
+pub use walk::Routing;

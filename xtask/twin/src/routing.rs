@@ -3,6 +3,7 @@
 //! Layers barely change the residual, so routers are applied to embeddings here, with no forward pass.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 
 use rayon::prelude::*;
 use strata_kernels::Format;
@@ -10,16 +11,17 @@ use strata_kernels::Format;
 use crate::shape::Shape;
 use crate::tensors::Tensor;
 use crate::twin::body;
-use crate::walk::{WIDTH, Walk};
+use crate::walk::{FIRST_ID, Routing, TOPIC, TURN, WIDTH, Walk};
 
 const SHAPE: Shape = Shape { layers: 8, ..Shape::FLASH_NEXT };
 const EXPERTS: usize = SHAPE.experts.count;
 const TOKENS: usize = 2048;
 const ACTIVE: usize = SHAPE.experts.active;
 
-fn rows(tensor: &Tensor, walk: &Walk, count: usize) -> Vec<f32> {
+fn rows(tensor: &Tensor, walk: &Walk, rows: Range<usize>) -> Vec<f32> {
+    let count = rows.len();
     let (mut bytes, mut values) = (vec![0; count * tensor.format.row_bytes(WIDTH)], vec![0.0; count * WIDTH]);
-    walk.fill(tensor, 0, &mut bytes);
+    walk.fill(tensor, rows.start, &mut bytes);
     tensor.format.decode(&bytes, &mut values);
     values
 }
@@ -58,14 +60,27 @@ fn lru_hits(routes: &[Vec<BTreeSet<usize>>], slots: usize) -> f64 {
     mean(hits[hits.len() / 4..].iter().copied())
 }
 
-#[test]
-fn routing_is_near_the_published_figures() {
-    let (walk, body) = (Walk::new(0, TOKENS), body(&SHAPE, Format::Q2_0));
-    let embeddings = rows(&body[0], &walk, TOKENS);
+/// For each layer, the experts of each of `tokens`.
+fn routes(routing: Routing, tokens: Range<usize>) -> Vec<Vec<BTreeSet<usize>>> {
+    let (walk, body) = (Walk::new(0, tokens.end, routing), body(&SHAPE, Format::Q2_0));
+    let embeddings = rows(&body[0], &walk, tokens);
     let routers = body.iter().filter(|tensor| tensor.name.ends_with("ffn_gate_inp.weight"));
     let route = |router: Vec<f32>| embeddings.par_chunks(WIDTH).map(|row| best_rows(&router, row, ACTIVE)).collect();
-    let routes: Vec<Vec<_>> = routers.map(|router| route(rows(router, &walk, EXPERTS))).collect();
+    routers.map(|router| route(rows(router, &walk, 0..EXPERTS))).collect()
+}
 
+/// The share of the first `tokens`' uses in some layers that goes to the hottest tenth of their experts.
+fn hottest_tenth(routes: &[Vec<BTreeSet<usize>>], tokens: usize) -> f64 {
+    let mut uses = vec![0; routes.len() * EXPERTS];
+    for (layer, route) in routes.iter().enumerate() {
+        route[..tokens].iter().flatten().for_each(|expert| uses[layer * EXPERTS + expert] += 1);
+    }
+    uses.sort_unstable_by(|a, b| b.cmp(a));
+    uses[..uses.len() / 10].iter().sum::<usize>() as f64 / uses.iter().sum::<usize>() as f64
+}
+
+/// The published skew is that of one text, which here has `text_tokens`.
+fn check_against_published(routes: &[Vec<BTreeSet<usize>>], text_tokens: usize) {
     let check = |what: &str, measured: f64, published: f64, margin: f64| {
         println!("{what}: {measured:.3}");
         assert!((measured - published).abs() <= margin, "{what}: {measured:.3}, published {published}");
@@ -75,24 +90,46 @@ fn routing_is_near_the_published_figures() {
     check("experts shared by consecutive tokens", shared / ACTIVE as f64, 0.42, 0.03);
     let distinct = mean(windows(4).map(|four| four.iter().flatten().collect::<BTreeSet<_>>().len()));
     check("distinct experts in four tokens", distinct, 25.6, 1.0);
-
-    let mut uses = vec![0; routes.len() * EXPERTS];
-    for (layer, route) in routes.iter().enumerate() {
-        route.iter().flatten().for_each(|expert| uses[layer * EXPERTS + expert] += 1);
-    }
-    uses.sort_unstable_by(|a, b| b.cmp(a));
-    let hottest: usize = uses[..uses.len() / 10].iter().sum();
-    check("share of the hottest tenth", hottest as f64 / uses.iter().sum::<usize>() as f64, 0.62, 0.07);
+    check("share of the hottest tenth", hottest_tenth(routes, text_tokens), 0.62, 0.07);
 
     for (slots, published) in [(4000, 0.795), (5500, 0.865), (7000, 0.907), (9000, 0.944)] {
-        check(&format!("LRU hits at {slots} slots"), lru_hits(&routes, slots * routes.len() / 48), published, 0.03);
+        check(&format!("LRU hits at {slots} slots"), lru_hits(routes, slots * routes.len() / 48), published, 0.03);
     }
 }
 
 #[test]
+fn routing_is_near_the_published_figures() {
+    check_against_published(&routes(Routing::Plain, 0..TOKENS), TOKENS);
+}
+
+#[test]
+fn hard_routing_is_near_them_too_and_its_layers_differ_in_skew() {
+    let routes = routes(Routing::Hard, FIRST_ID..FIRST_ID + TOKENS);
+    check_against_published(&routes, TOPIC);
+    let skews: Vec<_> = routes.chunks(1).map(|layer| hottest_tenth(layer, TOPIC)).collect();
+    println!("each layer's hottest tenth: {skews:.2?}");
+    assert!(skews.iter().any(|&skew| skew < 0.5) && skews.iter().any(|&skew| skew > 0.75));
+}
+
+#[test]
+fn hard_routing_changes_with_the_topic_and_more_with_the_turn() {
+    // The share of the uses after an id that go to experts which were used before it.
+    let carried = |id: usize| {
+        let known = |route: &Vec<BTreeSet<usize>>| {
+            let before: BTreeSet<usize> = route[..64].iter().flatten().copied().collect();
+            route[64..].iter().map(|experts| experts.intersection(&before).count()).collect::<Vec<_>>()
+        };
+        mean(routes(Routing::Hard, id - 64..id + 64).iter().flat_map(known)) / ACTIVE as f64
+    };
+    let [within, topic, turn] = [TOPIC / 2, TOPIC, TURN].map(|offset| carried(FIRST_ID + offset));
+    println!("uses of known experts: {within:.2} within a topic, {topic:.2} after one, {turn:.2} after a turn");
+    assert!(topic < within - 0.15 && turn < topic - 0.05);
+}
+
+#[test]
 fn the_head_picks_the_next_token() {
-    let (walk, body) = (Walk::new(0, 512), body(&SHAPE, Format::Q2_0));
-    let (embeddings, head) = (rows(&body[0], &walk, 200), rows(&body[1], &walk, 512));
+    let (walk, body) = (Walk::new(0, 512, Routing::Plain), body(&SHAPE, Format::Q2_0));
+    let (embeddings, head) = (rows(&body[0], &walk, 0..200), rows(&body[1], &walk, 0..512));
     for (token, embedding) in embeddings.chunks(WIDTH).enumerate() {
         assert_eq!(best_rows(&head, embedding, 1), BTreeSet::from([token + 1]));
     }

@@ -12,7 +12,7 @@ use strata_model::gguf::Metadata;
 
 use crate::shape::{Shape, Table, set_all};
 use crate::tensors::{self, Role, Tensor};
-use crate::walk::{RESIDUAL, Walk};
+use crate::walk::{RESIDUAL, Routing, Walk};
 use crate::{tokenizer, tower};
 
 /// How many of the published Q2_0 file's dense projections, and its shared experts' second halves, have each type.
@@ -45,6 +45,9 @@ pub struct Twin {
     /// Join the matrices that read the same input, as llama.cpp's converter does today
     #[arg(long)]
     pub joined: bool,
+    /// How tokens choose their experts
+    #[arg(long, value_enum, default_value_t = Routing::Plain)]
+    pub routing: Routing,
     /// Chooses the weights
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
@@ -57,7 +60,7 @@ impl Twin {
         fs::create_dir_all(&self.folder).with_context(|| format!("cannot create {}", self.folder.display()))?;
         let table = Table { rows: self.table_rows as usize, ..Shape::FLASH_NEXT.table };
         let shape = Shape { layers: self.layers as usize, table, ..Shape::FLASH_NEXT };
-        let walk = Walk::new(self.seed, shape.vocabulary);
+        let walk = Walk::new(self.seed, shape.vocabulary, self.routing);
         let here = |name| self.folder.join(name);
         let write = |path: &Path, metadata, tensors: &[Tensor]| -> Result<()> {
             tensors::write(path, metadata, tensors, |tensor, row, out| walk.fill(tensor, row, out))?;

@@ -30,6 +30,22 @@ const DRAFT_HITS: f32 = 0.75;
 /// Drifting values that one task computes.
 const BAND: usize = 64;
 
+/// Under hard routing, topics and turns start at this id, as `strata bench`'s first prompt does, and every so many ids on.
+pub const FIRST_ID: usize = 1000;
+pub const TOPIC: usize = 512;
+pub const TURN: usize = 4096;
+/// Under hard routing, layers take turns to weigh the two slow parts by these, so that some favour few experts.
+const SKEWS: [f32; 8] = [1.15, 0.6, 1.55, 0.85, 1.3, 0.7, 1.7, 1.0];
+
+/// How tokens choose their experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Routing {
+    /// All layers alike, along one text that drifts
+    Plain,
+    /// Layers of unequal skew, a new topic every 512 ids from id 1000 on, and other favourite experts every 4,096
+    Hard,
+}
+
 /// A generator of its own for each `(seed, purpose, index)`, so that work can be split in any way.
 pub fn rng(seed: u64, purpose: &str, index: usize) -> Rng {
     let words = purpose.bytes().map(u64::from).chain([index as u64]);
@@ -45,25 +61,34 @@ pub fn normal(rng: &mut Rng) -> f32 {
 
 pub struct Walk {
     seed: u64,
+    routing: Routing,
     /// For each band, for each token, values from -4 to 3.
     drift: Vec<Vec<[i8; BAND]>>,
 }
 
 impl Walk {
-    pub fn new(seed: u64, tokens: usize) -> Self {
+    pub fn new(seed: u64, tokens: usize, routing: Routing) -> Self {
         let decays: Vec<_> = DRIFTS.iter().flat_map(|&(width, decay, _)| vec![decay; width / BAND]).collect();
         let band = |(band, decay): (usize, &f32)| {
             let mut rng = rng(seed, "drift", band);
             let keep = (-1.0 / decay).exp();
             let fresh = (1.0 - keep * keep).sqrt();
             let mut state = [(); BAND].map(|()| normal(&mut rng));
-            let step = |_| {
+            // A topic draws the passage's part afresh, and a turn half of the part that never drifts.
+            let period = match band * BAND {
+                0 => Some(TURN),
+                first => (DRIFTS[0].0..DRIFTS[0].0 + DRIFTS[1].0).contains(&first).then_some(TOPIC),
+            };
+            let period = period.filter(|_| routing == Routing::Hard);
+            let step = |token: usize| {
+                let restarts = period.is_some_and(|period| token % period == FIRST_ID % period);
+                let (keep, fresh) = if restarts { (0.0, 1.0) } else { (keep, fresh) };
                 state.iter_mut().for_each(|value| *value = keep * *value + fresh * normal(&mut rng));
                 state.map(|value| (value / 0.6 + 4.5).clamp(0.0, 7.0) as i8 - 4)
             };
             (0..tokens).map(step).collect()
         };
-        Self { seed, drift: decays.par_iter().enumerate().map(band).collect() }
+        Self { seed, routing, drift: decays.par_iter().enumerate().map(band).collect() }
     }
 
     /// Fills `out` with whole rows of one of the twin's tensors, from `first` on.
@@ -73,10 +98,15 @@ impl Walk {
         match tensor.name.rsplit('.').nth(1) {
             Some("token_embd") => rows.for_each(|(out, row)| self.embedding(row, out)),
             Some("output") => rows.for_each(|(out, row)| self.head(row, out)),
-            Some("ffn_gate_inp") => rows.for_each(|(out, _)| router(&mut rng, out)),
+            Some("ffn_gate_inp") => rows.for_each(|(out, _)| router(&mut rng, self.skew(tensor), out)),
             Some("eh_proj") => rows.for_each(|(out, row)| draft_input(&mut rng, row, out)),
             _ => tensor.fill(self.seed, first, out),
         }
+    }
+
+    fn skew(&self, router: &Tensor) -> f32 {
+        let layer = router.name.split('.').find_map(|part| part.parse::<usize>().ok()).expect("a router has a layer");
+        if self.routing == Routing::Hard { SKEWS[layer % SKEWS.len()] } else { 1.0 }
     }
 
     fn signs(&self, purpose: &str, token: usize, size: i8) -> impl Iterator<Item = i8> {
@@ -132,8 +162,9 @@ fn pack_bits(codes: &[u8], lowest: usize, bits: usize, out: &mut [u8]) {
 }
 
 /// One row of a router, as BF16.
-fn router(rng: &mut Rng, out: &mut [u8]) {
-    let parts = DRIFTS.iter().map(|&(width, _, weight)| (width, weight)).chain([(CODE_WIDTH, CODE_ROUTER_WEIGHT); 2]);
+fn router(rng: &mut Rng, skew: f32, out: &mut [u8]) {
+    let drifts = DRIFTS.iter().zip([skew, skew, 1.0]).map(|(&(width, _, weight), skew)| (width, weight * skew));
+    let parts = drifts.chain([(CODE_WIDTH, CODE_ROUTER_WEIGHT); 2]);
     let scales = parts.flat_map(|(width, weight)| std::iter::repeat_n(0.6 * weight / (width as f32).sqrt(), width));
     for (scale, out) in scales.zip(out.chunks_mut(2)) {
         out.copy_from_slice(&bf16::from_f32(scale * normal(rng)).to_le_bytes());
