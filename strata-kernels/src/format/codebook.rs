@@ -1,9 +1,27 @@
 //! The value tables of the IQ and FP4 formats, read from the files that the CUDA code includes.
 
+use crate::simd::lanes::HalfTable;
+
 macro_rules! numbers {
     ($file:literal, $count:expr) => {
         parse::<{ $count }>(include_bytes!(concat!("../../cuda/formats/codebooks/", $file)))
     };
+}
+
+macro_rules! book {
+    ($file:literal, $count:literal, $length:literal, $levels:expr) => {{
+        const ENTRIES: [u32; $count] = numbers!($file, $count);
+        const PACKED: [u16; $count] = pack(&ENTRIES);
+        let packed =
+            HalfTable { entries: &PACKED, planes: [&const { plane(&PACKED, 0) }, &const { plane(&PACKED, 1) }] };
+        Codebook {
+            entries: &ENTRIES,
+            packed,
+            length: $length,
+            sign_bit: if $length == 8 { 2 } else { 3 },
+            levels: $levels,
+        }
+    }};
 }
 
 pub(crate) const IQ4_LEVELS: [i8; 16] = levels(0);
@@ -12,6 +30,9 @@ pub(crate) const FP4_LEVELS: [i8; 16] = levels(1);
 /// A table of short vectors. Each nibble of an entry, with a weight's sign bit added, is a place in `levels`.
 pub(crate) struct Codebook {
     pub(crate) entries: &'static [u32],
+    /// The same as the products read them. The nibbles are those of weights 0, 2, 1 and 3, and where an entry has
+    /// eight weights, the second four are in the upper two bits of those nibbles.
+    pub(crate) packed: HalfTable,
     /// Weights in an entry.
     pub(crate) length: usize,
     /// Where in a nibble the sign goes. IQ1 has no signs, and puts there the bit that shifts a vector down.
@@ -19,15 +40,30 @@ pub(crate) struct Codebook {
     pub(crate) levels: [i8; 16],
 }
 
-pub(crate) const IQ1: Codebook = book(&numbers!("iq1.inc", 2048), 8, levels(2));
-pub(crate) const IQ2_XXS: Codebook = book(&numbers!("iq2_xxs.inc", 256), 8, levels(3));
-pub(crate) const IQ2_XS: Codebook = book(&numbers!("iq2_xs.inc", 512), 8, levels(3));
-pub(crate) const IQ2_S: Codebook = book(&numbers!("iq2_s.inc", 1024), 8, levels(3));
-pub(crate) const IQ3_XXS: Codebook = book(&numbers!("iq3_xxs.inc", 256), 4, levels(4));
-pub(crate) const IQ3_S: Codebook = book(&numbers!("iq3_s.inc", 512), 4, levels(5));
+pub(crate) const IQ1: Codebook = book!("iq1.inc", 2048, 8, levels(2));
+pub(crate) const IQ2_XXS: Codebook = book!("iq2_xxs.inc", 256, 8, levels(3));
+pub(crate) const IQ2_XS: Codebook = book!("iq2_xs.inc", 512, 8, levels(3));
+pub(crate) const IQ2_S: Codebook = book!("iq2_s.inc", 1024, 8, levels(3));
+pub(crate) const IQ3_XXS: Codebook = book!("iq3_xxs.inc", 256, 4, levels(4));
+pub(crate) const IQ3_S: Codebook = book!("iq3_s.inc", 512, 4, levels(5));
 
-const fn book(entries: &'static [u32], length: usize, levels: [i8; 16]) -> Codebook {
-    Codebook { entries, length, sign_bit: if length == 8 { 2 } else { 3 }, levels }
+const fn pack<const COUNT: usize>(entries: &[u32; COUNT]) -> [u16; COUNT] {
+    let (mut packed, mut place) = ([0; COUNT], 0);
+    while place < COUNT {
+        let joined = (entries[place] & 0xffff | entries[place] >> 16 << 2) as u16;
+        packed[place] = joined & 0xf00f | joined >> 4 & 0x00f0 | joined << 4 & 0x0f00;
+        place += 1;
+    }
+    packed
+}
+
+const fn plane<const COUNT: usize>(entries: &[u16; COUNT], byte: usize) -> [u8; COUNT] {
+    let (mut bytes, mut place) = ([0; COUNT], 0);
+    while place < COUNT {
+        bytes[place] = entries[place].to_le_bytes()[byte];
+        place += 1;
+    }
+    bytes
 }
 
 const fn levels(line: usize) -> [i8; 16] {

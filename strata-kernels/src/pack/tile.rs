@@ -6,7 +6,7 @@ use super::layout::{Layout, ROWS, WIDTH};
 use crate::Format;
 use crate::format::Codes;
 use crate::format::codebook::Codebook;
-use crate::simd::lanes::{Lanes, ONES, Vector, four};
+use crate::simd::lanes::{Indices, Lanes, ONES, Vector, four};
 
 /// How a format's decoded tiles enter a product: each weight is `scale * (code - zero) + offset`.
 #[derive(Clone, Copy)]
@@ -79,6 +79,13 @@ fn signed<V: Lanes>(word: V, from: usize, bits: usize) -> V {
     word.shl(32 - from - bits).shr_signed(32 - bits)
 }
 
+/// Does so in each 16 bits, as [`Codebook::packed`] does.
+#[inline(always)]
+fn swap_middle_nibbles<V: Lanes>(word: V) -> V {
+    let differences = word.xor(word.shr(4)).mask(0x00f0_00f0);
+    word.xor(differences).xor(differences.shl(4))
+}
+
 /// The value that `put_planes` spread over planes of `size` bytes, or its low word.
 #[inline(always)]
 fn planes<V: Lanes>(bytes: &[u8], size: usize) -> V {
@@ -121,11 +128,8 @@ impl<'a, const F: u32> Tile<'a, F> {
         } else if const { matches!(Self::CODING.codes, Codes::Levels(_)) } {
             four!(j => four!(t => self.word::<V>(j / 2 * 4 + t).look_up_nibbles(j % 2 * 2, j % 2 * 2 + 1, table)))
         } else {
-            four!(j => {
-                let (first, second) = (self.vector::<V>(2 * j), self.vector::<V>(2 * j + 1));
-                let pairs = [first.mask(0xffff).or(second.shl(16)), first.shr(16).or(second.mask(0xffff_0000))];
-                four!(t => pairs[t / 2].look_up_nibbles(t % 2, t % 2 + 2, table))
-            })
+            let places = four!(half => self.places::<V>(half); 0 1);
+            four!(j => four!(t => places[j / 2][j % 2][t / 2].shr(t % 2 * 4).look_up_bytes(table)))
         }
     }
 
@@ -165,36 +169,47 @@ impl<'a, const F: u32> Tile<'a, F> {
         }
     }
 
-    /// The places among the levels of weights `8 v` and the seven after it, a nibble each.
+    /// The places among the levels of one half of the tile's weights. For each `j` of that half, word `t / 2` has
+    /// those of `codes[j][t]` in nibble `t % 2` of its bytes.
     #[inline(always)]
-    fn vector<V: Lanes>(self, v: usize) -> V {
+    fn places<V: Lanes>(self, half: usize) -> [[V; 2]; 2] {
         use Format::*;
         let Codes::Vectors(book) = Self::CODING.codes else { unreachable!() };
         let (format, extra) = (Self::CODING.format, self.scale_bits::<V>());
-        let signs: V = self.word(if matches!(format, IQ1_M | IQ1_S) { 2 } else { 16 / book.length + v / 4 });
-        let entry = if book.length == 4 {
-            let [first, second] = four!(half => {
-                let index = unsigned(self.word::<V>(v / 2), 16 * (v % 2) + 8 * half, 8);
-                index.or(extra.shr(2 * v + half).shl(8)).gather(book.entries)
-            }; 0 1);
-            first.or(second.shl(16))
+        let signs: V = self.word(if matches!(format, IQ1_M | IQ1_S) { 2 } else { 16 / book.length + half });
+        let entries = if book.length == 4 {
+            four!(j => {
+                let (word, order) = (2 * half + j, [0, 2, 1, 3]);
+                let indices = Indices { low: self.word(word), high: extra, starts: four!(b => 4 * word + b), order };
+                V::look_up_halves(indices, &book.packed)
+            }; 0 1)
         } else {
-            let high = match format {
-                IQ2_XS => signs.shr(28 + v % 4),
-                IQ2_S => extra.shr(16 + 2 * v),
-                IQ1_S => extra.shr(3 * v),
-                IQ1_M => signs.shr(4 * v),
-                _ => V::splat(0),
+            let (high, first, step) = match format {
+                IQ2_XS => (signs, 28, 1),
+                IQ2_S => (extra, 16 + 8 * half, 2),
+                IQ1_S => (extra, 12 * half, 3),
+                IQ1_M => (signs, 16 * half, 4),
+                _ => (V::splat(0), 0, 0),
             };
-            unsigned(self.word::<V>(v / 4), 8 * (v % 4), 8).or(high.shl(8)).gather(book.entries)
+            let indices =
+                Indices { low: self.word(half), high, starts: four!(b => first + step * b), order: [0, 1, 2, 3] };
+            let entries = V::look_up_halves(indices, &book.packed);
+            four!(j => four!(word => entries[j].shr(2 * word).mask(0x3333_3333); 0 1); 0 1)
         };
+        // Nibble `n` has the sign of weight `n` in each of the half's four runs of eight. IQ1 has one for a whole run.
         let signs = match format {
-            IQ1_S => signed(extra, 30 + v / 4, 1),
-            IQ1_M => signed(signs, 4 * v + 3, 1),
-            IQ2_S | IQ3_S => signs,
-            _ => signs.mask(0x0fff_ffff).xor(signs.shl(4)),
+            IQ1_S => signed(extra, 30 + half, 1),
+            IQ1_M => {
+                let runs = four!(run => signed(signs, 16 * half + 4 * run + 3, 1).mask(0x1111_1111 << run));
+                runs[0].or(runs[1]).or(runs[2].or(runs[3]))
+            }
+            IQ2_S | IQ3_S => swap_middle_nibbles(signs),
+            _ => swap_middle_nibbles(signs.mask(0x0fff_ffff).xor(signs.shl(4))),
         };
-        entry.or(signs.shr(v % 4).mask(0x1111_1111).shl(book.sign_bit as usize))
+        let signs =
+            [signs.mask(0xffff).or(signs.shl(15).mask(0xffff_0000)), signs.shr(16).or(signs.shr(1).mask(0xffff_0000))];
+        let bit = book.sign_bit as usize;
+        four!(j => four!(word => entries[j][word].or(signs[word].moved(2 * j, bit).mask(0x1111_1111 << bit)); 0 1); 0 1)
     }
 
     #[inline(always)]

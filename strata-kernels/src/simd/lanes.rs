@@ -28,6 +28,25 @@ pub(crate) const ONES: u32 = 0x0101_0101;
 #[repr(C, align(64))]
 pub(crate) struct Vector(pub(crate) [f32; 16]);
 
+/// Entries of 16 bits. Their count is a power of two, and at least 256.
+pub(crate) struct HalfTable {
+    pub(crate) entries: &'static [u16],
+    /// Their low bytes, and their high bytes.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub(crate) planes: [&'static [u8]; 2],
+}
+
+/// Four indices in each lane. Index `b` is byte `b` of `low`, below as many bits of `high` as its table needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Indices<V> {
+    pub(crate) low: V,
+    pub(crate) high: V,
+    /// Where the bits of each index start in `high`.
+    pub(crate) starts: [usize; 4],
+    /// The order in which their entries are wanted.
+    pub(crate) order: [usize; 4],
+}
+
 /// A lane holds an integer, four bytes or a float, as each operation says.
 pub(crate) trait Lanes: Copy {
     /// How many rows' float sums fit in registers.
@@ -62,8 +81,13 @@ pub(crate) trait Lanes: Copy {
     }
     /// The four entries that the nibbles of bytes `low` and `high` choose.
     fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) -> Self;
-    /// The entries at these indices, modulo the table's length, which is a power of two.
-    fn gather(self, table: &[u32]) -> Self;
+    /// The entry that the low nibble of each byte chooses.
+    fn look_up_bytes(self, table: &[u8; 16]) -> Self;
+    /// The entries at each lane's four indices, two to a word.
+    ///
+    /// No instruction set uses its gathers for this. They take a cycle or more for each entry on AMD's cores and on many
+    /// of Intel's, and are no faster than these on the rest.
+    fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2];
 
     fn int_to_float(self) -> Self;
     /// Converts the low 16 bits.
@@ -110,6 +134,12 @@ pub(crate) trait Lanes: Copy {
         Self::from_words(bytemuck::cast_ref(values))
     }
 
+    /// Shifts bit `from` to `to`.
+    #[inline(always)]
+    fn moved(self, from: usize, to: usize) -> Self {
+        if from < to { self.shl(to - from) } else { self.shr(from - to) }
+    }
+
     #[inline(always)]
     fn mask(self, bits: u32) -> Self {
         self.and(Self::splat(bits))
@@ -119,14 +149,13 @@ pub(crate) trait Lanes: Copy {
 /// [`Lanes::field`] by a shift and a mask.
 #[inline(always)]
 pub(super) fn shifted_field<V: Lanes>(word: V, from: usize, to: usize, bits: usize, flip: u8) -> V {
-    let moved = if from < to { word.shl(to - from) } else { word.shr(from - to) };
-    moved.mask((ONES * ((1 << bits) - 1)) << to).xor(V::splat(ONES * u32::from(flip)))
+    word.moved(from, to).mask((ONES * ((1 << bits) - 1)) << to).xor(V::splat(ONES * u32::from(flip)))
 }
 
 /// Where the nibbles of [`Lanes::look_up_nibbles`] start.
 #[inline(always)]
-pub(super) fn nibble_shifts(low: usize, high: usize) -> [u8; 4] {
-    [8 * low as u8, 8 * low as u8 + 4, 8 * high as u8, 8 * high as u8 + 4]
+pub(super) fn nibble_shifts(low: usize, high: usize) -> [usize; 4] {
+    [8 * low, 8 * low + 4, 8 * high, 8 * high + 4]
 }
 
 /// Where a float tile's piece has the first or `second` of a lane's words at place `t`, counted in words. The piece is

@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 use bytemuck::{cast, pod_read_unaligned as load};
 use half::f16;
 
-use super::lanes::{Kernel, Lanes, ONES, four, nibble_shifts, shifted_field};
+use super::lanes::{HalfTable, Indices, Kernel, Lanes, ONES, four, nibble_shifts, shifted_field};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Extension {
@@ -67,7 +67,7 @@ macro_rules! intrinsics {
         #[inline(always)]
         #[allow(unused_unsafe)]
         fn $name($($argument)*) -> $result {
-            // SAFETY: the instructions are present, as the module's comment says, and gathers mask their indices.
+            // SAFETY: the instructions are present, as the module's comment says, and look-ups mask their indices.
             unsafe { $value }
         }
     )*};
@@ -109,6 +109,33 @@ fn quad(piece: &[u8; 512], t: usize, quad: usize) -> __m256i {
 #[derive(Clone, Copy)]
 struct Avx512(__m512i);
 
+impl Avx512 {
+    intrinsics! {
+        // Each byte of a lane becomes the eight bits at its place in `starts`. Bits beyond the lane are undefined.
+        fn bytes_from(self, starts: [usize; 4]) -> Self = {
+            let starts = i64::from(u32::from_le_bytes(four!(b => starts[b] as u8)));
+            Self(_mm512_multishift_epi64_epi8(_mm512_set1_epi64(starts | (starts + i64::from(32 * ONES)) << 32), self.0))
+        };
+        fn has_bit(self, bit: usize) -> __mmask64 = _mm512_test_epi8_mask(self.0, Self::splat(ONES << bit).0);
+        // A permutation reads six bits of each index, and `bits` says which indices have each of the next five.
+        fn look_up_in_256(self, bits: &[__mmask64; 5], entries: &[u8; 256]) -> __m512i = {
+            let parts: &[[u8; 64]; 4] = bytemuck::cast_ref(entries);
+            let first = _mm512_permutexvar_epi8(self.0, cast(parts[0]));
+            let second = _mm512_mask_permutexvar_epi8(first, bits[0], self.0, cast(parts[1]));
+            let third = _mm512_mask_permutexvar_epi8(second, bits[1], self.0, cast(parts[2]));
+            _mm512_mask_permutexvar_epi8(third, bits[0] & bits[1], self.0, cast(parts[3]))
+        };
+        fn look_up_in_plane(self, bits: &[__mmask64; 5], plane: &[u8]) -> Self = {
+            // A short table stands several times, and the compiler drops the choices between equal values.
+            let parts = plane.as_chunks().0;
+            let found = four!(part => self.look_up_in_256(bits, &parts[part % parts.len()]); 0 1 2 3 4 5 6 7);
+            let found = four!(pair => _mm512_mask_blend_epi8(bits[2], found[2 * pair], found[2 * pair + 1]));
+            let found = four!(pair => _mm512_mask_blend_epi8(bits[3], found[2 * pair], found[2 * pair + 1]); 0 1);
+            Self(_mm512_mask_blend_epi8(bits[4], found[0], found[1]))
+        };
+    }
+}
+
 impl Lanes for Avx512 {
     const FLOAT_ROWS: usize = 12;
 
@@ -138,15 +165,21 @@ impl Lanes for Avx512 {
             let matrix = _mm512_set1_epi64(field_matrix(from, to, bits));
             Self(affine_field!(_mm512_gf2p8affine_epi64_epi8(self.0, matrix), flip))
         };
-        fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) -> Self = {
-            // The permutation reads six bits, so the table stands four times.
-            let shifts = i64::from(u32::from_le_bytes(nibble_shifts(low, high)));
-            let both_lanes = _mm512_set1_epi64(shifts | (shifts + i64::from(32 * ONES)) << 32);
-            let nibbles = _mm512_multishift_epi64_epi8(both_lanes, self.0);
-            Self(_mm512_permutexvar_epi8(nibbles, _mm512_broadcast_i32x4(cast(*table))))
+        fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) -> Self =
+            self.bytes_from(nibble_shifts(low, high)).look_up_bytes(table);
+        // The permutation reads six bits, so the table stands four times.
+        fn look_up_bytes(self, table: &[u8; 16]) -> Self =
+            Self(_mm512_permutexvar_epi8(self.0, _mm512_broadcast_i32x4(cast(*table))));
+        fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2] = {
+            // Even bytes make the first word, and odd ones the second.
+            let Indices { low, high, starts, order: [a, b, c, d] } = indices;
+            let low = if [a, c, b, d] == [0, 1, 2, 3] { low } else { low.bytes_from([8 * a, 8 * c, 8 * b, 8 * d]) };
+            let high = high.bytes_from([starts[a], starts[c], starts[b], starts[d]]);
+            let bits = [low.has_bit(6), low.has_bit(7), high.has_bit(0), high.has_bit(1), high.has_bit(2)];
+            let [first, second] = four!(plane => low.look_up_in_plane(&bits, table.planes[plane]); 0 1);
+            let (even, odd) = (Self::splat(0x00ff_00ff), Self::splat(0xff00_ff00));
+            [first.and(even).or(second.shl(8).and(odd)), first.shr(8).and(even).or(second.and(odd))]
         };
-        fn gather(self, table: &[u32]) -> Self =
-            Self(_mm512_i32gather_epi32::<4>(self.mask(table.len() as u32 - 1).0, table.as_ptr().cast()));
 
         fn int_to_float(self) -> Self = Self(cast(_mm512_cvtepi32_ps(self.0)));
         fn half_to_float(self) -> Self = Self(cast(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.0))));
@@ -168,6 +201,11 @@ struct Avx2<const VNNI: bool>([__m256i; 2]);
 
 impl<const VNNI: bool> Avx2<VNNI> {
     intrinsics! {
+        // Bytes `low` and `high` of each lane become its two halves.
+        fn widen_bytes(self, low: usize, high: usize) -> Self = {
+            let widen = cast(four!(lane => [(4 * lane + low) as u8, 128, (4 * lane + high) as u8, 128]));
+            halves!(h => _mm256_shuffle_epi8(self.0[h], _mm256_broadcastsi128_si256(widen)))
+        };
         // Without VNNI, products are added in pairs into 16 bits, and kept there for as long as they cannot overflow.
         fn add_products(self, inputs: u32, largest: u32, sum: Self) -> Self = {
             let (codes, inputs) = (self, Self::splat(inputs).0[0]);
@@ -184,6 +222,38 @@ impl<const VNNI: bool> Avx2<VNNI> {
             }
         };
     }
+}
+
+/// Left alone, the compiler cuts the places out of a register, or loads them all first and spills them.
+///
+/// # Safety
+/// Every place must be within `entries`.
+#[target_feature(enable = "avx")]
+#[inline]
+unsafe fn entries_at(places: &[u16; 8], entries: &[u16]) -> __m128i {
+    macro_rules! insert_each {
+        ($found:ident; $($even:literal $odd:literal),*) => {
+            std::arch::asm!(
+                "vpxor {found}, {found}, {found}",
+                // Loads are what limits this, so the places come two at a time.
+                $(concat!("mov {odd:e}, dword ptr [{places} + 2 * ", $even, "]"),
+                  "movzx {even:e}, {odd:x}",
+                  "shr {odd:e}, 16",
+                  concat!("vpinsrw {found}, {found}, word ptr [{entries} + 2 * {even}], ", $even),
+                  concat!("vpinsrw {found}, {found}, word ptr [{entries} + 2 * {odd}], ", $odd),)*
+                found = out(xmm_reg) $found,
+                even = out(reg) _,
+                odd = out(reg) _,
+                places = in(reg) places.as_ptr(),
+                entries = in(reg) entries.as_ptr(),
+                options(pure, readonly, nostack),
+            )
+        };
+    }
+    let found;
+    // SAFETY: the instructions read only the places and, as the caller vouches, entries.
+    unsafe { insert_each!(found; 0 1, 2 3, 4 5, 6 7) };
+    found
 }
 
 /// The same value, in a register at this point. Left alone, the compiler regroups integer sums into trees whose terms
@@ -233,14 +303,24 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
             shifted_field(self, from, to, bits, flip)
         };
         fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) -> Self = {
-            let widen = cast(four!(lane => [(4 * lane + low) as u8, 128, (4 * lane + high) as u8, 128]));
-            let bytes = halves!(h => _mm256_shuffle_epi8(self.0[h], _mm256_broadcastsi128_si256(widen)));
-            let nibbles = bytes.or(bytes.shl(4)).mask(15 * ONES);
-            halves!(h => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), nibbles.0[h]))
+            let bytes = self.widen_bytes(low, high);
+            bytes.or(bytes.shl(4)).look_up_bytes(table)
         };
-        fn gather(self, table: &[u32]) -> Self = {
-            let indices = self.mask(table.len() as u32 - 1);
-            halves!(h => _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices.0[h]))
+        fn look_up_bytes(self, table: &[u8; 16]) -> Self =
+            halves!(h => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), self.mask(15 * ONES).0[h]));
+        fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2] = {
+            let Indices { low, high, starts, order } = indices;
+            let places = four!(word => {
+                let (a, b) = (order[2 * word], order[2 * word + 1]);
+                let (first, second) = (high.moved(starts[a], 8), high.moved(starts[b], 24));
+                let high: Self = halves!(h => _mm256_blend_epi16::<0xaa>(first.0[h], second.0[h]));
+                low.widen_bytes(a, b).or(high.mask((table.entries.len() as u32 - 256) * 0x1_0001))
+            }; 0 1);
+            let places: [[u16; 8]; 8] = cast([places[0].0, places[1].0]);
+            four!(word => halves!(h => {
+                let [low, high] = four!(part => entries_at(&places[4 * word + 2 * h + part], table.entries); 0 1);
+                _mm256_set_m128i(high, low)
+            }); 0 1)
         };
 
         fn int_to_float(self) -> Self = halves!(h => _mm256_cvtepi32_ps(self.0[h]));

@@ -145,9 +145,10 @@ fn add_q2_0_rows<V: Lanes, const F: u32, const N: usize>(
         let word = tile.two_bit_codes::<V>(t);
         four!(j => {
             let codes = word.field(2 * j, 0, 2, 0);
-            for (partial, block) in partials.iter_mut().zip(blocks) {
-                *partial = codes.dot_step(block.word(j, t), coding.largest, *partial);
-            }
+            // The compiler leaves a loop over one row rolled, with its sums in memory.
+            four!(row => if row < N {
+                partials[row] = codes.dot_step(blocks[row].word(j, t), coding.largest, partials[row]);
+            })
         })
     });
     for ((sums, block), partial) in sums.iter_mut().zip(blocks).zip(partials) {
