@@ -1,7 +1,9 @@
 //! One layer's experts for the host, cut into tasks that any thread may take.
 //!
-//! All tasks that make hidden values come before any that uses them, so a thread waits only for tasks under way.
+//! The tasks that quantise the rows come first, then those that make hidden values, and last those that use them. So a
+//! thread waits only for tasks under way, and meanwhile it prefetches the weights of its own.
 
+use std::borrow::Cow;
 use std::ops::{Deref, Range};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
@@ -11,6 +13,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::layer::HostLayer;
+use super::tasks::{self, Strips};
 use crate::cpu::matmul::swiglu::gate_values;
 use crate::matmul::{Block, ExpertShape, GROUP_STRIPS, PANEL_ROWS, StripGroup, Weights, multiply_blocks};
 use crate::ops::NOT_FOR_HOST;
@@ -21,46 +24,46 @@ use crate::simd::loops::vectorised;
 use crate::simd::math::saturate;
 use crate::threads::{Repeatable, Scatter};
 
-/// Tasks for each thread in each half, which evens out threads of unequal speed.
-const TASKS_A_THREAD: usize = 3;
+/// The cache lines of each run of weights that are asked for before a product starts, and in each step of a wait.
+const FIRST_LINES: usize = 8;
+const WAITING_LINES: usize = 2;
+
+/// Gives a row's inputs.
+type ReadRow<'a> = Box<dyn Fn(usize, &mut [f16]) + Send + Sync + 'a>;
+/// A row quantised whole, and by halves, as far as `gate` and `up` need it.
+type Quantised = [Vec<Block>; 2];
 
 /// A `B` holds an expert's weights.
 pub(super) struct Job<'a, B> {
     layer: HostLayer,
-    /// One for each item.
-    blobs: Vec<B>,
-    items: Vec<Item>,
-    /// Strips in a task of each half: first those of `gate` and `up`, then those of `down`.
-    steps: [usize; 2],
+    read_row: ReadRow<'a>,
+    /// The rows that choose any expert, in order. Each is the task of the same number.
+    rows: Vec<(usize, OnceLock<Quantised>)>,
+    items: Vec<Item<B>>,
+    /// The tasks that follow.
+    products: Vec<Strips>,
     set: InstructionSet,
     outputs: Scatter<'a, f16>,
 }
 
 /// An expert and up to a panel of its rows.
-struct Item {
+struct Item<B> {
+    blob: B,
     /// `row * active + rank`, which is also the row of the output.
     pairs: Vec<usize>,
-    /// Quantised whole, and by halves, as far as `gate` and `up` need them.
-    inputs: [Vec<Block>; 2],
+    /// The tasks that make its hidden values.
+    first_half: Range<usize>,
     /// The bits of floats, padded to whole tiles.
     hidden: Vec<AtomicU32>,
     strips_left: AtomicUsize,
     hidden_blocks: OnceLock<Vec<Block>>,
 }
 
-/// Part of one item's work.
-struct Task<'a> {
-    item: &'a Item,
-    /// The item's place in the job.
-    index: usize,
-    is_down: bool,
-    strips: Range<usize>,
-}
-
-/// What a task has made, for each of the strips at `places` and then each of the item's rows.
+/// What a task has made: a row, or something for each of the strips at `places` and then each of the item's rows.
 pub(super) enum Made {
-    Hidden { places: Vec<usize>, values: Vec<Vector> },
-    Outputs { places: Vec<usize>, values: Vec<[f16; ROWS]> },
+    Row(Quantised),
+    Hidden { item: usize, places: Vec<usize>, values: Vec<Vector> },
+    Outputs { item: usize, places: Vec<usize>, values: Vec<[f16; ROWS]> },
 }
 
 impl<'a, B: Deref<Target: AsRef<[u8]>>> Job<'a, B> {
@@ -71,72 +74,72 @@ impl<'a, B: Deref<Target: AsRef<[u8]>>> Job<'a, B> {
         layer: HostLayer,
         choices: &[u16],
         blob: impl Fn(usize) -> B,
-        read_row: impl Fn(usize, &mut [f16]),
+        read_row: impl Fn(usize, &mut [f16]) + Send + Sync + 'a,
         outputs: Scatter<'a, f16>,
         threads: usize,
     ) -> Self {
-        let (width, hidden) = (layer.shape.width, layer.shape.hidden);
-        let (mut halves, mut floats) = (vec![f16::ZERO; width], vec![0.0; width.next_multiple_of(WIDTH)]);
-        let needed = [layer.shape.gate, layer.shape.up].map(|matrix| matrix.format.has_half_blocks());
-        let forms = [false, true].map(|by_halves| needed.contains(&by_halves).then_some(by_halves));
-        let rows = choices.chunks(layer.active).enumerate().map(|(row, choices)| {
-            let is_wanted = choices.iter().any(|&expert| expert != NOT_FOR_HOST);
-            is_wanted.then(|| {
-                read_row(row, &mut halves);
-                halves.convert_to_f32_slice(&mut floats[..width]);
-                forms.map(|form| form.map_or(Vec::new(), |by_halves| quantise(&floats, by_halves)))
-            })
-        });
-        let rows: Vec<_> = rows.map(Option::unwrap_or_default).collect();
-
         let mut pairs: Vec<_> = (0..choices.len()).filter(|&pair| choices[pair] != NOT_FOR_HOST).collect();
+        let rows = pairs.chunk_by(|a, b| a / layer.active == b / layer.active);
+        let rows: Vec<_> = rows.map(|pairs| (pairs[0] / layer.active, OnceLock::new())).collect();
         pairs.sort_by_key(|&pair| choices[pair]);
         let groups = pairs.chunk_by(|&a, &b| choices[a] == choices[b]).flat_map(|pairs| pairs.chunks(PANEL_ROWS));
-        let items = groups.map(|pairs| Item {
-            inputs: [0, 1].map(|form| panel(pairs.iter().map(|pair| &rows[pair / layer.active][form][..]))),
-            hidden: (0..pairs.len() * hidden.next_multiple_of(WIDTH)).map(|_| AtomicU32::new(0)).collect(),
-            strips_left: hidden.div_ceil(ROWS).into(),
-            hidden_blocks: OnceLock::new(),
+        let products = tasks::cut(&layer.shape, groups.clone().count(), threads);
+        let first_task = |item| rows.len() + products.partition_point(|task| !task.is_down && task.item < item);
+        let items = groups.enumerate().map(|(index, pairs)| Item {
+            blob: blob(choices[pairs[0]].into()),
             pairs: pairs.to_vec(),
+            first_half: first_task(index)..first_task(index + 1),
+            hidden: (0..pairs.len() * layer.shape.hidden.next_multiple_of(WIDTH)).map(|_| AtomicU32::new(0)).collect(),
+            strips_left: layer.shape.hidden.div_ceil(ROWS).into(),
+            hidden_blocks: OnceLock::new(),
         });
-        let items: Vec<_> = items.collect();
-        let step = |outputs: usize| {
-            let strips = outputs.div_ceil(ROWS);
-            (items.len() * strips / (TASKS_A_THREAD * threads)).clamp(1, strips)
-        };
-        let steps = [hidden, width].map(step);
-        let blobs = items.iter().map(|item| blob(choices[item.pairs[0]].into())).collect();
-        Self { layer, blobs, items, steps, set, outputs }
+        Self { layer, read_row: Box::new(read_row), items: items.collect(), rows, products, set, outputs }
     }
 
     pub fn tasks(&self) -> usize {
-        self.items.len() * (self.item_tasks(false) + self.item_tasks(true))
+        self.rows.len() + self.products.len()
     }
 
-    fn strips(&self, is_down: bool) -> usize {
-        if is_down { self.layer.shape.width } else { self.layer.shape.hidden }.div_ceil(ROWS)
+    /// `None` for the task of a row.
+    fn product(&self, task: usize) -> Option<&Strips> {
+        task.checked_sub(self.rows.len()).map(|place| &self.products[place])
     }
 
-    fn item_tasks(&self, is_down: bool) -> usize {
-        self.strips(is_down).div_ceil(self.steps[usize::from(is_down)])
+    fn weights(&self, item: usize) -> [Weights<'_>; 3] {
+        self.layer.shape.weights((*self.items[item].blob).as_ref())
     }
 
-    fn task(&self, number: usize) -> Task<'_> {
-        let later = number.checked_sub(self.items.len() * self.item_tasks(false));
-        let (is_down, number) = (later.is_some(), later.unwrap_or(number));
-        let (each, step) = (self.item_tasks(is_down), self.steps[usize::from(is_down)]);
-        let (index, first) = (number / each, number % each * step);
-        Task { item: &self.items[index], index, is_down, strips: first..self.strips(is_down).min(first + step) }
+    fn quantise_row(&self, row: usize) -> Quantised {
+        let ExpertShape { width, gate, up, .. } = self.layer.shape;
+        let (mut halves, mut floats) = (vec![f16::ZERO; width], vec![0.0; width.next_multiple_of(WIDTH)]);
+        (self.read_row)(row, &mut halves);
+        halves.convert_to_f32_slice(&mut floats[..width]);
+        let needed = [gate, up].map(|matrix| matrix.format.has_half_blocks());
+        [false, true]
+            .map(|by_halves| if needed.contains(&by_halves) { quantise(&floats, by_halves) } else { Vec::new() })
+    }
+
+    /// The item's rows in one of their two forms.
+    fn inputs(&self, item: &Item<B>, form: usize) -> Cow<'_, [Block]> {
+        let row = |pair: &usize| {
+            let (_, row) = &self.rows[self.rows.partition_point(|(row, _)| *row < pair / self.layer.active)];
+            &row.get().expect("the rows are stored")[form][..]
+        };
+        match &item.pairs[..] {
+            [pair] => row(pair).into(),
+            pairs => panel(pairs.iter().map(row).collect::<Vec<_>>().into_iter()).into(),
+        }
     }
 
     /// The places of the `strips` in the order in which they were taken, and each one's sums for the item's rows.
     fn multiply(
         &self,
-        item: &Item,
+        item: &Item<B>,
         weights: Weights,
         panel: &[Block],
         strips: Range<usize>,
     ) -> (Vec<usize>, Vec<Vector>) {
+        weights.prefetch(strips.clone(), 0..FIRST_LINES);
         let (rows, groups) = (item.pairs.len(), strips.len().div_ceil(GROUP_STRIPS));
         let (mut places, mut sums) = (Vec::with_capacity(strips.len()), vec![Vector::default(); strips.len() * rows]);
         for place in 0..groups {
@@ -148,7 +151,7 @@ impl<'a, B: Deref<Target: AsRef<[u8]>>> Job<'a, B> {
         (places, sums)
     }
 
-    fn store_hidden(&self, item: &Item, places: &[usize], values: &[Vector]) {
+    fn store_hidden(&self, item: &Item<B>, places: &[usize], values: &[Vector]) {
         let pitch = item.hidden.len() / item.pairs.len();
         for (strip, values) in places.iter().zip(values.chunks(item.pairs.len())) {
             for (row, values) in item.hidden.chunks(pitch).zip(values) {
@@ -164,7 +167,7 @@ impl<'a, B: Deref<Target: AsRef<[u8]>>> Job<'a, B> {
         }
     }
 
-    fn store_outputs(&self, item: &Item, places: &[usize], values: &[[f16; ROWS]]) {
+    fn store_outputs(&self, item: &Item<B>, places: &[usize], values: &[[f16; ROWS]]) {
         let width = self.layer.shape.width;
         for (strip, values) in places.iter().zip(values.chunks(item.pairs.len())) {
             let count = ROWS.min(width - strip * ROWS);
@@ -180,33 +183,47 @@ impl<B: Deref<Target: AsRef<[u8]>>> Repeatable for Job<'_, B> {
     type Output = Made;
 
     fn needs(&self, task: usize) -> Range<usize> {
-        let (Task { index, is_down, .. }, each) = (self.task(task), self.item_tasks(false));
-        if is_down { index * each..(index + 1) * each } else { 0..0 }
+        match self.product(task) {
+            None => 0..0,
+            Some(Strips { is_down: false, .. }) => 0..self.rows.len(),
+            Some(Strips { item, .. }) => self.items[*item].first_half.clone(),
+        }
+    }
+
+    fn prepare(&self, task: usize, step: usize) {
+        if let Some(Strips { item, is_down, strips }) = self.product(task) {
+            let [gate, _, down] = self.weights(*item);
+            if *is_down { down } else { gate }
+                .prefetch(strips.clone(), step * WAITING_LINES..(step + 1) * WAITING_LINES);
+        }
     }
 
     fn compute(&self, task: usize) -> Made {
-        let Task { item, index, is_down, strips } = self.task(task);
-        let [gate, up, down] = self.layer.shape.weights((*self.blobs[index]).as_ref());
+        let Some(Strips { item: index, is_down, strips }) = self.product(task).cloned() else {
+            return Made::Row(self.quantise_row(self.rows[task].0));
+        };
+        let (item, [gate, up, down]) = (&self.items[index], self.weights(index));
         if is_down {
             let hidden = item.hidden_blocks.get().expect("the tasks that this one needs are stored");
             let (places, sums) = self.multiply(item, down, hidden, strips);
             let mut values = vec![[f16::ZERO; ROWS]; sums.len()];
             self.set.run(Rounding { sums: &sums, halves: &mut values });
-            return Made::Outputs { places, values };
+            return Made::Outputs { item: index, places, values };
         }
+        let inputs = [0, 1].map(|form| self.inputs(item, form));
         let [(places, gate), (_, up)] = [gate, up].map(|weights| {
-            self.multiply(item, weights, &item.inputs[usize::from(weights.format.has_half_blocks())], strips.clone())
+            self.multiply(item, weights, &inputs[usize::from(weights.format.has_half_blocks())], strips.clone())
         });
         let mut values = vec![Vector::default(); gate.len()];
         gate_values(cast_slice(&gate), cast_slice(&up), cast_slice_mut(&mut values));
-        Made::Hidden { places, values }
+        Made::Hidden { item: index, places, values }
     }
 
     fn store(&self, task: usize, made: Made) {
-        let item = self.task(task).item;
         match made {
-            Made::Hidden { places, values } => self.store_hidden(item, &places, &values),
-            Made::Outputs { places, values } => self.store_outputs(item, &places, &values),
+            Made::Row(row) => drop(self.rows[task].1.set(row)),
+            Made::Hidden { item, places, values } => self.store_hidden(&self.items[item], &places, &values),
+            Made::Outputs { item, places, values } => self.store_outputs(&self.items[item], &places, &values),
         }
     }
 }
@@ -228,6 +245,7 @@ impl ExpertShape {
         let job =
             Job::new(set, layer, &vec![0; rows.len() / self.width], |_| blob, read_row, Scatter::new(&mut outputs), 1);
         (0..job.tasks()).for_each(|task| job.store(task, job.compute(task)));
+        drop(job);
         outputs
     }
 }

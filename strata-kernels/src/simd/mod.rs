@@ -10,3 +10,15 @@ mod x86;
 
 pub use instruction_set::{InstructionSet, NoSuchInstructionSet};
 pub(crate) use portable::Portable;
+
+/// Hints that this byte's cache line will be read before long.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(crate) fn prefetch(byte: &u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(byte).cast());
+    }
+}

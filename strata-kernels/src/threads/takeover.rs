@@ -3,6 +3,7 @@
 //! A task is computed without side effects, perhaps several times, and only the first result is stored. Storing is
 //! the one step that cannot be taken over, so it should be brief.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,8 @@ pub(crate) trait Repeatable {
 
     /// The earlier tasks whose stored results this one reads.
     fn needs(&self, task: usize) -> Range<usize>;
+    /// Fills a moment of the wait for those, as by prefetching. The steps count from zero.
+    fn prepare(&self, _task: usize, _step: usize) {}
     /// May still be running after the whole work has ended.
     fn compute(&self, task: usize) -> Self::Output;
     /// Called once for each task.
@@ -71,14 +74,20 @@ impl<W: Repeatable, G: Fn() -> bool> Helper<'_, W, G> {
                 return Some(());
             }
         }
-        self.wait_for(0..states.len())
+        self.wait_for(0..states.len(), || ())
     }
 
     /// Returns once these tasks are stored, by this thread if need be.
-    fn wait_for(&mut self, tasks: Range<usize>) -> Option<()> {
+    fn wait_for(&mut self, tasks: Range<usize>, meanwhile: impl Fn()) -> Option<()> {
         for task in tasks {
             let state = &self.progress.states[task];
-            while !spin::for_at_most(self.patience, || state.load(Ordering::Acquire) == STORED) {
+            let is_stored = || {
+                state.load(Ordering::Acquire) == STORED || {
+                    meanwhile();
+                    false
+                }
+            };
+            while !spin::for_at_most(self.patience, is_stored) {
                 (self.goes_on)().then_some(())?;
                 self.run(task)?;
             }
@@ -87,7 +96,8 @@ impl<W: Repeatable, G: Fn() -> bool> Helper<'_, W, G> {
     }
 
     fn run(&mut self, task: usize) -> Option<()> {
-        self.wait_for(self.work.needs(task))?;
+        let (work, step) = (self.work, Cell::new(0));
+        self.wait_for(work.needs(task), || work.prepare(task, step.replace(step.get() + 1)))?;
         let state = &self.progress.states[task];
         if state.load(Ordering::Relaxed) == OPEN {
             let start = Instant::now();

@@ -1,8 +1,12 @@
 //! A packed matrix as the products read it.
 
+use std::ops::Range;
+
+use super::strip_group::GROUP_STRIPS;
 use crate::Format;
 use crate::ops::Matrix;
 use crate::pack::{ROWS, WIDTH};
+use crate::simd;
 
 /// A borrowed pack.
 #[derive(Clone, Copy)]
@@ -32,6 +36,15 @@ impl<'a> Weights<'a> {
 
     pub(super) fn strips(self) -> usize {
         self.outputs.div_ceil(ROWS)
+    }
+
+    /// Asks RAM for these cache lines of each run that a product of the `strips` reads in lock-step.
+    pub(crate) fn prefetch(self, strips: Range<usize>, lines: Range<usize>) {
+        let run_bytes = strips.len().div_ceil(GROUP_STRIPS) * self.strip_bytes;
+        let runs = self.bytes[strips.start * self.strip_bytes..strips.end * self.strip_bytes].chunks(run_bytes);
+        for line in lines {
+            runs.clone().filter_map(|run| run.get(64 * line)).for_each(simd::prefetch);
+        }
     }
 
     /// Cuts the inputs into at most `count` runs, whose products add up to the whole one.

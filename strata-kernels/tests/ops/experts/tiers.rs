@@ -16,6 +16,7 @@ use strata_kernels::{Buffer, Format};
 
 use super::case::{Case, Sizes};
 use crate::kit::{Rig, assert_same};
+use crate::weights::Weights;
 
 crate::on_both_devices!(
     fetches_take_the_vacancies_that_the_layer_does_not_need,
@@ -267,24 +268,48 @@ fn a_panicking_worker_is_reported_and_replaced() {
     assert!(ask(&[1, 999]).unwrap_err().to_string().contains("have panicked"));
     assert!(tiered.host.check().is_err());
     // SAFETY: as above.
-    unsafe { tiered.host.restart().and_then(|()| tiered.host.time(0, 1, &[1, 2])) }.unwrap();
+    unsafe {
+        tiered.host.restart();
+        tiered.host.time(0, 1, &[1, 2]).unwrap();
+    }
     tiered.host.check().unwrap();
 }
 
 /// Six threads on few cores are paused often, and so take over each other's tasks.
 #[test]
 fn the_hosts_threads_give_each_request_its_own_outputs() {
-    let rig = Rig::cpu();
-    let case =
-        Case::random(&rig, [Format::Q4_K, Format::Q8_0, Format::Q5_0, Format::Q8_0], Sizes { width: 512, ..SIZES });
-    let blobs: Vec<_> = case.experts.iter().flatten().flat_map(|weights| weights.packed()).collect();
-    let (shape, blob_bytes) = (ExpertShape::from(&case.operation(&rig, RowKind::Generated, 0..1)), blobs.len() / 12);
-    let source: Vec<_> = blobs.chunks(blob_bytes).map(|blob| Arc::new(blob.to_vec()) as Blob).collect();
-    let (layer, source) = (HostLayer { shape, count: 12, active: 4 }, Arc::new(SlowSource(source, Duration::ZERO)));
-    let mut host = HostExperts::start(&rig.device, vec![layer], source, 6).unwrap();
+    for (mailboxes, threads) in [(1, 6), (3, 6), (2, 0)] {
+        let rig = Rig::cpu();
+        let formats = [Format::Q4_K, Format::Q8_0, Format::Q5_0, Format::Q8_0];
+        let start = |_| {
+            let case = Case::random(&rig, formats, Sizes { width: 512, ..SIZES });
+            let blob = |expert: &[Weights; 3]| Arc::new(expert.each_ref().map(Weights::packed).concat()) as Blob;
+            let blobs: Vec<_> = case.experts.iter().map(blob).collect();
+            let shape = ExpertShape::from(&case.operation(&rig, RowKind::Generated, 0..1));
+            let (layer, source) =
+                (HostLayer { shape, count: 12, active: 4 }, SlowSource(blobs.clone(), Duration::ZERO));
+            let mut host = HostExperts::start(&rig.device, vec![layer], Arc::new(source), threads).unwrap();
+            // SAFETY: nothing else asks for experts.
+            unsafe { host.choose_threads(0, &[0, 1, 2, 3, 4, 5, 6, 7]) }.unwrap();
+            assert!(if threads == 0 { host.threads() >= 2 } else { host.threads() == threads });
+            (host, shape, blobs, rig.random(300 * 512, 1.0))
+        };
+        let mut all: Vec<_> = (0..mailboxes).map(start).collect();
+        HostExperts::share_threads(&mut all.iter_mut().map(|(host, ..)| host).collect::<Vec<_>>()).unwrap();
+        std::thread::scope(|scope| {
+            for (place, (mut host, shape, blobs, inputs)) in all.into_iter().enumerate() {
+                // The later mailboxes are dropped while the first is still in use.
+                scope.spawn(move || ask_and_check(&mut host, shape, &blobs, &inputs[place * 100 * 512..]));
+            }
+        });
+    }
+}
+
+/// Makes a request for each row of `inputs`.
+fn ask_and_check(host: &mut HostExperts, shape: ExpertShape, blobs: &[Blob], inputs: &[f32]) {
     let tiers = host.tiers();
-    for request in 0..300_u16 {
-        let input: Vec<_> = rig.random(512, 1.0).into_iter().map(f16::from_f32).collect();
+    for (request, input) in (0_u16..).zip(inputs.chunks(512)) {
+        let input: Vec<_> = input.iter().copied().map(f16::from_f32).collect();
         let experts = [request % 12, NOT_FOR_HOST, (request + 1) % 12, (request + 5) % 12];
         // SAFETY: nothing else asks for experts. Between requests the inputs and outputs are the asker's, and a late
         // thread reads the inputs only as atomic words.
@@ -297,7 +322,7 @@ fn the_hosts_threads_give_each_request_its_own_outputs() {
             std::slice::from_raw_parts(tiers.host_outputs.cast::<f16>(), 4 * 512)
         };
         for (output, expert) in outputs.chunks(512).zip(experts).filter(|&(_, expert)| expert != NOT_FOR_HOST) {
-            let blob = &blobs[usize::from(expert) * blob_bytes..];
+            let blob = (*blobs[usize::from(expert)]).as_ref();
             assert_eq!(output, shape.run(InstructionSet::best(), blob, &input), "request {request}, expert {expert}");
         }
     }

@@ -98,7 +98,7 @@ impl ExpertCache {
         let for_host = |&LayerExperts { shape, count, active, .. }: &LayerExperts| HostLayer { shape, count, active };
         // One core is left to the thread that waits for the GPU.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let host_threads = threads.current_num_threads().min(cores - 1);
+        let host_threads = options.threads.min((cores - 1).max(1));
         let mut host =
             HostExperts::start(device, layout.layers.iter().map(for_host).collect(), store.clone(), host_threads)?;
         let mut link = Link::new(device, threads, &store)?;

@@ -110,6 +110,12 @@ impl Rates {
             next += count;
             (first..next).map(|place| in_ram.get(place % in_ram.len().max(1)).copied().unwrap_or(0)).collect()
         };
+        if let Some((index, layer)) = store.layers.iter().enumerate().find(|(_, layer)| layer.shape.is_quantised()) {
+            let experts: Vec<_> = others(layer, layer.count).into_iter().map(|one| one as u16).collect();
+            // SAFETY: passed on from the caller.
+            unsafe { host.choose_threads(index, &experts) }?;
+            tracing::debug!("{} threads compute the experts that the GPU lacks", host.threads());
+        }
         let batch = 2 * threads.current_num_threads();
         for (index, layer) in store.layers.iter().enumerate() {
             let formats =

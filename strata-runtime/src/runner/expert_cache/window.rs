@@ -70,7 +70,7 @@ impl ExpertCache {
         if self.host.check().is_err() {
             self.tables.trust_host()?;
             // SAFETY: that has waited for the device, so no work is running.
-            unsafe { self.host.restart() }?;
+            unsafe { self.host.restart() };
         }
         let awake = self.host.wake();
         self.learn_from_last_chunk()?;
@@ -100,6 +100,7 @@ impl ExpertCache {
             self.link.queue.synchronize()?;
         }
         tended?;
+        self.host.help_until(|| end.is_reached());
         end.wait()?;
         let Some(Open { times, .. }) = self.windows.open.take() else { return Ok(()) };
         upkeep.written_back.into_iter().for_each(|(expert, home)| self.store.settle(expert, home));
