@@ -56,7 +56,7 @@ pub struct ModelArgs {
     /// How many layers each device of a list takes, such as 20,28 [default: planned from their memory and speed]
     #[arg(long, value_name = "N,..", value_delimiter = ',', action = clap::ArgAction::Set)]
     split: Vec<usize>,
-    /// CPU threads [default: all that the process may use]
+    /// CPU threads [default: all that the process may use; beside a GPU, decode takes those that help and are free]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
     /// The most tokens in a conversation, such as 128k [default: the model's native length, or the most that fits]

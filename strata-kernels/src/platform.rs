@@ -20,6 +20,15 @@ pub fn prefetch(file: &File, offset: usize, bytes: usize) {
     let _ = rustix::fs::fadvise(file, offset as u64, (bytes as u64).try_into().ok(), rustix::fs::Advice::WillNeed);
 }
 
+/// Opens the same file again, whatever has become of its name. Threads that make many small reads through one handle
+/// contend for it, and sixteen are then no faster than six.
+pub fn reopen(file: &File) -> Option<File> {
+    #[cfg(target_os = "linux")]
+    return File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file))).ok();
+    #[cfg(not(target_os = "linux"))]
+    None
+}
+
 /// Streaming weights misses the TLB far less with huge pages.
 pub(crate) fn prefer_huge_pages(map: &MmapMut) {
     #[cfg(target_os = "linux")]

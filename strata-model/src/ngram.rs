@@ -1,5 +1,9 @@
 //! The n-gram table, and which of its rows a token takes.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
 use strata_kernels::Format;
 
 use crate::error::Result;
@@ -7,6 +11,8 @@ use crate::pack;
 use crate::tensor::Tensor;
 
 pub(crate) const TABLE: &str = "per_layer_token_embd";
+/// A read that takes longer than this went to the disk.
+const STALL: Duration = Duration::from_micros(25);
 
 /// An embedding table that is too large to load, and is read from its file a row at a time.
 #[derive(Clone, Debug)]
@@ -16,6 +22,8 @@ pub struct NgramTable {
     pub(crate) has_checksums: bool,
     pub(crate) format: Format,
     pub(crate) width: usize,
+    /// Whether the last rows came from the disk. Asking for rows ahead doubles the cost of those that are cached.
+    pub(crate) was_cold: Arc<AtomicBool>,
 }
 
 impl NgramTable {
@@ -29,20 +37,37 @@ impl NgramTable {
         self.stored.bytes()
     }
 
-    /// Asks the system to start reading a row, so that many rows cost one wait.
-    pub fn prefetch_row(&self, row: usize) {
-        self.stored.prefetch_row(row);
+    /// Reads these rows as the file stores them, one after another. Damage in a pack is an error.
+    ///
+    /// The file is read in its own order, and each row once. Once a read has gone to the disk, the system is asked for
+    /// all the rest together, so many rows cost one wait.
+    pub fn read_rows(&self, rows: &[usize]) -> Result<Vec<u8>> {
+        let (size, mut order) = (self.stored.row_bytes(), rows.iter().copied().zip(0..).collect::<Vec<(_, usize)>>());
+        order.sort_unstable();
+        let (mut bytes, mut runs) = (vec![0; rows.len() * size], order.chunk_by(|a, b| a.0 == b.0));
+        let (was_cold, mut is_cold, mut is_asked) = (self.was_cold.load(Ordering::Relaxed), false, false);
+        loop {
+            if (was_cold || is_cold) && !std::mem::replace(&mut is_asked, true) {
+                runs.clone().for_each(|run| self.stored.prefetch_rows(run[0].0..run[0].0 + 1));
+            }
+            let Some(&[(row, place), ref repeats @ ..]) = runs.next() else { break };
+            let (start, target) = (Instant::now(), place * size..(place + 1) * size);
+            self.stored.file().read_small(self.stored.row_offset(row), &mut bytes[target.clone()])?;
+            is_cold |= start.elapsed() > STALL;
+            if self.has_checksums {
+                pack::check_row::<{ pack::TABLE_CHECKSUM_BYTES }>(&self.stored, "row", row, &bytes[target.clone()])?;
+            }
+            repeats.iter().for_each(|(_, place)| bytes.copy_within(target.clone(), place * size));
+        }
+        self.was_cold.store(is_cold, Ordering::Relaxed);
+        Ok(bytes)
     }
 
-    /// Reads and decodes a row. Damage in a pack is an error.
-    pub fn read_row(&self, row: usize, values: &mut [f32]) -> Result<()> {
-        let mut bytes = vec![0; self.stored.row_bytes()];
-        self.stored.read_rows(row..row + 1, &mut bytes)?;
-        if self.has_checksums {
-            pack::check_row::<{ pack::TABLE_CHECKSUM_BYTES }>(&self.stored, "row", row, &bytes)?;
+    /// Decodes rows that [`Self::read_rows`] gave.
+    pub fn decode_rows(&self, bytes: &[u8], values: &mut [f32]) {
+        for (bytes, values) in bytes.chunks(self.stored.row_bytes()).zip(values.chunks_mut(self.width)) {
+            self.format.decode(&bytes[..self.format.row_bytes(self.width)], values);
         }
-        self.format.decode(&bytes[..self.format.row_bytes(self.width)], values);
-        Ok(())
     }
 }
 

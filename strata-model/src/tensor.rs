@@ -128,11 +128,6 @@ impl Tensor {
         &self.file().bytes[self.row_offset(index)..][..self.row_bytes()]
     }
 
-    /// Asks the system to start reading a row, so that many rows cost one wait.
-    pub fn prefetch_row(&self, index: usize) {
-        self.file().prefetch(self.row_offset(index), self.row_bytes());
-    }
-
     /// Starts reading rows of the first matrix from the disk.
     pub fn prefetch_rows(&self, rows: Range<usize>) {
         self.file().prefetch(self.row_offset(rows.start), rows.len() * self.row_stride);
@@ -198,7 +193,7 @@ impl Tensor {
         (self.file.as_ref().map(Arc::as_ptr), &self.name, self.offset, &self.shape)
     }
 
-    fn row_offset(&self, index: usize) -> usize {
+    pub(crate) fn row_offset(&self, index: usize) -> usize {
         assert!(index < self.outputs());
         let stored = match self.interleaved_heads {
             Some(head) => index / head * head + index % (head / 2) * 2 + index % head / (head / 2),

@@ -11,7 +11,7 @@ macro_rules! numbers {
 macro_rules! book {
     ($file:literal, $count:literal, $length:literal, $levels:expr) => {{
         const ENTRIES: [u32; $count] = numbers!($file, $count);
-        const PACKED: [u16; $count] = pack(&ENTRIES);
+        const PACKED: [u32; $count] = pack(&ENTRIES);
         let packed =
             HalfTable { entries: &PACKED, planes: [&const { plane(&PACKED, 0) }, &const { plane(&PACKED, 1) }] };
         Codebook {
@@ -47,17 +47,17 @@ pub(crate) const IQ2_S: Codebook = book!("iq2_s.inc", 1024, 8, levels(3));
 pub(crate) const IQ3_XXS: Codebook = book!("iq3_xxs.inc", 256, 4, levels(4));
 pub(crate) const IQ3_S: Codebook = book!("iq3_s.inc", 512, 4, levels(5));
 
-const fn pack<const COUNT: usize>(entries: &[u32; COUNT]) -> [u16; COUNT] {
+const fn pack<const COUNT: usize>(entries: &[u32; COUNT]) -> [u32; COUNT] {
     let (mut packed, mut place) = ([0; COUNT], 0);
     while place < COUNT {
-        let joined = (entries[place] & 0xffff | entries[place] >> 16 << 2) as u16;
-        packed[place] = joined & 0xf00f | joined >> 4 & 0x00f0 | joined << 4 & 0x0f00;
+        let joined = entries[place] & 0xffff | entries[place] >> 16 << 2;
+        packed[place] = (joined & 0xf00f | joined >> 4 & 0x00f0 | joined << 4 & 0x0f00) * 0x1_0001;
         place += 1;
     }
     packed
 }
 
-const fn plane<const COUNT: usize>(entries: &[u16; COUNT], byte: usize) -> [u8; COUNT] {
+const fn plane<const COUNT: usize>(entries: &[u32; COUNT], byte: usize) -> [u8; COUNT] {
     let (mut bytes, mut place) = ([0; COUNT], 0);
     while place < COUNT {
         bytes[place] = entries[place].to_le_bytes()[byte];

@@ -206,8 +206,7 @@ impl<'a, const F: u32> Tile<'a, F> {
             IQ2_S | IQ3_S => swap_middle_nibbles(signs),
             _ => swap_middle_nibbles(signs.mask(0x0fff_ffff).xor(signs.shl(4))),
         };
-        let signs =
-            [signs.mask(0xffff).or(signs.shl(15).mask(0xffff_0000)), signs.shr(16).or(signs.shr(1).mask(0xffff_0000))];
+        let signs = [signs.with_high_half(signs.shl(15)), signs.shr(16).with_high_half(signs.shr(1))];
         let bit = book.sign_bit as usize;
         four!(j => four!(word => entries[j][word].or(signs[word].moved(2 * j, bit).mask(0x1111_1111 << bit)); 0 1); 0 1)
     }

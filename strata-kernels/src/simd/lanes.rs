@@ -30,7 +30,8 @@ pub(crate) struct Vector(pub(crate) [f32; 16]);
 
 /// Entries of 16 bits. Their count is a power of two, and at least 256.
 pub(crate) struct HalfTable {
-    pub(crate) entries: &'static [u16],
+    /// Each stands in both halves of its word.
+    pub(crate) entries: &'static [u32],
     /// Their low bytes, and their high bytes.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub(crate) planes: [&'static [u8]; 2],
@@ -83,11 +84,18 @@ pub(crate) trait Lanes: Copy {
     fn look_up_nibbles(self, low: usize, high: usize, table: &[u8; 16]) -> Self;
     /// The entry that the low nibble of each byte chooses.
     fn look_up_bytes(self, table: &[u8; 16]) -> Self;
+    /// The entries at these indices, modulo the table's length, which is a power of two.
+    fn gather(self, table: &[u32]) -> Self;
     /// The entries at each lane's four indices, two to a word.
-    ///
-    /// No instruction set uses its gathers for this. They take a cycle or more for each entry on AMD's cores and on many
-    /// of Intel's, and are no faster than these on the rest.
-    fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2];
+    #[inline(always)]
+    fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2] {
+        gathered_halves(indices, table)
+    }
+    /// The low 16 bits of each lane, and the high 16 of `other`'s.
+    #[inline(always)]
+    fn with_high_half(self, other: Self) -> Self {
+        self.mask(0xffff).or(other.mask(0xffff_0000))
+    }
 
     fn int_to_float(self) -> Self;
     /// Converts the low 16 bits.
@@ -150,6 +158,16 @@ pub(crate) trait Lanes: Copy {
 #[inline(always)]
 pub(super) fn shifted_field<V: Lanes>(word: V, from: usize, to: usize, bits: usize, flip: u8) -> V {
     word.moved(from, to).mask((ONES * ((1 << bits) - 1)) << to).xor(V::splat(ONES * u32::from(flip)))
+}
+
+/// [`Lanes::look_up_halves`] by gathers.
+#[inline(always)]
+pub(super) fn gathered_halves<V: Lanes>(Indices { low, high, starts, order }: Indices<V>, table: &HalfTable) -> [V; 2] {
+    let [a, b, c, d] = four!(place => {
+        let index = low.shr(8 * order[place]).mask(255).or(high.moved(starts[order[place]], 8).mask(!255));
+        index.gather(table.entries)
+    });
+    [a.with_high_half(b), c.with_high_half(d)]
 }
 
 /// Where the nibbles of [`Lanes::look_up_nibbles`] start.

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::lanes::{HalfTable, Indices, Lanes, nibble_shifts, piece_word};
+use super::lanes::{Lanes, nibble_shifts, piece_word};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([u32; 16]);
@@ -44,6 +44,7 @@ impl Lanes for Portable {
             u32::from_le_bytes(nibble_shifts(low, high).map(|shift| table[self.0[i] as usize >> shift & 15]));
         fn look_up_bytes(self, table: &[u8; 16]) =
             u32::from_le_bytes(self.0[i].to_le_bytes().map(|byte| table[usize::from(byte & 15)]));
+        fn gather(self, table: &[u32]) = table[self.0[i] as usize & (table.len() - 1)];
         fn int_to_float(self) = (self.0[i] as i32 as f32).to_bits();
         fn half_to_float(self) = f16::from_bits(self.0[i] as u16).to_f32().to_bits();
         fn float_mul(self, other: Self) = (self.get(i) * other.get(i)).to_bits();
@@ -57,15 +58,6 @@ impl Lanes for Portable {
     #[inline(never)]
     fn from_float_piece(piece: &[u8; 512], t: usize) -> [Self; 2] {
         [0, 1].map(|second| Self(from_fn(|lane| u32::from_le_bytes(piece.as_chunks().0[piece_word(t, second, lane)]))))
-    }
-
-    #[inline(never)]
-    fn look_up_halves(Indices { low, high, starts, order }: Indices<Self>, table: &HalfTable) -> [Self; 2] {
-        let entry = |lane: usize, b: usize| {
-            let index = low.0[lane] >> (8 * b) & 255 | high.0[lane] >> starts[b] << 8;
-            u32::from(table.entries[index as usize & (table.entries.len() - 1)])
-        };
-        [0, 2].map(|first| Self(from_fn(|lane| entry(lane, order[first]) | entry(lane, order[first + 1]) << 16)))
     }
 
     fn to_floats(self) -> [f32; 16] {

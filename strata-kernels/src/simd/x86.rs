@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 use bytemuck::{cast, pod_read_unaligned as load};
 use half::f16;
 
-use super::lanes::{HalfTable, Indices, Kernel, Lanes, ONES, four, nibble_shifts, shifted_field};
+use super::lanes::{HalfTable, Indices, Kernel, Lanes, ONES, four, gathered_halves, nibble_shifts, shifted_field};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Extension {
@@ -116,22 +116,24 @@ impl Avx512 {
             let starts = i64::from(u32::from_le_bytes(four!(b => starts[b] as u8)));
             Self(_mm512_multishift_epi64_epi8(_mm512_set1_epi64(starts | (starts + i64::from(32 * ONES)) << 32), self.0))
         };
+        // Keeps these bits of each lane, and takes the rest from `other`.
+        fn choose(self, bits: u32, other: Self) -> Self =
+            Self(_mm512_ternarylogic_epi32::<0xe4>(self.0, other.0, Self::splat(bits).0));
         fn has_bit(self, bit: usize) -> __mmask64 = _mm512_test_epi8_mask(self.0, Self::splat(ONES << bit).0);
-        // A permutation reads six bits of each index, and `bits` says which indices have each of the next five.
-        fn look_up_in_256(self, bits: &[__mmask64; 5], entries: &[u8; 256]) -> __m512i = {
+        // A permutation reads six bits of each index, and `bits` says which indices have each of the next four.
+        fn look_up_in_256(self, bits: &[__mmask64; 4], entries: &[u8; 256]) -> __m512i = {
             let parts: &[[u8; 64]; 4] = bytemuck::cast_ref(entries);
             let first = _mm512_permutexvar_epi8(self.0, cast(parts[0]));
             let second = _mm512_mask_permutexvar_epi8(first, bits[0], self.0, cast(parts[1]));
             let third = _mm512_mask_permutexvar_epi8(second, bits[1], self.0, cast(parts[2]));
             _mm512_mask_permutexvar_epi8(third, bits[0] & bits[1], self.0, cast(parts[3]))
         };
-        fn look_up_in_plane(self, bits: &[__mmask64; 5], plane: &[u8]) -> Self = {
+        fn look_up_in_plane(self, bits: &[__mmask64; 4], plane: &[u8]) -> Self = {
             // A short table stands several times, and the compiler drops the choices between equal values.
             let parts = plane.as_chunks().0;
-            let found = four!(part => self.look_up_in_256(bits, &parts[part % parts.len()]); 0 1 2 3 4 5 6 7);
-            let found = four!(pair => _mm512_mask_blend_epi8(bits[2], found[2 * pair], found[2 * pair + 1]));
-            let found = four!(pair => _mm512_mask_blend_epi8(bits[3], found[2 * pair], found[2 * pair + 1]); 0 1);
-            Self(_mm512_mask_blend_epi8(bits[4], found[0], found[1]))
+            let found = four!(part => self.look_up_in_256(bits, &parts[part % parts.len()]));
+            let found = four!(pair => _mm512_mask_blend_epi8(bits[2], found[2 * pair], found[2 * pair + 1]); 0 1);
+            Self(_mm512_mask_blend_epi8(bits[3], found[0], found[1]))
         };
     }
 }
@@ -170,16 +172,21 @@ impl Lanes for Avx512 {
         // The permutation reads six bits, so the table stands four times.
         fn look_up_bytes(self, table: &[u8; 16]) -> Self =
             Self(_mm512_permutexvar_epi8(self.0, _mm512_broadcast_i32x4(cast(*table))));
-        fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2] = {
+        fn gather(self, table: &[u32]) -> Self =
+            Self(_mm512_i32gather_epi32::<4>(self.mask(table.len() as u32 - 1).0, table.as_ptr().cast()));
+        // Permutations look up 64 bytes at a time, and beat gathers unless the table takes very many of them.
+        fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2] = if table.entries.len() > 1024 {
+            gathered_halves(indices, table)
+        } else {
             // Even bytes make the first word, and odd ones the second.
             let Indices { low, high, starts, order: [a, b, c, d] } = indices;
-            let low = if [a, c, b, d] == [0, 1, 2, 3] { low } else { low.bytes_from([8 * a, 8 * c, 8 * b, 8 * d]) };
+            let low = if a == 0 && c == 1 && b == 2 { low } else { low.bytes_from([8 * a, 8 * c, 8 * b, 8 * d]) };
             let high = high.bytes_from([starts[a], starts[c], starts[b], starts[d]]);
-            let bits = [low.has_bit(6), low.has_bit(7), high.has_bit(0), high.has_bit(1), high.has_bit(2)];
+            let bits = [low.has_bit(6), low.has_bit(7), high.has_bit(0), high.has_bit(1)];
             let [first, second] = four!(plane => low.look_up_in_plane(&bits, table.planes[plane]); 0 1);
-            let (even, odd) = (Self::splat(0x00ff_00ff), Self::splat(0xff00_ff00));
-            [first.and(even).or(second.shl(8).and(odd)), first.shr(8).and(even).or(second.and(odd))]
+            [first.choose(0x00ff_00ff, second.shl(8)), first.shr(8).choose(0x00ff_00ff, second)]
         };
+        fn with_high_half(self, other: Self) -> Self = self.choose(0xffff, other);
 
         fn int_to_float(self) -> Self = Self(cast(_mm512_cvtepi32_ps(self.0)));
         fn half_to_float(self) -> Self = Self(cast(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.0))));
@@ -230,7 +237,7 @@ impl<const VNNI: bool> Avx2<VNNI> {
 /// Every place must be within `entries`.
 #[target_feature(enable = "avx")]
 #[inline]
-unsafe fn entries_at(places: &[u16; 8], entries: &[u16]) -> __m128i {
+unsafe fn entries_at(places: &[u16; 8], entries: &[u32]) -> __m128i {
     macro_rules! insert_each {
         ($found:ident; $($even:literal $odd:literal),*) => {
             std::arch::asm!(
@@ -239,8 +246,8 @@ unsafe fn entries_at(places: &[u16; 8], entries: &[u16]) -> __m128i {
                 $(concat!("mov {odd:e}, dword ptr [{places} + 2 * ", $even, "]"),
                   "movzx {even:e}, {odd:x}",
                   "shr {odd:e}, 16",
-                  concat!("vpinsrw {found}, {found}, word ptr [{entries} + 2 * {even}], ", $even),
-                  concat!("vpinsrw {found}, {found}, word ptr [{entries} + 2 * {odd}], ", $odd),)*
+                  concat!("vpinsrw {found}, {found}, word ptr [{entries} + 4 * {even}], ", $even),
+                  concat!("vpinsrw {found}, {found}, word ptr [{entries} + 4 * {odd}], ", $odd),)*
                 found = out(xmm_reg) $found,
                 even = out(reg) _,
                 odd = out(reg) _,
@@ -308,12 +315,19 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
         };
         fn look_up_bytes(self, table: &[u8; 16]) -> Self =
             halves!(h => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), self.mask(15 * ONES).0[h]));
-        fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2] = {
+        fn gather(self, table: &[u32]) -> Self = {
+            let indices = self.mask(table.len() as u32 - 1);
+            halves!(h => _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices.0[h]))
+        };
+        // Gathers are fast on the cores that have AVX-VNNI. On AMD's before them, and on Intel's with the microcode
+        // against Downfall, they are slower than loading each entry.
+        fn look_up_halves(indices: Indices<Self>, table: &HalfTable) -> [Self; 2] = if VNNI {
+            gathered_halves(indices, table)
+        } else {
             let Indices { low, high, starts, order } = indices;
             let places = four!(word => {
                 let (a, b) = (order[2 * word], order[2 * word + 1]);
-                let (first, second) = (high.moved(starts[a], 8), high.moved(starts[b], 24));
-                let high: Self = halves!(h => _mm256_blend_epi16::<0xaa>(first.0[h], second.0[h]));
+                let high = high.moved(starts[a], 8).with_high_half(high.moved(starts[b], 24));
                 low.widen_bytes(a, b).or(high.mask((table.entries.len() as u32 - 256) * 0x1_0001))
             }; 0 1);
             let places: [[u16; 8]; 8] = cast([places[0].0, places[1].0]);
@@ -322,6 +336,7 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
                 _mm256_set_m128i(high, low)
             }); 0 1)
         };
+        fn with_high_half(self, other: Self) -> Self = halves!(h => _mm256_blend_epi16::<0xaa>(self.0[h], other.0[h]));
 
         fn int_to_float(self) -> Self = halves!(h => _mm256_cvtepi32_ps(self.0[h]));
         fn half_to_float(self) -> Self = {

@@ -269,14 +269,20 @@ impl Describer<'_> {
         let rows = self.tensors.take(&name)?.outputs();
         let Some(id) = self.metadata.get(pack::TABLE_FORMAT_KEY)? else {
             let stored = self.tensor(&name, &[width, rows])?;
-            return Ok(NgramTable { format: stored.format(), stored, has_checksums: false, width });
+            return Ok(NgramTable {
+                format: stored.format(),
+                stored,
+                has_checksums: false,
+                width,
+                was_cold: Default::default(),
+            });
         };
         let misfit = || Error::BadPack("the n-gram table does not fit the model's sizes".into());
         let format =
             Format::from_id(id).filter(|format| width.is_multiple_of(format.block_weights())).ok_or_else(misfit)?;
         let stored = self.tensor(&name, &[pack::table_row_halves(format, width), rows])?;
         (stored.format() == Format::F16)
-            .then_some(NgramTable { stored, has_checksums: true, format, width })
+            .then_some(NgramTable { stored, has_checksums: true, format, width, was_cold: Default::default() })
             .ok_or_else(misfit)
     }
 

@@ -267,6 +267,10 @@ impl Runner {
         OpenChunk::begin(&mut self.split, &mut self.store, passages, wants_logits)
     }
 
+    pub(crate) fn awaits_disk<S: BorrowMut<Sequence>>(&self, chunk: &OpenChunk<S>) -> bool {
+        chunk.awaits_disk(&self.split)
+    }
+
     pub(crate) fn run_layers<S: BorrowMut<Sequence>>(&mut self, chunk: &mut OpenChunk<S>, count: usize) -> Result<()> {
         chunk.run_layers(&mut self.split, &mut self.store, count)
     }

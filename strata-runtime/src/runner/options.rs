@@ -19,7 +19,8 @@ pub struct RunnerOptions {
     /// How many layers each device of a [split](DeviceChoice::Split) takes. By default that follows from their free
     /// memory, bandwidth and links.
     pub layers_each: Vec<usize>,
-    /// CPU threads. Zero asks for as many as the process may use.
+    /// CPU threads. Zero asks for as many as the process may use, of which decode beside a GPU takes those that add
+    /// speed and that other programs leave free.
     pub threads: usize,
     /// The longest sequence. By default the model's native length, or the most that fits. Beyond the native length,
     /// YaRN comes on.

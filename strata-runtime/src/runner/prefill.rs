@@ -24,6 +24,10 @@ use super::sequences::sequence::{Cursor, Sequence};
 use super::sequences::store::SequenceStore;
 use super::shard::Shard;
 use super::split::Split;
+use super::weights::ngrams::{AHEAD_TOKENS, Trigram};
+
+/// A chunk that the disk holds back still has this many rows, at which a GPU is near its full rate.
+const LEAST_ROWS: usize = 2048;
 
 /// A picture's rows, which replace the embeddings of as many placeholder tokens in a prompt.
 #[derive(Clone, Debug)]
@@ -105,6 +109,8 @@ impl<S: BorrowMut<Sequence>> OpenChunk<S> {
             _ => sizes.chunk,
         };
         let spans = Passage::spans(&passages, &split.shards, most_rows)?;
+        let most_rows = Passage::read_ngrams(&passages, &spans, &mut split.shards);
+        let spans = Passage::spans(&passages, &split.shards, most_rows)?;
         let (mut readings, mut cursors) = (Vec::new(), Vec::new());
         for (passage, span) in passages.iter_mut().zip(&spans) {
             store.make_room(passage.sequence.borrow_mut(), span.end)?;
@@ -142,6 +148,12 @@ impl<S: BorrowMut<Sequence>> OpenChunk<S> {
     /// Those of them up to the end of a beat, if the chunk has several.
     pub fn beat_left(&self) -> Option<usize> {
         (self.steps > self.beat_steps).then(|| self.beat_steps - self.steps_run % self.beat_steps)
+    }
+
+    /// Whether running it on would wait for rows of the n-gram table that the disk has yet to give.
+    pub(super) fn awaits_disk(&self, split: &Split) -> bool {
+        let mut batches = self.stages.iter().map(|stage| stage.batch.as_ref()).zip(&split.shards);
+        batches.any(|(batch, shard)| batch.is_some_and(|batch| batch.awaits_disk(shard)))
     }
 
     /// Queues up to so many further layers. After an error the chunk can only be dropped.
@@ -249,6 +261,28 @@ impl<S: BorrowMut<Sequence>> Passage<'_, S> {
             return Err(RunnerError::ContextOverflow { tokens: end, context: program.context });
         }
         Ok(())
+    }
+
+    /// Starts reading the n-gram rows of these spans and of what follows them, and gives the rows that the chunk should
+    /// have. Where a chunk has no experts to fetch, it is better short than waiting long for the disk.
+    fn read_ngrams(passages: &[Self], spans: &[Span], shards: &mut [Shard]) -> usize {
+        let is_resident = shards.iter().all(|shard| shard.experts.cache().is_none());
+        let rows: usize = spans.iter().map(|span| span.rows).sum();
+        let Some(gatherer) = shards.iter_mut().find_map(|shard| shard.gatherer.as_mut()) else { return rows };
+        let unread = |place: usize| {
+            let Self { sequence, tokens, .. } = &passages[place];
+            let cursor = &sequence.borrow().cursor;
+            Trigram::each(&cursor.recent, &tokens[cursor.length..])
+        };
+        let own: Vec<_> = spans.iter().enumerate().flat_map(|(place, span)| unread(place).take(span.rows)).collect();
+        gatherer.read_ahead(&own);
+        let ready = gatherer.ready(&own);
+        if is_resident && rows - ready > 2 * LEAST_ROWS {
+            return ready.max(LEAST_ROWS);
+        }
+        let later = spans.iter().enumerate().flat_map(|(place, span)| unread(place).skip(span.rows));
+        gatherer.read_ahead(&later.take(AHEAD_TOKENS).collect::<Vec<_>>());
+        rows
     }
 
     /// The spans of the leading passages, within `most_rows`. One that swaps its pages in has a chunk to itself.

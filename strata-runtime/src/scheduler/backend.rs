@@ -25,6 +25,10 @@ pub(crate) trait Backend {
     fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>>;
     fn begin_chunk(&mut self, passages: Vec<Passage<Self::Sequence>>, wants_logits: bool) -> Result<Self::Chunk>;
     fn layers_left(chunk: &Self::Chunk) -> usize;
+    /// Whether its next layers would first wait for the disk.
+    fn awaits_disk(&self, _chunk: &Self::Chunk) -> bool {
+        false
+    }
     /// Runs so many layers, and waits for them. Unless a window `may_follow`, it may run more and leave them running.
     fn run_layers(&mut self, chunk: &mut Self::Chunk, count: usize, may_follow: bool) -> Result<()>;
     /// Gives each sequence back with its length. It may return while the device is still at work.
@@ -82,6 +86,10 @@ impl Backend for Runner {
 
     fn layers_left(chunk: &Self::Chunk) -> usize {
         chunk.layers_left()
+    }
+
+    fn awaits_disk(&self, chunk: &Self::Chunk) -> bool {
+        Runner::awaits_disk(self, chunk)
     }
 
     fn run_layers(&mut self, chunk: &mut Self::Chunk, count: usize, may_follow: bool) -> Result<()> {

@@ -221,7 +221,11 @@ impl<B: Backend> Scheduler<'_, B> {
 
     /// Runs the open chunk's layers until the deadline is near, and finishes it if none are left.
     fn run_slice(&mut self, deadline: Instant) -> Result<()> {
-        let Some(mut chunk) = self.chunk.take() else { return Ok(()) };
+        // Replies go on while the disk gives a chunk its rows of the n-gram table.
+        let can_wait = self.tasks.iter().any(Task::is_generating);
+        let Some(mut chunk) = self.chunk.take_if(|chunk| !(can_wait && self.backend.awaits_disk(&chunk.open))) else {
+            return Ok(());
+        };
         let is_awaited = self.tasks.iter().any(Task::is_generating) || !self.tasks.iter().any(Task::is_in_chunk);
         // With nobody waiting, the last layers are left running while the host prepares what follows.
         let unwatched = if is_awaited { 0 } else { chunk.layers / 4 };

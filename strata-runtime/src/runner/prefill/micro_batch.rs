@@ -101,6 +101,11 @@ impl MicroBatch {
         self.window.memory.part(self.chunk.frame.streams, self.rows() * residual_bytes(&shard.program.model))
     }
 
+    pub fn awaits_disk(&self, shard: &Shard) -> bool {
+        let gatherer = shard.gatherer.as_ref().filter(|_| self.layers_run <= self.chunk.opening_layers);
+        gatherer.is_some_and(|gatherer| gatherer.ready(&self.trigrams) < self.rows())
+    }
+
     /// Queues those of the shard's first so many layers that it has not yet.
     pub fn run_up_to(&mut self, shard: &mut Shard, layers: usize) -> Result<()> {
         while self.layers_run < layers {

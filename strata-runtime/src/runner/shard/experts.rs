@@ -93,7 +93,6 @@ impl Experts {
         if let Self::Cached(cache) = self { Some(cache) } else { None }
     }
 
-    #[cfg(test)]
     pub fn cache_mut(&mut self) -> Option<&mut ExpertCache> {
         if let Self::Cached(cache) = self { Some(cache) } else { None }
     }

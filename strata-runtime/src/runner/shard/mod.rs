@@ -46,7 +46,8 @@ pub(super) struct Shard {
     embedding: Option<Buffer>,
     pub experts: Experts,
     pub workspace: Workspace,
-    gatherer: Gatherer,
+    /// Present if one of its layers reads the n-gram table.
+    pub gatherer: Option<Gatherer>,
     /// Loaded for the first picture.
     tower: Option<Tower>,
     pin_limit: usize,
@@ -99,7 +100,7 @@ impl Shard {
         program.experts.blueprint = Blueprint::default();
         stopwatch.lap("loading the experts");
 
-        let (graphs, gatherer) = Default::default();
+        let (graphs, gatherer) = (HashMap::new(), program.model.ple().map(Gatherer::new).transpose()?);
         let mut shard = Self {
             device,
             program,
@@ -197,10 +198,10 @@ impl Shard {
 
     /// Gathers a window's n-gram rows and queues their upload: to a chunk's `room`, or else to the workspace.
     pub fn send_ngrams(&mut self, trigrams: &[Trigram], room: Option<Buffer>) -> Result<()> {
-        let Some(ple) = self.program.model.ple() else { return Ok(()) };
+        let Some(gatherer) = &mut self.gatherer else { return Ok(()) };
         let frame = self.program.workspace.frame;
         let room = room.unwrap_or_else(|| self.workspace.memory.slice(frame.ngrams..frame.temporaries));
-        let gather = |bytes: &mut [u8]| self.gatherer.gather(ple, trigrams, &self.device, &self.threads, bytes);
+        let gather = |bytes: &mut [u8]| gatherer.gather(trigrams, &self.device, &self.threads, bytes);
         self.workspace.ngram_staging.send_with(&room, gather)
     }
 

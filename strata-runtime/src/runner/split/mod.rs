@@ -10,6 +10,7 @@ pub(super) mod sizes;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
+use strata_kernels::host_experts::HostExperts;
 
 use self::crossing::Crossing;
 use self::halving::Halving;
@@ -58,7 +59,9 @@ impl Split {
             Shard::load(plan.program, memory, (device, threads.clone()), &options, progress)
                 .map_err(|error| error.on(name))
         };
-        let shards = plan.parts.into_iter().zip(memories).map(load).collect::<Result<_>>()?;
+        let mut shards: Vec<_> = plan.parts.into_iter().zip(memories).map(load).collect::<Result<_>>()?;
+        let caches = shards.iter_mut().filter_map(|shard| shard.experts.cache_mut());
+        HostExperts::share_threads(&mut caches.map(|cache| &mut cache.host).collect::<Vec<_>>())?;
         Ok((Self { shards, boundaries, halving: Halving::default(), sizes }, SequenceStore::new(sequences, context)))
     }
 
