@@ -117,7 +117,8 @@ mod tests {
             assert_eq!(run(&mut headcount, 6, cores, busy)[5], fitting, "{busy} of {cores}");
             let later = run(&mut headcount, 400, cores, busy);
             assert!(later.iter().all(|count| [fitting, fitting + 1].contains(count)), "{later:?}");
-            assert_eq!(later.iter().filter(|&&count| count > fitting).count(), 6, "{later:?}");
+            // The tries come after 10, 20 and 40 periods, and then every 80.
+            assert!((6..=7).contains(&later.iter().filter(|&&count| count > fitting).count()), "{later:?}");
             let periods = (PATIENCE[1] + TRIAL * busy as u32) as usize;
             assert_eq!(run(&mut headcount, periods, cores, 0).last(), Some(&(cores - 1)));
         }
