@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use memmap2::Mmap;
@@ -18,8 +18,6 @@ pub(crate) struct MappedFile {
     pub path: PathBuf,
     pub bytes: Mmap,
     pub file: File,
-    /// For [`Self::read_small`], each opened when first used.
-    thread_handles: [OnceLock<Option<File>>; 16],
     opened_as: Stamp,
 }
 
@@ -53,7 +51,7 @@ impl MappedFile {
             "{} is a web page, not a model; download the file itself (a link with /resolve/, not /blob/)",
             path.display()
         );
-        Ok(Arc::new(Self { path: path.to_owned(), bytes, file, thread_handles: Default::default(), opened_as }))
+        Ok(Arc::new(Self { path: path.to_owned(), bytes, file, opened_as }))
     }
 
     pub fn check_unchanged(&self) -> Result<()> {
@@ -66,19 +64,11 @@ impl MappedFile {
 
     /// Copies bytes without mapping their pages.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.read_from(&self.file, offset, bytes)
+        self.read_through(&self.file, offset, bytes)
     }
 
-    /// The same, for a file from which a pool's threads read a great many small pieces at once.
-    pub fn read_small(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let own = rayon::current_thread_index().and_then(|thread| {
-            let handle = &self.thread_handles[thread % self.thread_handles.len()];
-            handle.get_or_init(|| platform::reopen(&self.file)).as_ref()
-        });
-        self.read_from(own.unwrap_or(&self.file), offset, bytes)
-    }
-
-    fn read_from(&self, handle: &File, offset: usize, bytes: &mut [u8]) -> Result<()> {
+    /// The same, through some handle of this file.
+    pub fn read_through(&self, handle: &File, offset: usize, bytes: &mut [u8]) -> Result<()> {
         handle.read_exact_at(offset as u64, bytes).or_else(|cause| {
             self.check_unchanged()?;
             Err(Error::io(&self.path)(cause))

@@ -1,10 +1,11 @@
 //! The n-gram table, and which of its rows a token takes.
 
-use std::sync::Arc;
+use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use strata_kernels::Format;
+use strata_kernels::{Format, platform};
 
 use crate::error::Result;
 use crate::pack;
@@ -22,8 +23,16 @@ pub struct NgramTable {
     pub(crate) has_checksums: bool,
     pub(crate) format: Format,
     pub(crate) width: usize,
+    pub(crate) readers: Arc<Readers>,
+}
+
+/// What the threads that read a table keep between their calls.
+#[derive(Debug, Default)]
+pub(crate) struct Readers {
     /// Whether the last rows came from the disk. Asking for rows ahead doubles the cost of those that are cached.
-    pub(crate) was_cold: Arc<AtomicBool>,
+    was_cold: AtomicBool,
+    /// For the threads of a pool, each [opened](platform::reopen) when first used.
+    handles: [OnceLock<Option<File>>; 16],
 }
 
 impl NgramTable {
@@ -42,24 +51,27 @@ impl NgramTable {
     /// The file is read in its own order, and each row once. Once a read has gone to the disk, the system is asked for
     /// all the rest together, so many rows cost one wait.
     pub fn read_rows(&self, rows: &[usize]) -> Result<Vec<u8>> {
+        let (file, Readers { was_cold: last_was_cold, handles }) = (self.stored.file(), &*self.readers);
+        let own = |thread: usize| handles[thread % handles.len()].get_or_init(|| platform::reopen(&file.file)).as_ref();
+        let handle = rayon::current_thread_index().and_then(own).unwrap_or(&file.file);
         let (size, mut order) = (self.stored.row_bytes(), rows.iter().copied().zip(0..).collect::<Vec<(_, usize)>>());
         order.sort_unstable();
         let (mut bytes, mut runs) = (vec![0; rows.len() * size], order.chunk_by(|a, b| a.0 == b.0));
-        let (was_cold, mut is_cold, mut is_asked) = (self.was_cold.load(Ordering::Relaxed), false, false);
+        let (was_cold, mut is_cold, mut is_asked) = (last_was_cold.load(Ordering::Relaxed), false, false);
         loop {
             if (was_cold || is_cold) && !std::mem::replace(&mut is_asked, true) {
                 runs.clone().for_each(|run| self.stored.prefetch_rows(run[0].0..run[0].0 + 1));
             }
             let Some(&[(row, place), ref repeats @ ..]) = runs.next() else { break };
             let (start, target) = (Instant::now(), place * size..(place + 1) * size);
-            self.stored.file().read_small(self.stored.row_offset(row), &mut bytes[target.clone()])?;
+            file.read_through(handle, self.stored.row_offset(row), &mut bytes[target.clone()])?;
             is_cold |= start.elapsed() > STALL;
             if self.has_checksums {
                 pack::check_row::<{ pack::TABLE_CHECKSUM_BYTES }>(&self.stored, "row", row, &bytes[target.clone()])?;
             }
             repeats.iter().for_each(|(_, place)| bytes.copy_within(target.clone(), place * size));
         }
-        self.was_cold.store(is_cold, Ordering::Relaxed);
+        last_was_cold.store(is_cold, Ordering::Relaxed);
         Ok(bytes)
     }
 

@@ -274,7 +274,7 @@ impl Describer<'_> {
                 stored,
                 has_checksums: false,
                 width,
-                was_cold: Default::default(),
+                readers: Default::default(),
             });
         };
         let misfit = || Error::BadPack("the n-gram table does not fit the model's sizes".into());
@@ -282,7 +282,7 @@ impl Describer<'_> {
             Format::from_id(id).filter(|format| width.is_multiple_of(format.block_weights())).ok_or_else(misfit)?;
         let stored = self.tensor(&name, &[pack::table_row_halves(format, width), rows])?;
         (stored.format() == Format::F16)
-            .then_some(NgramTable { stored, has_checksums: true, format, width, was_cold: Default::default() })
+            .then_some(NgramTable { stored, has_checksums: true, format, width, readers: Default::default() })
             .ok_or_else(misfit)
     }
 
