@@ -6,8 +6,8 @@ use strata_runtime::bench::{self, Plan};
 use strata_runtime::runner::InstructionSet;
 
 use crate::load::ModelArgs;
-use crate::sizes;
 use crate::terminal::{note, out};
+use crate::{replay, sizes};
 
 #[derive(clap::Args)]
 #[command(after_help = "With any of --prompts, --depths and --streams, only those are measured.")]
@@ -40,10 +40,15 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "N", value_parser = sizes::tokens)]
     stream_reply: Option<usize>,
     #[command(flatten)]
+    replay: replay::Args,
+    #[command(flatten)]
     model: ModelArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if let Some(done) = args.replay.run(args.json) {
+        return done;
+    }
     let prepared = args.model.prepare()?;
     let mut runner = prepared.load_runner()?;
     let (spec, synthetic, profile) = (prepared.options.spec, args.synthetic, args.profile);

@@ -1,7 +1,7 @@
 //! The flag to try after a library's error. The libraries know no flags.
 
 use strata_runtime::Error;
-use strata_runtime::runner::RunnerError;
+use strata_runtime::runner::{RunnerError, TraceError};
 use strata_server::ServerError;
 
 pub fn cure(error: &anyhow::Error) -> Option<String> {
@@ -40,6 +40,7 @@ fn runner_cure(error: &RunnerError) -> Option<String> {
         RunnerError::Interrupted(_) => "--threads sets their number".into(),
         RunnerError::BadSplit(_) => "see --device, --split and --vram".into(),
         RunnerError::OnDevice { cause, .. } => return runner_cure(cause),
+        RunnerError::Trace(TraceError::NotCached) => "on a large GPU, lower --vram".into(),
         RunnerError::Model(error) => return model_cure(error),
         RunnerError::Device(error) => return device_cure(error),
         _ => return None,

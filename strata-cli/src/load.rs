@@ -83,6 +83,9 @@ pub struct ModelArgs {
     /// Start the GPU's expert cache empty, and save nothing
     #[arg(long, conflicts_with = "expert_profile")]
     no_expert_profile: bool,
+    /// Record in this file which experts the tokens choose, for `strata bench --replay`
+    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    record_routing: Option<PathBuf>,
     /// The most rows in a window, a token and its drafts; 1 turns drafts off
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..=8))]
     pub spec: u8,
@@ -173,6 +176,7 @@ impl ModelArgs {
             ram: self.ram,
             pinned_memory: self.pin,
             expert_profile: self.expert_profile.clone(),
+            routing_trace: self.record_routing.clone(),
             cache: self.kv,
             hyper: self.hyper,
             multiprocessors: self.multiprocessors,

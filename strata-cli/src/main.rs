@@ -19,6 +19,7 @@ mod machine;
 mod models;
 mod pack;
 mod remote;
+mod replay;
 mod reply;
 mod responder;
 mod run;

@@ -10,6 +10,7 @@ mod kills;
 mod launch;
 mod mock_hub;
 mod overwriting;
+mod replay;
 mod servers;
 
 use std::io::Write;

@@ -102,6 +102,8 @@ pub(super) fn run_window(
     for (run, outcome) in runs.iter_mut().zip(&outcomes) {
         outcome.iter().for_each(|outcome| keep(run, outcome.tokens.len()));
     }
+    let kept = outcomes.iter().flatten().map(|outcome| outcome.tokens.len()).sum();
+    split.shards.iter_mut().filter_map(|shard| shard.experts.cache_mut()).for_each(|cache| cache.trace.kept(kept));
     Ok(outcomes)
 }
 

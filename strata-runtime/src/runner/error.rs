@@ -1,5 +1,6 @@
 //! Why a model could not be loaded onto a device, or a window could not be run.
 
+use super::expert_cache::trace::TraceError;
 use super::size::Size;
 
 /// An error of the [`Runner`](crate::Runner).
@@ -11,6 +12,8 @@ pub enum RunnerError {
     Device(#[from] strata_kernels::Error),
     #[error(transparent)]
     Model(#[from] strata_model::Error),
+    #[error(transparent)]
+    Trace(#[from] TraceError),
     #[error("this model cannot be run: {0}")]
     Unsupported(String),
     #[error(

@@ -55,6 +55,7 @@ pub use self::devices::{DeviceChoice, DeviceList, MAX_DEVICES};
 use self::error::Result;
 pub use self::error::RunnerError;
 pub(crate) use self::error::check_tokens;
+pub use self::expert_cache::trace::{Replay, Trace, TraceError};
 use self::forward::window::Segment;
 use self::forward::workspace::MAX_ROWS;
 pub use self::info::{CacheInfo, RunnerInfo, TierCounts};

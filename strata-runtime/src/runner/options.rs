@@ -43,6 +43,9 @@ pub struct RunnerOptions {
     pub expert_slots: Option<usize>,
     /// A file that an expert cache starts from, if it exists, and is saved to when the runner is dropped.
     pub expert_profile: Option<PathBuf>,
+    /// A file to which an expert cache adds the experts that rows choose, as a [`Trace`](super::Trace). Each part of a
+    /// split has its own, whose name ends with its layers, as in `.0-23`. A model or a part without a cache is refused.
+    pub routing_trace: Option<PathBuf>,
     /// The tokens of a sequence whose keys and values stay on the GPU, if attention is sparse. Later ones go to RAM.
     /// By default all, unless they would crowd out an expert cache.
     pub gpu_context: Option<usize>,

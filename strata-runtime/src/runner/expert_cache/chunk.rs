@@ -27,9 +27,8 @@ use crate::runner::memory::arena::Loan;
 use crate::runner::memory::staging::Staging;
 use crate::runner::weights::experts::LayerExperts;
 
-/// The CPU takes part in chunks of up to this many rows, and computes up to this many outputs in a layer. In a longer
-/// chunk hardly any expert has few rows.
-const HOST_ROWS: usize = 8192;
+/// The CPU computes up to this many outputs in a layer.
+pub(super) const HOST_ROWS: usize = 8192;
 /// The rows for each expert that is copied ahead at a time. The last of those delay the experts that were chosen.
 const ROWS_A_GUESS: usize = 256;
 const MOST_GUESSES: usize = 8;
@@ -121,9 +120,9 @@ impl Chunks {
         Ok(Self {
             layers: layers.iter().map(buffers).collect::<Result<_>>()?,
             choices: choices(most_rows)?,
-            inputs: device.allocate_host(most_rows.min(HOST_ROWS) * row_bytes)?,
+            inputs: device.allocate_host(most_rows * row_bytes)?,
             outputs: device.allocate_host((most_rows * active).min(HOST_ROWS) * row_bytes)?,
-            places: choices(HOST_ROWS)?,
+            places: choices(most_rows)?,
             timer: Timer::default(),
             unread: None,
         })
@@ -140,8 +139,10 @@ impl ExpertCache {
     pub fn chunk_rows(&self, left: usize, most: usize) -> usize {
         let (directory, layers) = (&self.policy.directory, self.store.layers.len());
         let missing = directory.entries().len().saturating_sub(directory.usable().len() / 2) / layers;
-        let row = self.rates.row.filter(|_| (0..self.chunks.layers.len()).all(|layer| self.is_pinned(layer)));
-        row.map_or(most, |row| self.rates.prices(0).chunk_rows(row.value, missing, left, most))
+        match (0..self.chunks.layers.len()).all(|layer| self.is_pinned(layer)) {
+            true => self.rates.prices(0).chunk_rows(self.rates.row.map(|row| row.value), missing, left, most),
+            false => most,
+        }
     }
 
     /// Opens a chunk of so many rows, and lends it `bytes`. `None` if it must be shorter.
@@ -154,6 +155,7 @@ impl ExpertCache {
         let Some(loan) = self.lend(room_bytes + bytes)? else { return Ok(None) };
         self.chunks.unread = None;
         self.policy.disturb().demand.fade_for_prompt(rows);
+        self.trace.chunk(rows);
         let mut supply = Supply {
             memory: loan.memory.slice(room_bytes..),
             room: loan.memory.slice(..room_bytes),
@@ -184,7 +186,7 @@ impl ExpertCache {
         if let Some(start) = supply.run_start.take() {
             self.chunks.timer.add(start, &self.device, supply.rows)?;
         }
-        let shares = self.rates.uses_host() && layer.shape.shares_prompts() && supply.rows <= HOST_ROWS;
+        let shares = self.rates.uses_host() && layer.shape.shares_prompts();
         let mut lacks = match supply.waits {
             true => self.wait_for_choices(supply, &op, shares)?,
             false => self.lack_all(supply, &op)?,
@@ -266,6 +268,7 @@ impl ExpertCache {
             // SAFETY: the chunk has ended, and no other has begun.
             let choices = bytemuck::cast_slice(unsafe { self.chunks.layers[index].last_choices.host_bytes() });
             self.policy.disturb().demand.credit_prompt(first, &choices[..rows * active], active);
+            self.trace.choices(first, &choices[..rows * active]);
         }
         Ok(())
     }
@@ -417,6 +420,7 @@ impl ExpertCache {
     fn keep_landed(&mut self, supply: &Supply) -> Result<()> {
         let (layer, choices) = (&self.store.layers[supply.layer], self.choices(supply));
         let choices = choices[choices.len().saturating_sub(COUNTED_ROWS * layer.active)..].to_vec();
+        self.trace.choices(layer.first, &choices);
         let has_landed = |expert: usize| supply.landed[expert - layer.first].is_some();
         let moves =
             self.policy.keep_from_prompt(supply.layer, &choices, has_landed, |owner| self.store.is_in_ram(owner));

@@ -10,16 +10,21 @@
 //   policy     what generated windows evict and admit     rates           what a miss costs
 //   planner    who serves a chunk's misses                tables, window  a generated window
 //   spill      what RAM keeps, if it is short             chunk           a prompt chunk
+//   dry        windows with no device
+//   trace      routing, recorded and replayed
 
 pub(super) mod chunk;
 mod demand;
 mod directory;
+mod dry;
 mod link;
 mod pinning;
 mod planner;
 mod policy;
 mod profile;
 mod rates;
+#[cfg(test)]
+mod simulation;
 pub(super) mod sizes;
 mod spill;
 mod store;
@@ -27,6 +32,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 mod timer;
+pub(super) mod trace;
 mod window;
 
 use std::sync::Arc;
@@ -46,6 +52,7 @@ use self::rates::Rates;
 use self::sizes::CacheSizes;
 use self::store::Store;
 use self::tables::Tables;
+use self::trace::TraceRecorder;
 use self::window::Windows;
 use super::error::{Result, RunnerError};
 use super::forward::program::Program;
@@ -75,6 +82,7 @@ pub(super) struct ExpertCache {
     profile: Option<Profile>,
     /// As of the last window.
     pub counts: TierCounts,
+    pub trace: TraceRecorder,
 }
 
 impl ExpertCache {
@@ -92,6 +100,8 @@ impl ExpertCache {
         let mut directory = Directory::new(layout.layers.iter().map(LayerExperts::size).collect(), rows);
         directory.resize(0..arena.spare_bytes(), 0, Demand::worth);
         let profile = options.expert_profile.as_ref().and_then(|path| Profile::load(path, program, &mut directory));
+        let trace = options.routing_trace.as_ref().map(|path| TraceRecorder::open(path, &directory.layers));
+        let trace = trace.transpose()?.unwrap_or_default();
 
         // All else that must be pinned is allocated first, since the experts may take all that a system allows.
         let store = Arc::new(Store::new(layout, &directory));
@@ -136,6 +146,7 @@ impl ExpertCache {
             chunks,
             profile: None,
             counts: TierCounts::default(),
+            trace,
         };
         cache.fill(progress)?;
         cache.profile = profile;

@@ -6,6 +6,8 @@ const HIDING_SHARE: f64 = 0.9;
 const AMPLE_SHARE: f64 = 3.0;
 /// Shorter chunks use a GPU less well, however fast its link.
 const LEAST_AMPLE_ROWS: usize = 8192;
+/// A gaming card's time for a row in a layer, which stands in until the first long chunk has been timed.
+const USUAL_ROW_SECONDS: f64 = 4e-6;
 
 /// What one of a layer's experts costs in a chunk, in seconds.
 #[derive(Clone, Copy, Debug)]
@@ -59,10 +61,11 @@ impl Prices {
         gpu_seconds >= HIDING_SHARE * self.copy * missing as f64
     }
 
-    /// The length of the next chunk, of the rows that are `left`, if a row takes the GPU so long in a layer.
-    pub fn chunk_rows(&self, row_seconds: f64, missing: usize, left: usize, most: usize) -> usize {
-        let ample = ((AMPLE_SHARE * self.copy * missing as f64 / row_seconds) as usize).max(LEAST_AMPLE_ROWS);
-        // Even parts all hide the link, where a short last one would not.
-        if ample < most { left.div_ceil(left.div_ceil(ample).max(1)) } else { most }
+    /// The length of the next chunk, of the rows that are `left`. A row takes the GPU so long in a layer, if that is known.
+    pub fn chunk_rows(&self, row_seconds: Option<f64>, missing: usize, left: usize, most: usize) -> usize {
+        let ample = |row: f64| ((AMPLE_SHARE * self.copy * missing as f64 / row) as usize).max(LEAST_AMPLE_ROWS);
+        let even = left.div_ceil(left.div_ceil(row_seconds.map_or(most, ample).min(most)).max(1));
+        // A short last chunk waits for the link. Even ones are better only if none of them does.
+        if self.hides_link(row_seconds.unwrap_or(USUAL_ROW_SECONDS) * even as f64, missing) { even } else { most }
     }
 }

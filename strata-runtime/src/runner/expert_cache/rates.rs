@@ -25,7 +25,7 @@ const WINDOW_ROWS: usize = 4;
 const CHUNK_ROWS: usize = 8;
 /// The link copies this much beside each measurement of the CPU, since the two share RAM's rate.
 const BESIDE_BYTES: usize = 64 << 20;
-/// The share of an estimate that an observation replaces.
+/// The share of an estimate that an observation replaces, once there have been a few.
 const LEARNING: f64 = 0.1;
 /// The share by which a rate that goes unused returns to the one that was measured, so that it is tried again.
 const FORGETTING: f64 = 0.01;
@@ -35,17 +35,20 @@ const FORGETTING: f64 = 0.01;
 pub(super) struct Estimate {
     pub value: f64,
     measured: f64,
+    observations: f64,
 }
 
 impl Estimate {
     pub fn new(value: f64) -> Self {
-        Self { value, measured: value }
+        Self { value, measured: value, observations: 0.0 }
     }
 
-    /// A pause can make one observation any size, so it counts as double at most.
+    /// The first observations replace what was measured, perhaps on a link that had gone idle. A pause can make one any
+    /// size, so it counts as double at most.
     pub fn observe(&mut self, value: Option<f64>) {
+        self.observations += f64::from(value.is_some());
         self.value += match value {
-            Some(value) => LEARNING * (value.min(2.0 * self.value) - self.value),
+            Some(value) => LEARNING.max(1.0 / self.observations) * (value.min(2.0 * self.value) - self.value),
             None => FORGETTING * (self.measured - self.value),
         };
     }

@@ -7,7 +7,7 @@ use crate::runner::options::RunnerOptions;
 use crate::runner::weights::experts::LayerExperts;
 
 /// A chunk is *long* if it has this many choices for each expert of a layer, and so needs most of them.
-const LONG_CHOICES: usize = 32;
+pub(super) const LONG_CHOICES: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(crate) struct CacheSizes {

@@ -106,6 +106,7 @@ impl ExpertCache {
         upkeep.written_back.into_iter().for_each(|(expert, home)| self.store.settle(expert, home));
         // SAFETY: the window has ended, and no other begins while the cache is borrowed.
         let (totals, journal) = unsafe { self.tables.journal() };
+        self.trace.window(journal);
         self.policy.record(journal, &upkeep.admitted, &mut self.counts);
 
         let fetched = (totals.fetched_bytes > 0).then(|| totals.fetch_nanoseconds as f64 / totals.fetched_bytes as f64);

@@ -182,6 +182,8 @@ fn options_of_part(parts: &[Model], part: &Model, options: &RunnerOptions, conte
         let bytes = |part: &Model| Ok(Layout::new(part, context, options.cache)?.sequence_bytes(context));
         let (own, all) = (bytes(part)?, parts.iter().map(bytes).sum::<Result<usize>>()?);
         options.sequence_memory = options.sequence_memory.map(|memory| share(memory, own, all));
+        let layers = format!("{}-{}", part.layers_before, part.layers_before + part.layers.len() - 1);
+        options.routing_trace = options.routing_trace.map(|path| path.with_added_extension(layers));
     }
     Ok(options)
 }

@@ -10,6 +10,7 @@ use strata_kernels::{Buffer, Device, ops};
 use crate::runner::error::Result;
 use crate::runner::expert_cache::ExpertCache;
 use crate::runner::expert_cache::chunk::Supply;
+use crate::runner::expert_cache::trace::TraceError;
 use crate::runner::forward::program::{ExpertSource, PLANNED, Program};
 use crate::runner::memory::arena::Arena;
 use crate::runner::memory::pool::Pool;
@@ -74,6 +75,7 @@ impl ExpertMemory {
             Self::Arena(arena) => {
                 Ok(Experts::Cached(Box::new(ExpertCache::load(program, arena, (device, threads), options, progress)?)))
             }
+            Self::Resident { .. } if options.routing_trace.is_some() => Err(TraceError::NotCached.into()),
             Self::Resident { blobs, chunk } => {
                 layout.check_mapped(threads, progress)?;
                 layout.blueprint.load(device, &blobs, threads, progress)?;
