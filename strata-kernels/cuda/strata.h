@@ -674,7 +674,7 @@ typedef struct Pick {
     uint32_t count;
     /// The kept row, with its sample as its token.
     Row* chain_rows;
-    /// The kept row's entry at the next position, with no mask or logprobs.
+    /// The kept row's entry at the next position, with no mask, and asking for logprobs.
     Sampling* chain_sampling;
     /// The kept row's streams, or zeros for padding.
     float* chain_streams;
@@ -688,6 +688,10 @@ typedef struct Advance {
     uint32_t count;
     /// Receives the draft for index `i` of a row's sequence at `row * ROW_TILE + i % ROW_TILE`.
     uint32_t* drafts;
+    /// What the sampler reported of each row.
+    const Logprobs* logprobs;
+    /// Receives each draft's log probability, at the same place as the draft.
+    float* draft_logprobs;
 } Advance;
 
 /// The widest head of a vision tower.

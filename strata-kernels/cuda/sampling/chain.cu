@@ -33,7 +33,7 @@ __global__ __launch_bounds__(PICK_THREADS) void pick(Pick op) {
             row = op.window.rows[kept], entry = op.sampling[kept];
             row.token = entry.token = op.samples[kept];
             row.embedding = nullptr, row.run_offset = 0, row.run_length = 1, row.kept_drafts = 0;
-            entry.mask = nullptr, entry.run_offset = 0, entry.logprobs = 0, ++entry.position;
+            entry.mask = nullptr, entry.run_offset = 0, entry.logprobs = 1, ++entry.position;
         }
         op.chain_rows[blockIdx.x] = row, op.chain_sampling[blockIdx.x] = entry;
     }
@@ -50,7 +50,8 @@ __global__ void advance(Advance op) {
     Row row = op.rows[run];
     const uint32_t token = op.samples[run], position = op.sampling[run].position;
     if (!row.state) return;
-    op.drafts[run * ROW_TILE + position % ROW_TILE] = token;
+    const uint32_t place = run * ROW_TILE + position % ROW_TILE;
+    op.drafts[place] = token, op.draft_logprobs[place] = op.logprobs[run].chosen;
     row.token = token, ++row.index;
     for (uint32_t& axis : row.position) ++axis;
     op.rows[run] = row;

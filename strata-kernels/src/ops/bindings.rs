@@ -933,7 +933,7 @@ pub struct Pick {
     pub count: u32,
     #[doc = " The kept row, with its sample as its token."]
     pub chain_rows: *mut Row,
-    #[doc = " The kept row's entry at the next position, with no mask or logprobs."]
+    #[doc = " The kept row's entry at the next position, with no mask, and asking for logprobs."]
     pub chain_sampling: *mut Sampling,
     #[doc = " The kept row's streams, or zeros for padding."]
     pub chain_streams: *mut f32,
@@ -957,6 +957,10 @@ pub struct Advance {
     pub count: u32,
     #[doc = " Receives the draft for index `i` of a row's sequence at `row * ROW_TILE + i % ROW_TILE`."]
     pub drafts: *mut u32,
+    #[doc = " What the sampler reported of each row."]
+    pub logprobs: *const Logprobs,
+    #[doc = " Receives each draft's log probability, at the same place as the draft."]
+    pub draft_logprobs: *mut f32,
 }
 impl Default for Advance {
     fn default() -> Self {

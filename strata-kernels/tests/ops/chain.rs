@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use strata_kernels::ops::{Advance, Pick, ROW_TILE, Row, RowKind, Sampling};
+use strata_kernels::ops::{Advance, Logprobs, Pick, ROW_TILE, Row, RowKind, Sampling};
 
 use crate::kit::{Rig, assert_same};
 use crate::sequences::{run_rows, window};
@@ -36,7 +36,7 @@ fn follows_the_last_kept_row_of_each_run(rig: &Rig) {
                 position,
                 run_offset,
                 mask,
-                logprobs: 1,
+                logprobs: own as u32 % 2,
                 ..Sampling::default()
             });
         }
@@ -64,7 +64,7 @@ fn follows_the_last_kept_row_of_each_run(rig: &Rig) {
         for (link, &at) in kept.iter().take(count).enumerate() {
             let (token, position) = (samples[at], rows[at].index + 2);
             links[link] = Row { token, run_offset: 0, run_length: 1, kept_drafts: 0, ..rows[at] };
-            entries[link] = Sampling { token, position, run_offset: 0, mask: ptr::null(), logprobs: 0, ..sampling[at] };
+            entries[link] = Sampling { token, position, run_offset: 0, mask: ptr::null(), logprobs: 1, ..sampling[at] };
             picked[link * WIDTH..][..WIDTH].copy_from_slice(&streams[at * WIDTH..][..WIDTH]);
         }
         assert_table(rig, pick.chain_rows, &links);
@@ -72,11 +72,13 @@ fn follows_the_last_kept_row_of_each_run(rig: &Rig) {
         assert_same(&rig.read(pick.chain_streams, count * WIDTH), &picked, "the picked streams");
 
         let mut expected = vec![0; count * ROW_TILE as usize];
-        let drafts = rig.upload(&expected);
+        let (drafts, draft_logprobs) = (rig.upload(&expected), rig.upload(&vec![0.0_f32; expected.len()]));
         for step in 1..ROW_TILE {
             let tokens: Vec<_> = (0..count as u32).map(|link| 100 * step + link).collect();
             let (rows, sampling, samples) = (pick.chain_rows, pick.chain_sampling, rig.upload(&tokens));
-            rig.run(&[Advance { rows, sampling, samples, count: count as u32, drafts }.into()]);
+            let report = |&token: &u32| Logprobs { chosen: token as f32, ..Logprobs::default() };
+            let logprobs = rig.upload(&Vec::from_iter(tokens.iter().map(report)));
+            rig.run(&[Advance { rows, sampling, samples, count: count as u32, drafts, logprobs, draft_logprobs }.into()]);
             for link in 0..count.min(runs.len()) {
                 let (row, token) = (&mut links[link], tokens[link]);
                 *row = Row { token, index: row.index + 1, position: row.position.map(|axis| axis + 1), ..*row };
@@ -87,5 +89,7 @@ fn follows_the_last_kept_row_of_each_run(rig: &Rig) {
             assert_table(rig, sampling, &entries);
         }
         assert_eq!(rig.read(drafts, expected.len()), expected);
+        let logprobs = Vec::from_iter(expected.iter().map(|&token| token as f32));
+        assert_eq!(rig.read(draft_logprobs, expected.len()), logprobs);
     }
 }

@@ -101,6 +101,7 @@ impl Constraint {
         if let Some(close) = imposed {
             *token = close;
             outcome.drafts.clear();
+            outcome.draft_logprobs.clear();
             if let Some(logprobs) = outcome.logprobs.last_mut() {
                 let alternatives = logprobs.alternatives.iter().take(1).map(|_| (close, 0.0)).collect();
                 *logprobs = Logprobs { chosen: 0.0, alternatives };

@@ -45,6 +45,8 @@ pub struct Outcome {
     pub logprobs: Vec<Logprobs>,
     /// The draft layer's guesses at what follows.
     pub drafts: Vec<u32>,
+    /// The log probability that the draft layer gives each of those.
+    pub draft_logprobs: Vec<f32>,
 }
 
 /// Runs one window. The outer error is the whole window's, and an inner one is a single run's.
@@ -183,9 +185,9 @@ impl Table {
         // SAFETY: the segments that write the results have ended, and no other is launched while the shard is borrowed.
         let results = unsafe { shard.workspace.results() };
         let mut first = 0;
-        let outcomes = runs.iter().zip(&results.drafts).map(|(run, drafts)| {
+        let outcomes = runs.iter().enumerate().map(|(index, run)| {
             first += run.tokens.len();
-            outcome(run, results, first - run.tokens.len(), drafts, depth)
+            outcome(run, results, first - run.tokens.len(), index, depth)
         });
         Ok(outcomes.collect())
     }
@@ -261,7 +263,7 @@ impl Table {
 ///
 /// A guess whose own logits are not finite counts as wrong, since the reply may end before it. If not, its row starts
 /// the next run and fails there.
-fn outcome(run: &Run, results: &Results, first: usize, drafts: &[u32; MAX_RUN], depth: usize) -> Result<Outcome> {
+fn outcome(run: &Run, results: &Results, first: usize, index: usize, depth: usize) -> Result<Outcome> {
     let samples = &results.samples[first..first + run.tokens.len()];
     let right = run.tokens[1..].iter().zip(samples).take_while(|(guess, sample)| run.keep_all || guess == sample);
     let kept = 1 + right.count();
@@ -280,10 +282,12 @@ fn outcome(run: &Run, results: &Results, first: usize, drafts: &[u32; MAX_RUN], 
         });
         rows.collect()
     });
+    let places = (1..=depth).map(|step| (run.sequence.len() + kept + step) % MAX_RUN);
     Ok(Outcome {
         tokens: samples[..kept].to_vec(),
         logprobs: logprobs.unwrap_or_default(),
-        drafts: (1..=depth).map(|step| drafts[(run.sequence.len() + kept + step) % MAX_RUN]).collect(),
+        drafts: places.clone().map(|place| results.drafts[index][place]).collect(),
+        draft_logprobs: places.map(|place| results.draft_logprobs[index][place]).collect(),
     })
 }
 

@@ -307,7 +307,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
 
         self.published.set_moving(true);
         if !std::mem::take(&mut self.just_prefilled) {
-            let (time, drafts) = (self.backend.now() - started, inputs.iter().map(|tokens| tokens.len() - 1).sum());
+            let (time, drafts) = (self.backend.now() - started, inputs.iter().map(|tokens| tokens.len() as f64 - 1.0).sum());
             self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, time);
             self.slicer.observe_window(time);
         }

@@ -188,7 +188,7 @@ impl<B: Backend> Task<B> {
             self.state = State::Ended;
             return Update::Failed(error);
         }
-        let Outcome { mut tokens, logprobs, drafts } = outcome;
+        let Outcome { mut tokens, logprobs, drafts, draft_logprobs } = outcome;
         self.length += tokens.len();
         let stop = tokens.iter().position(|token| self.job.stop_tokens.contains(token));
         tokens.truncate(stop.map_or(tokens.len(), |index| index + 1));
@@ -202,7 +202,7 @@ impl<B: Backend> Task<B> {
         if end.is_some() {
             self.state = State::Ended;
         }
-        self.job.drafter.advance(&tokens, drafts, most_drafts);
+        self.job.drafter.advance(&tokens, drafts, &draft_logprobs, most_drafts);
         Update::Tokens(Tokens { tokens, logprobs, drafts_offered, end, at: Instant::now() })
     }
 

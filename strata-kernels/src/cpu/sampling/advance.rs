@@ -10,8 +10,9 @@ pub(crate) unsafe fn run(op: &Advance) {
         if row.state.is_null() {
             continue;
         }
+        let place = link * ROW_TILE as usize + (sampling.position % ROW_TILE) as usize;
         // SAFETY: as above, with `ROW_TILE` drafts an entry.
-        unsafe { *op.drafts.add(link * ROW_TILE as usize + (sampling.position % ROW_TILE) as usize) = token };
+        unsafe { (*op.drafts.add(place), *op.draft_logprobs.add(place)) = (token, (*op.logprobs.add(link)).chosen) };
         (row.token, row.index, row.position) = (token, row.index + 1, row.position.map(|axis| axis + 1));
         (sampling.token, sampling.position) = (token, sampling.position + 1);
     }

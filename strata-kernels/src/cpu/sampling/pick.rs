@@ -26,7 +26,7 @@ pub(crate) unsafe fn run(op: &Pick) {
             unsafe { (*op.sampling.add(at), slice::from_raw_parts(op.streams.add(at * width), width)) };
         *row = Row { token, embedding: ptr::null(), run_offset: 0, run_length: 1, kept_drafts: 0, ..rows[kept] };
         *sampling =
-            Sampling { token, position: entry.position + 1, run_offset: 0, mask: ptr::null(), logprobs: 0, ..entry };
+            Sampling { token, position: entry.position + 1, run_offset: 0, mask: ptr::null(), logprobs: 1, ..entry };
         streams.copy_from_slice(source);
     }
 }

@@ -17,6 +17,7 @@ pub(crate) struct Results {
     pub samples: [u32; MAX_ROWS],
     /// By run, then by the draft's index in its sequence, modulo the length.
     pub drafts: [[u32; ROW_TILE as usize]; MAX_ROWS],
+    pub draft_logprobs: [[f32; ROW_TILE as usize]; MAX_ROWS],
     pub logprobs: [Logprobs; MAX_ROWS],
 }
 
@@ -47,6 +48,7 @@ pub(crate) struct WorkspaceLayout {
     pub samples: usize,
     pub chain_rows: usize,
     pub chain_sampling: usize,
+    pub chain_logprobs: usize,
     pub chain_streams: usize,
     /// That of generated windows. A chunk has its own.
     pub frame: Frame,
@@ -71,6 +73,7 @@ impl WorkspaceLayout {
             samples: take(MAX_ROWS * size_of::<u32>()),
             chain_rows: take(MAX_ROWS * size_of::<Row>()),
             chain_sampling: take(MAX_ROWS * size_of::<Sampling>()),
+            chain_logprobs: take(MAX_ROWS * size_of::<Logprobs>()),
             chain_streams: take(sampled * residual_bytes(model)),
             frame: Frame::new(model, take(0), MAX_ROWS, activation_bytes),
         }

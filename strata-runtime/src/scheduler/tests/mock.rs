@@ -224,7 +224,7 @@ impl Backend for Mock {
             // One guess in five is wrong.
             let guesses = continuation(sequence.state, tokens[tokens.len() - 1]).take(draft_steps);
             let drafts = guesses.map(|token| token + u32::from(token % 5 == 0)).collect();
-            Outcome { tokens, logprobs: Vec::new(), drafts }
+            Outcome { tokens, logprobs: Vec::new(), drafts, draft_logprobs: vec![-0.2; draft_steps] }
         });
         Ok(outcomes.map(Ok).collect())
     }
