@@ -78,7 +78,9 @@ fn follows_the_last_kept_row_of_each_run(rig: &Rig) {
             let (rows, sampling, samples) = (pick.chain_rows, pick.chain_sampling, rig.upload(&tokens));
             let report = |&token: &u32| Logprobs { chosen: token as f32, ..Logprobs::default() };
             let logprobs = rig.upload(&Vec::from_iter(tokens.iter().map(report)));
-            rig.run(&[Advance { rows, sampling, samples, count: count as u32, drafts, logprobs, draft_logprobs }.into()]);
+            rig.run(&[
+                Advance { rows, sampling, samples, count: count as u32, drafts, logprobs, draft_logprobs }.into()
+            ]);
             for link in 0..count.min(runs.len()) {
                 let (row, token) = (&mut links[link], tokens[link]);
                 *row = Row { token, index: row.index + 1, position: row.position.map(|axis| axis + 1), ..*row };

@@ -107,7 +107,8 @@ impl Drafter {
         for (is_right, &class) in verdicts(&self.layer_guesses, tokens).zip(&self.layer_classes) {
             self.layer.observe(class, is_right);
         }
-        let class = |logprob: &f32| CLASSES.iter().position(|class| logprob.exp() >= class.0).unwrap_or(CLASSES.len() - 1);
+        let class =
+            |logprob: &f32| CLASSES.iter().position(|class| logprob.exp() >= class.0).unwrap_or(CLASSES.len() - 1);
         (self.layer_guesses, self.layer_classes) = (layer_guesses, logprobs.iter().map(class).collect());
         if let Some((class, guesses)) = &self.lookup_guesses {
             verdicts(guesses, tokens).for_each(|is_right| self.by_match[*class].observe(is_right));
@@ -131,8 +132,9 @@ impl Drafter {
     /// The best guesses, each with the chance that it and all before it are right.
     pub(super) fn offer(&self) -> Vec<(u32, f64)> {
         let layer_chance = |index: usize| self.layer.acceptance[self.layer_classes[index]].chance();
-        let is_better =
-            |&(guesses, chance): &(&[u32], f64)| guesses.starts_with(&self.layer_guesses) || chance > self.layer.chance();
+        let is_better = |&(guesses, chance): &(&[u32], f64)| {
+            guesses.starts_with(&self.layer_guesses) || chance > self.layer.chance()
+        };
         let (guesses, copy_chance) = self.looked_up().filter(is_better).unwrap_or((&self.layer_guesses, 0.0));
         let mut chance = 1.0;
         let rated = guesses.iter().enumerate().map(|(index, &guess)| {

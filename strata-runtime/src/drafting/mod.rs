@@ -98,7 +98,9 @@ impl Policy {
         let (mut all, mut chains) = (Prospect::default(), Vec::new());
         for (drafter, _) in runs {
             match drafter.copying() {
-                Some((guesses, chance)) => (1..=guesses.len()).for_each(|depth| all.add(1.0, chance.powi(depth as i32))),
+                Some((guesses, chance)) => {
+                    (1..=guesses.len()).for_each(|depth| all.add(1.0, chance.powi(depth as i32)))
+                }
                 None => {
                     let mut certain = Prospect::default();
                     certain.add(1.0, 1.0);

@@ -84,7 +84,9 @@ fn a_draft_layer_that_is_always_wrong_loses_under_three_percent() {
 #[test]
 fn a_fresh_policy_comes_near_the_best_fixed_choice_for_any_batch() {
     for (index, machine) in MACHINES.into_iter().enumerate() {
-        for (runs, chance) in [1, 2, 3, 4, 6, 8, 12, 32, 80].into_iter().flat_map(|runs| [0.5, 0.75, 1.0].map(|c| (runs, c))) {
+        for (runs, chance) in
+            [1, 2, 3, 4, 6, 8, 12, 32, 80].into_iter().flat_map(|runs| [0.5, 0.75, 1.0].map(|c| (runs, c)))
+        {
             let share = simulate(machine, runs, &[(1.0, chance)]) / best_fixed(machine, runs, chance);
             assert!(share > 0.9, "{share} with {runs} runs at {chance} on machine {index}");
         }

@@ -67,6 +67,7 @@ pub(crate) use self::prefill::{OnLogits, OpenChunk, Passage};
 pub use self::ram::Ram;
 pub use self::sampling::{Logprobs, MAX_LOGIT_BIAS, Sampling};
 pub(crate) use self::sequences::image::{Image, Lane};
+pub(crate) use self::sequences::parking::Parking;
 pub use self::sequences::sequence::{Parked, Sequence};
 use self::sequences::store::SequenceStore;
 use self::shard::Shard;
@@ -285,8 +286,16 @@ impl Runner {
     }
 }
 
-/// What the prefix cache's tier on disk needs.
+/// What the prefix cache needs to copy sequences on other threads.
 impl Runner {
+    pub(crate) fn begin_parking(&mut self, sequence: &Sequence) -> Result<Option<Parking>> {
+        self.store.begin_parking(sequence)
+    }
+
+    pub(crate) fn end_parking(&mut self, sequence: &Sequence, parking: Parking) -> Result<Parked> {
+        self.store.end_parking(sequence, parking)
+    }
+
     pub(crate) fn image(&self, sequence: &Sequence, length: usize) -> Result<Image> {
         self.store.image(sequence, length)
     }

@@ -130,3 +130,34 @@ fn cuda_names_the_part_that_faults() {
         assert!(message.contains("(cuda:0), with layers 1 to 2: ") && message.contains("ILLEGAL_ADDRESS"), "{message}");
     }
 }
+
+fn check_parking_on_another_thread(device: DeviceChoice) {
+    let options = RunnerOptions { device, threads: 2, max_context: Some(1024), ..Default::default() };
+    let runner = &mut Runner::new(&Model::open(fixture(MINI_NEXT)).unwrap(), &options).unwrap();
+    let (tokens, mut sequence) = (Vec::from_iter(0..600), runner.open().unwrap().unwrap());
+    runner.read(&mut sequence, &tokens, 300, &[]).unwrap();
+    let earlier = runner.park(&sequence).unwrap();
+    runner.read(&mut sequence, &tokens, 600, &[]).unwrap();
+    drop(runner.begin_parking(&sequence).unwrap().unwrap());
+
+    let parking = runner.begin_parking(&sequence).unwrap().unwrap();
+    let mut other = runner.open().unwrap().unwrap();
+    next_logits(runner, &mut other).unwrap();
+    let actual = runner.end_parking(&sequence, parking).unwrap();
+    assert_eq!(actual.contents().nth(1).unwrap().as_ptr(), earlier.contents().nth(1).unwrap().as_ptr());
+    let contents = Vec::from_iter(actual.contents().map(<[u8]>::to_vec));
+    drop((actual, earlier));
+    assert_eq!(runner.parked_bytes(), 0);
+    assert!(runner.park(&sequence).unwrap().contents().eq(&contents));
+}
+
+#[test]
+fn a_sequence_is_parked_alike_on_another_thread() {
+    check_parking_on_another_thread(DeviceChoice::LimitedCpu(1 << 30));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_sequences_are_parked_alike_on_another_thread() {
+    check_parking_on_another_thread(DeviceChoice::Cuda(None));
+}

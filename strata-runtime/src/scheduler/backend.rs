@@ -6,7 +6,9 @@ use std::time::Instant;
 use strata_model::Pixels;
 
 use crate::constraint::Mask;
-use crate::runner::{OnLogits, OpenChunk, Outcome, Parked, Passage, Run, Runner, RunnerError, Sequence, TierCounts};
+use crate::runner::{
+    OnLogits, OpenChunk, Outcome, Parked, Parking, Passage, Run, Runner, RunnerError, Sequence, TierCounts,
+};
 
 pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
 
@@ -15,12 +17,17 @@ pub(crate) type Result<T> = std::result::Result<T, RunnerError>;
 pub(crate) trait Backend {
     type Sequence;
     type Parked;
+    type Parking;
     type Chunk;
 
     fn open(&mut self) -> Result<Option<Self::Sequence>>;
     fn reserve(&mut self, sequence: &mut Self::Sequence, tokens: usize) -> Result<bool>;
     fn fork(&mut self, sequence: &Self::Sequence) -> Result<Option<Self::Sequence>>;
     fn park(&mut self, sequence: &Self::Sequence) -> Result<Self::Parked>;
+    /// Starts to park a sequence on another thread, if it can.
+    fn begin_parking(&mut self, sequence: &Self::Sequence) -> Result<Option<Self::Parking>>;
+    fn is_parked(parking: &Self::Parking) -> bool;
+    fn end_parking(&mut self, sequence: &Self::Sequence, parking: Self::Parking) -> Result<Self::Parked>;
     fn restore(&mut self, parked: &Self::Parked) -> Result<Option<Self::Sequence>>;
     fn encode(&mut self, pixels: &Pixels) -> Result<Arc<[f32]>>;
     fn begin_chunk(&mut self, passages: Vec<Passage<Self::Sequence>>, wants_logits: bool) -> Result<Self::Chunk>;
@@ -54,6 +61,7 @@ pub(crate) trait Backend {
 impl Backend for Runner {
     type Sequence = Sequence;
     type Parked = Parked;
+    type Parking = Parking;
     type Chunk = OpenChunk<Sequence>;
 
     fn open(&mut self) -> Result<Option<Sequence>> {
@@ -70,6 +78,18 @@ impl Backend for Runner {
 
     fn park(&mut self, sequence: &Sequence) -> Result<Parked> {
         Runner::park(self, sequence)
+    }
+
+    fn begin_parking(&mut self, sequence: &Sequence) -> Result<Option<Parking>> {
+        Runner::begin_parking(self, sequence)
+    }
+
+    fn is_parked(parking: &Parking) -> bool {
+        parking.is_done()
+    }
+
+    fn end_parking(&mut self, sequence: &Sequence, parking: Parking) -> Result<Parked> {
+        Runner::end_parking(self, sequence, parking)
     }
 
     fn restore(&mut self, parked: &Parked) -> Result<Option<Sequence>> {

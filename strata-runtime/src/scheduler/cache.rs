@@ -10,15 +10,13 @@ use std::sync::Arc;
 use super::Limits;
 use super::backend::{Backend, Result};
 use super::disk::{Backup, DiskTier};
+use super::parking::Spare;
 use crate::prompt::Prompt;
 
-/// Idle time parks checkpoints while more than this share of the memory for sequences is taken, so that requests
-/// seldom wait for it.
-const CROWDED: f64 = 0.75;
 /// The most checkpoints in all, which bounds a search.
 const MAX_CHECKPOINTS: usize = 256;
 /// A conversation keeps this many of its latest checkpoints however close they are, for retries and edits.
-const RECENT: usize = 3;
+pub(super) const RECENT: usize = 3;
 
 /// A place in a prompt at which to leave a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,19 +34,20 @@ pub(super) enum Place<B: Backend> {
 pub(super) struct Checkpoint<B: Backend> {
     pub prompt: Arc<Prompt>,
     pub mark: Mark,
-    /// Before the place, so that a write ends before its memory is freed.
+    /// These come before the place, so that other threads' copies end before its memory is freed.
     pub backup: Backup,
+    pub spare: Spare<B>,
     pub place: Place<B>,
     pub used: u64,
 }
 
 impl<B: Backend> Checkpoint<B> {
-    fn begins(&self, prompt: &Prompt, limit: usize) -> bool {
+    pub(super) fn begins(&self, prompt: &Prompt, limit: usize) -> bool {
         let length = self.mark.length;
         length <= limit && self.prompt.common_length(prompt, length) == length
     }
 
-    fn is_resident(&self) -> bool {
+    pub(super) fn is_resident(&self) -> bool {
         matches!(self.place, Place::Device(_))
     }
 }
@@ -58,7 +57,7 @@ pub(super) struct PrefixCache<B: Backend> {
     pub checkpoints: Vec<Checkpoint<B>>,
     /// After the checkpoints, whose writes must be cut short before it waits for its threads.
     pub disk: Option<DiskTier>,
-    limits: Limits,
+    pub limits: Limits,
     clock: u64,
     /// The size of the checkpoints' prompts, as of the last trim.
     id_bytes: usize,
@@ -152,31 +151,10 @@ impl<B: Backend> PrefixCache<B> {
         };
         let index = self.checkpoints.partition_point(|old| old.mark.length <= mark.length);
         let (prompt, backup) = (prompt.without_files(), Backup::default());
-        self.checkpoints.insert(index, Checkpoint { prompt, mark, backup, place, used: 0 });
+        self.checkpoints.insert(index, Checkpoint { prompt, mark, backup, spare: Spare::Unmade, place, used: 0 });
         self.touch(index);
         self.trim(backend);
         Ok(())
-    }
-
-    /// Parks one checkpoint if there are more on the device than it may keep, and says whether it did. That takes long,
-    /// so it is a step of its own, which no first token waits for.
-    ///
-    /// A checkpoint that its conversation has gone past is parked first, though it was used to get there.
-    pub(super) fn park_surplus(&mut self, backend: &mut B) -> Result<bool> {
-        if self.resident() <= self.limits.resident_checkpoints {
-            return Ok(false);
-        }
-        let resident = || self.checkpoints.iter().filter(|checkpoint| checkpoint.is_resident());
-        let is_passed = |old: &Checkpoint<B>| resident().any(|new| old.begins(&new.prompt, new.mark.length - 1));
-        match self.oldest(|old| old.is_resident() && is_passed(old)) {
-            Some(index) => self.park(backend, index).map(|()| true),
-            None => self.evict(backend),
-        }
-    }
-
-    /// Parks one checkpoint if they crowd the device's memory, and says whether it did.
-    pub(super) fn tidy(&mut self, backend: &mut B) -> Result<bool> {
-        Ok(self.resident() > RECENT && backend.memory_used() > CROWDED && self.evict(backend)?)
     }
 
     /// Where to leave checkpoints when reading the prompt from `start`, ascending. The last is the end of the reading.
@@ -221,7 +199,7 @@ impl<B: Backend> PrefixCache<B> {
         marks
     }
 
-    fn resident(&self) -> usize {
+    pub(super) fn resident(&self) -> usize {
         self.checkpoints.iter().filter(|checkpoint| checkpoint.is_resident()).count()
     }
 
@@ -231,28 +209,9 @@ impl<B: Backend> PrefixCache<B> {
         self.checkpoints[index].backup.touch();
     }
 
-    fn oldest(&self, eligible: impl Fn(&Checkpoint<B>) -> bool) -> Option<usize> {
+    pub(super) fn oldest(&self, eligible: impl Fn(&Checkpoint<B>) -> bool) -> Option<usize> {
         let indices = (0..self.len()).filter(|&index| eligible(&self.checkpoints[index]));
         indices.min_by_key(|&index| self.checkpoints[index].used)
-    }
-
-    /// Parks the least recently used checkpoint on the device, and says whether there was one.
-    fn evict(&mut self, backend: &mut B) -> Result<bool> {
-        let Some(index) = self.oldest(Checkpoint::is_resident) else { return Ok(false) };
-        self.park(backend, index).map(|()| true)
-    }
-
-    /// Moves a checkpoint from the device to RAM, or drops it if it is not worth that.
-    fn park(&mut self, backend: &mut B, index: usize) -> Result<()> {
-        self.checkpoints[index].backup.recall();
-        match &self.checkpoints[index] {
-            Checkpoint { place: Place::Device(sequence), mark, .. } if mark.length >= self.limits.least_parked => {
-                self.checkpoints[index].place = Place::Host(backend.park(sequence)?);
-            }
-            _ => drop(self.checkpoints.remove(index)),
-        }
-        self.trim(backend);
-        Ok(())
     }
 
     /// The RAM that counts toward the budget: what is parked, the checkpoints' token ids, and the disk's buffers.
@@ -265,6 +224,9 @@ impl<B: Backend> PrefixCache<B> {
         loop {
             let prompts = self.checkpoints.iter().map(|old| (Arc::as_ptr(&old.prompt), old.prompt.tokens.len()));
             self.id_bytes = self.limits.token_bytes * prompts.collect::<HashMap<_, _>>().values().sum::<usize>();
+            if self.ram_bytes(backend) > self.limits.cache_bytes && self.drop_spare() {
+                continue;
+            }
             let oldest = if self.len() > MAX_CHECKPOINTS || self.id_bytes > self.limits.cache_bytes {
                 self.oldest(|_| true)
             } else if self.ram_bytes(backend) > self.limits.cache_bytes {

@@ -8,6 +8,7 @@ mod backend;
 mod cache;
 mod disk;
 mod limits;
+mod parking;
 mod prefill;
 mod slicing;
 mod task;
@@ -133,10 +134,11 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         self.publish();
         if self.tasks.is_empty() {
             self.published.set_moving(true);
-            let has_worked = self.prefill()? || self.cache.tidy(self.backend)?;
+            let has_worked = self.prefill()? || self.cache.tend_parking(self.backend, true)?;
             self.published.set_moving(has_worked);
             return Ok(has_worked);
         }
+        self.cache.tend_parking(self.backend, false)?;
         if self.chunk.is_none() {
             self.unpark()?;
         }
@@ -307,7 +309,8 @@ impl<'a, B: Backend> Scheduler<'a, B> {
 
         self.published.set_moving(true);
         if !std::mem::take(&mut self.just_prefilled) {
-            let (time, drafts) = (self.backend.now() - started, inputs.iter().map(|tokens| tokens.len() as f64 - 1.0).sum());
+            let (time, drafts) =
+                (self.backend.now() - started, inputs.iter().map(|tokens| tokens.len() as f64 - 1.0).sum());
             self.policy.observe(Shape { runs: inputs.len(), drafts, steps: plan.steps }, time);
             self.slicer.observe_window(time);
         }

@@ -45,7 +45,7 @@ impl<B: Backend> Scheduler<'_, B> {
         let waiting = self.tasks.iter().filter(|task| !task.is_generating()).count();
         let started = self.backend.now();
         let deadline = started + self.slicer.time_left(waiting);
-        if self.chunk.is_none() && !self.cache.park_surplus(self.backend)? {
+        if self.chunk.is_none() {
             let candidates = self.candidates();
             match self.choose(&candidates) {
                 Some(first) => self.begin_chunk(first, candidates, deadline)?,

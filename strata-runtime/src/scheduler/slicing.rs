@@ -7,8 +7,8 @@ use std::time::Duration;
 
 /// A reply that pauses for this long still reads as flowing, and shorter slices would only delay first tokens.
 const LEAST_SLICE: Duration = Duration::from_millis(20);
-/// Otherwise a slice takes as long as this many windows.
-const WINDOWS_A_SLICE: u32 = 2;
+/// Otherwise a slice takes as long as two windows. Beyond this time it takes as long as one, since pauses start to show.
+const LONG_SLICE: Duration = Duration::from_millis(45);
 /// Each crowd of so many waiting prompts makes slices longer by that time, up to [`MOST_CROWDS`] times.
 const CROWD: usize = 16;
 const MOST_CROWDS: usize = 2;
@@ -28,7 +28,8 @@ impl Slicer {
     /// How long a slice may take while so many prompts wait.
     fn slice_time(&self, waiting: usize) -> Duration {
         let window_time = self.window_times[0].min(self.window_times[1]);
-        LEAST_SLICE.max(WINDOWS_A_SLICE * window_time) * (1 + MOST_CROWDS.min(waiting / CROWD)) as u32
+        (2 * window_time).clamp(LEAST_SLICE, LONG_SLICE.max(window_time))
+            * (1 + MOST_CROWDS.min(waiting / CROWD)) as u32
     }
 
     pub(super) fn time_left(&self, waiting: usize) -> Duration {

@@ -150,7 +150,8 @@ impl<'a> Recorder<'a> {
         let input = self.final_input(&draft.head_read);
         self.draft_head(input);
         let (sampler, drafts) = (self.sampler(), self.result(offset_of!(Results, drafts)));
-        let (samples, count, logprobs) = (sampler.tokens, sampler.rows, addresses.in_workspace(workspace.chain_logprobs));
+        let (samples, count, logprobs) =
+            (sampler.tokens, sampler.rows, addresses.in_workspace(workspace.chain_logprobs));
         let draft_logprobs = self.result(offset_of!(Results, draft_logprobs));
         self.push("sample", ops::Sample { sampling, logprobs, ..sampler });
         self.push("advance", ops::Advance { rows, sampling, samples, count, drafts, logprobs, draft_logprobs });

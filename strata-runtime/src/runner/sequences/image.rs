@@ -42,7 +42,12 @@ impl Image {
     ) -> Self {
         let last = header.into_iter().chain(pages.drain(full_pages..).flatten()).collect();
         pages.push(last);
-        Self { position, pieces: pages, ready }
+        Self::of_pieces(pages, position, ready)
+    }
+
+    /// An image of any pieces of a sequence.
+    pub(super) fn of_pieces(pieces: Vec<Vec<Part>>, position: u32, ready: Vec<Fence>) -> Self {
+        Self { position, pieces, ready }
     }
 
     pub fn of_parked(parked: &Parked) -> Self {

@@ -4,5 +4,6 @@ pub(super) mod image;
 pub(super) mod layout;
 pub(super) mod memory;
 pub(super) mod pages;
+pub(super) mod parking;
 pub(super) mod sequence;
 pub(super) mod store;

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
+use strata_kernels::Device;
+
 use super::image::{Image, Lane};
 use super::sequence::{HostBytes, Paired, WholePage};
 use crate::runner::error::Result;
 
 /// The size of a lane for this. Windows' own copies wait behind no more than one block.
-pub(super) const BLOCK_BYTES: usize = 2 << 20;
+const BLOCK_BYTES: usize = 2 << 20;
 
 /// For each page of a sequence, its copy in RAM if it has one already.
 pub(super) type KnownPages = Vec<Option<Arc<Paired<HostBytes, WholePage>>>>;
@@ -26,6 +28,11 @@ pub(crate) struct Parking {
 }
 
 impl Parking {
+    /// The way from these devices to RAM, if that much can be pinned.
+    pub fn lane<'a>(devices: impl Iterator<Item = &'a Device>) -> Option<Lane> {
+        Lane::several(devices, 1, BLOCK_BYTES).ok()?.pop()
+    }
+
     pub(super) fn start(known: KnownPages, image: Image, mut lane: Lane) -> Result<Self> {
         let is_stopped = Arc::new(AtomicBool::new(false));
         let stop = is_stopped.clone();

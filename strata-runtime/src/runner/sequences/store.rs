@@ -7,13 +7,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use strata_kernels::Buffer;
 use strata_kernels::ops::{PAGE_TOKENS, Row};
+use strata_kernels::{Buffer, Fence};
 
-use super::image::{Image, Part};
+use super::image::{Image, Lane, Part};
 use super::layout::pages_for;
 use super::memory::SequenceMemory;
 use super::pages::{PageMemory, PageSwap};
+use super::parking::{KnownPages, Parking};
 use super::sequence::{Cursor, Header, HostBytes, Paired, Parked, Sequence, WholePage};
 use crate::runner::error::{Result, RunnerError, require};
 
@@ -25,11 +26,13 @@ pub(crate) struct SequenceStore {
     shards: Vec<SequenceMemory>,
     context: usize,
     parked_bytes: Arc<AtomicUsize>,
+    /// For the next [`Parking`].
+    lane: Option<Lane>,
 }
 
 impl SequenceStore {
-    pub fn new(shards: Vec<SequenceMemory>, context: usize) -> Self {
-        Self { shards, context, parked_bytes: Arc::default() }
+    pub fn new(shards: Vec<SequenceMemory>, context: usize, lane: Option<Lane>) -> Self {
+        Self { shards, context, parked_bytes: Arc::default(), lane }
     }
 
     pub fn available_bytes(&self) -> usize {
@@ -67,20 +70,51 @@ impl SequenceStore {
     }
 
     pub fn park(&mut self, sequence: &Sequence) -> Result<Parked> {
+        let (known, missing) = self.pieces_to_park(sequence)?;
+        let pieces = missing.iter().map(|parts| self.download(parts)).collect::<Result<_>>()?;
+        Ok(self.assemble(sequence, known, pieces))
+    }
+
+    /// Starts the same copy on another thread, unless no RAM can be pinned for that.
+    pub fn begin_parking(&mut self, sequence: &Sequence) -> Result<Option<Parking>> {
+        let (known, missing) = self.pieces_to_park(sequence)?;
+        let Some(lane) = self.lane.take().or_else(|| Parking::lane(self.shards.iter().map(|shard| &shard.device)))
+        else {
+            return Ok(None);
+        };
+        let pieces = missing.into_iter().map(|parts| parts.into_iter().map(Part::Device).collect()).collect();
+        Parking::start(known, Image::of_pieces(pieces, sequence.cursor.position, self.fences()?), lane).map(Some)
+    }
+
+    /// Waits for a copy of this sequence to end.
+    pub fn end_parking(&mut self, sequence: &Sequence, mut parking: Parking) -> Result<Parked> {
+        let (pieces, lane) = parking.join();
+        self.lane = Some(lane);
+        Ok(self.assemble(sequence, std::mem::take(&mut parking.known), pieces?))
+    }
+
+    /// The copies that a sequence's pages have in RAM; and the memory of those that have none, and then of its header.
+    fn pieces_to_park(&self, sequence: &Sequence) -> Result<(KnownPages, Vec<Vec<ShardBuffer>>)> {
         self.check(sequence)?;
-        let mut pages = Vec::new();
-        for (index, page) in sequence.pages[..pages_for(sequence.len())].iter().enumerate() {
-            let copy = match page.copy() {
-                Some(copy) => copy,
-                None => Paired::new(self.download(&self.parts(&page.memory))?),
-            };
-            if index < sequence.cursor.full_pages() {
-                page.pair(&copy);
-            }
-            pages.push(copy);
-        }
-        let header = self.download(&self.used_headers(sequence, sequence.len()))?.into();
-        Ok(Parked { cursor: sequence.cursor.clone(), header, pages })
+        let pages = &sequence.pages[..pages_for(sequence.len())];
+        let known: KnownPages = pages.iter().map(|page| page.copy()).collect();
+        let missing = pages.iter().zip(&known).filter(|(_, copy)| copy.is_none());
+        let missing = missing.map(|(page, _)| self.parts(&page.memory));
+        let missing = missing.chain([self.used_headers(sequence, sequence.len())]).collect();
+        Ok((known, missing))
+    }
+
+    /// Makes a parked sequence of what [`Self::pieces_to_park`] gave, once the missing pieces are in RAM.
+    fn assemble(&self, sequence: &Sequence, known: KnownPages, pieces: Vec<Vec<u8>>) -> Parked {
+        let mut pieces = pieces.into_iter();
+        let mut next = || {
+            let bytes = pieces.next().expect("a piece for each that was missing");
+            self.parked_bytes.fetch_add(bytes.len(), Ordering::Relaxed);
+            HostBytes { bytes, total: self.parked_bytes.clone() }
+        };
+        let pages: Vec<_> = known.into_iter().map(|copy| copy.unwrap_or_else(|| Paired::new(next()))).collect();
+        sequence.pages[..sequence.cursor.full_pages()].iter().zip(&pages).for_each(|(page, copy)| page.pair(copy));
+        Parked { cursor: sequence.cursor.clone(), header: next().into(), pages }
     }
 
     pub fn restore(&mut self, parked: &Parked) -> Result<Option<Sequence>> {
@@ -113,7 +147,7 @@ impl SequenceStore {
         let on_devices = |parts: Vec<ShardBuffer>| parts.into_iter().map(Part::Device).collect();
         let header = on_devices(self.used_headers(sequence, length));
         let pages = sequence.pages[..pages_for(length)].iter().map(|page| on_devices(self.parts(&page.memory)));
-        let ready = self.shards.iter().map(|shard| shard.device.fence()).collect::<Result<_, _>>()?;
+        let ready = self.fences()?;
         Ok(Image::new(header, pages.collect(), length / PAGE_TOKENS as usize, sequence.cursor.position, ready))
     }
 
@@ -173,6 +207,11 @@ impl SequenceStore {
         if self.reserve(sequence, end)? { Ok(()) } else { Err(RunnerError::NoSequenceMemory) }
     }
 
+    /// The end of each shard's queued work.
+    fn fences(&self) -> Result<Vec<Fence>> {
+        Ok(self.shards.iter().map(|shard| shard.device.fence()).collect::<Result<_, _>>()?)
+    }
+
     /// The state after so many tokens, and those tokens.
     fn used_headers(&self, sequence: &Sequence, tokens: usize) -> Vec<ShardBuffer> {
         let used = |(shard, header): (&SequenceMemory, &Header)| {
@@ -216,14 +255,13 @@ impl SequenceStore {
     }
 
     /// Joins parts of a sequence's memory in RAM.
-    fn download(&self, parts: &[ShardBuffer]) -> Result<HostBytes> {
+    fn download(&self, parts: &[ShardBuffer]) -> Result<Vec<u8>> {
         let (mut bytes, mut start) = (vec![0_u8; parts.iter().map(|(_, part)| part.bytes()).sum()], 0);
         for (shard, part) in parts {
             self.shards[*shard].device.read(part, &mut bytes[start..][..part.bytes()])?;
             start += part.bytes();
         }
-        self.parked_bytes.fetch_add(bytes.len(), Ordering::Relaxed);
-        Ok(HostBytes { bytes, total: self.parked_bytes.clone() })
+        Ok(bytes)
     }
 
     fn upload(&self, parts: &[ShardBuffer], host: &HostBytes) -> Result<()> {

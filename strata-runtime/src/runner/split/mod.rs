@@ -20,6 +20,7 @@ use super::forward::workspace::{MAX_ROWS, residual_bytes};
 use super::info::name_part;
 use super::plan::split::{PartPlan, SplitPlan};
 use super::sequences::memory::SequenceMemory;
+use super::sequences::parking::Parking;
 use super::sequences::store::SequenceStore;
 use super::shard::{Shard, ShardMemory};
 use super::stopwatch::Stopwatch;
@@ -52,6 +53,7 @@ impl Split {
         let (memories, sequences): (Vec<_>, Vec<_>) = plan.parts.iter().map(allocate).collect::<Result<_>>()?;
         let boundary = |part: &PartPlan| Boundary::new(part, sizes.batch, residual_bytes(&plan.model));
         let boundaries = plan.parts[..plan.parts.len() - 1].iter().map(boundary).collect::<Result<_>>()?;
+        let lane = Parking::lane(plan.parts.iter().map(|part| &part.device));
         stopwatch.lap("allocating");
 
         let load = |(part, memory): (PartPlan, ShardMemory)| {
@@ -62,7 +64,8 @@ impl Split {
         let mut shards: Vec<_> = plan.parts.into_iter().zip(memories).map(load).collect::<Result<_>>()?;
         let caches = shards.iter_mut().filter_map(|shard| shard.experts.cache_mut());
         HostExperts::share_threads(&mut caches.map(|cache| &mut cache.host).collect::<Vec<_>>())?;
-        Ok((Self { shards, boundaries, halving: Halving::default(), sizes }, SequenceStore::new(sequences, context)))
+        let store = SequenceStore::new(sequences, context, lane);
+        Ok((Self { shards, boundaries, halving: Halving::default(), sizes }, store))
     }
 
     /// The shard that has the head and any draft layer.

@@ -18,7 +18,7 @@ fn longest_pause(mock: &Mock) -> Duration {
 #[test]
 fn a_long_prompt_holds_up_neither_replies_nor_short_prompts() {
     // A slice and a window; slower windows, which get longer slices; and layers that are longer than a slice.
-    for (token_us, window_ms, pause_ms) in [(20, 4, 24), (20, 30, 90), (200, 4, 56)] {
+    for (token_us, window_ms, pause_ms) in [(20, 4, 24), (20, 15, 45), (20, 60, 120), (200, 4, 56)] {
         let mut mock = Mock::new(AMPLE);
         (mock.token_time, mock.window_time) = (Duration::from_micros(token_us), window_ms * MILLISECOND);
         let mut scheduler = Scheduler::on(&mut mock, Limits { context: 20_000, cache_bytes: 0, ..LIMITS });

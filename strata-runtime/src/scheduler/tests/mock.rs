@@ -76,8 +76,12 @@ pub(super) struct Chunk {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
     Encode,
+    /// A copy to RAM that the device waited for.
+    Park,
     Read(usize),
-    Window { runs: usize },
+    Window {
+        runs: usize,
+    },
 }
 
 #[derive(Default)]
@@ -97,6 +101,7 @@ pub(super) struct Mock {
     pub window_ends: Vec<Duration>,
     /// Whether an open chunk holds all spare memory.
     pub lends_memory: bool,
+    pub cannot_pin: bool,
     open_chunks: Rc<Cell<usize>>,
     on_device: Rc<Cell<usize>>,
     on_host: Rc<Cell<usize>>,
@@ -133,6 +138,8 @@ impl Mock {
 impl Backend for Mock {
     type Sequence = Sequence;
     type Parked = Sequence;
+    /// The number of times that it is yet to be found unfinished.
+    type Parking = Cell<u8>;
     type Chunk = Chunk;
 
     fn open(&mut self) -> Result<Option<Sequence>> {
@@ -149,6 +156,19 @@ impl Backend for Mock {
     }
 
     fn park(&mut self, sequence: &Sequence) -> Result<Sequence> {
+        self.steps.push(Step::Park);
+        self.end_parking(sequence, Cell::new(0))
+    }
+
+    fn begin_parking(&mut self, _: &Sequence) -> Result<Option<Cell<u8>>> {
+        Ok((!self.cannot_pin).then_some(Cell::new(2)))
+    }
+
+    fn is_parked(parking: &Cell<u8>) -> bool {
+        parking.replace(parking.get().saturating_sub(1)) == 0
+    }
+
+    fn end_parking(&mut self, sequence: &Sequence, _: Cell<u8>) -> Result<Sequence> {
         let units = (0..1 + sequence.length.div_ceil(PAGE)).map(|_| Unit::new(&self.on_host)).collect();
         Ok(Sequence { units, ..*sequence })
     }

@@ -307,7 +307,21 @@ fn checkpoints_beyond_the_resident_limit_are_parked() {
     let mut mock = Mock::new(AMPLE);
     let mut scheduler = Scheduler::on(&mut mock, Limits { resident_checkpoints: 2, ..LIMITS });
     assert_eq!([1, 2, 3, 4, 1].map(|seed| scheduler.serve(&text(seed, 161), &[])), [0, 0, 0, 0, 160]);
-    assert_eq!(scheduler.stats().parked_bytes, 2 * (1 + 160 / PAGE));
+    assert_eq!((scheduler.cache.resident(), scheduler.stats().parked_bytes), (2, 4 * (1 + 160 / PAGE)));
+    assert!(!mock.steps.contains(&Step::Park));
+}
+
+#[test]
+fn spare_copies_in_ram_cost_no_checkpoint_its_place() {
+    for cannot_pin in [false, true] {
+        let mut mock = Mock::new(AMPLE);
+        mock.cannot_pin = cannot_pin;
+        let limits = Limits { resident_checkpoints: 2, cache_bytes: 2 * (1 + 160 / PAGE), ..LIMITS };
+        let mut scheduler = Scheduler::on(&mut mock, limits);
+        let cached = [1, 2, 3, 4, 1, 2, 3, 4].map(|seed| scheduler.serve(&text(seed, 161), &[]));
+        assert_eq!(cached, [0, 0, 0, 0, 160, 160, 160, 160]);
+        assert_eq!(scheduler.stats().parked_bytes, limits.cache_bytes);
+    }
 }
 
 #[test]
@@ -403,6 +417,7 @@ fn random_traffic_gets_the_right_replies() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut mock = Mock::new(random.usize(33..200));
         (mock.token_time, mock.lends_memory) = (Duration::from_micros(random.u64(..50)), random.bool());
+        mock.cannot_pin = seed % 4 == 0;
         mock.longest_chunk = random.bool().then(|| random.usize(20..300));
         let (parallel, cache_bytes) = (random.usize(1..40), random.usize(..300));
         let resident_checkpoints = [0, 2, usize::MAX][random.usize(..3)];
