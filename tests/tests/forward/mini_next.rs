@@ -30,6 +30,8 @@ fn two_bit_draft_experts_cost_a_window_few_tokens(device: DeviceChoice) {
 fn acceptance(mut runner: Runner) -> [f64; 3] {
     let (greedy, reference) = (Sampling::default(), Cases::read());
     let (mut right, mut offered) = ([0.0; 3], [0.0; 3]);
+    // The draft layer's own probabilities of the drafts that follow right ones, for the wrong and the right.
+    let mut probabilities = [Vec::new(), Vec::new()];
     for Case { name, prompt_ids, greedy_ids, .. } in &reference.cases {
         let mut sequence = prompted(&mut runner, prompt_ids);
         for (at, token) in prompt_ids.last().into_iter().chain(greedy_ids).take(greedy_ids.len()).enumerate() {
@@ -38,9 +40,15 @@ fn acceptance(mut runner: Runner) -> [f64; 3] {
             for depth in 1..=3.min(greedy_ids.len() - at - 1) {
                 offered[depth - 1] += 1.0;
                 right[depth - 1] += f64::from(outcome.drafts[..depth] == greedy_ids[at + 1..][..depth]);
+                if outcome.drafts[..depth - 1] == greedy_ids[at + 1..][..depth - 1] {
+                    let is_right = outcome.drafts[depth - 1] == greedy_ids[at + depth];
+                    probabilities[usize::from(is_right)].push(outcome.draft_logprobs[depth - 1].exp());
+                }
             }
         }
     }
+    let [of_wrong, of_right] = probabilities.map(|all| all.iter().sum::<f32>() / all.len() as f32);
+    assert!(of_wrong < 0.8 && (0.95..=1.0).contains(&of_right), "{of_wrong} and {of_right}");
     let acceptance = [0, 1, 2].map(|depth| right[depth] / offered[depth]);
     println!("acceptance {acceptance:.4?}, reference {:?}", reference.draft_acceptance);
     acceptance
