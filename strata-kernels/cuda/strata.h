@@ -282,8 +282,6 @@ typedef struct Mailbox {
 typedef struct Fetch {
     const uint8_t* from;
     uint8_t* to;
-    /// The GPU's clock when its latest piece came.
-    uint64_t arrived;
 } Fetch;
 
 /// Who computes the current layer's experts, in device memory. It starts as zeros.
@@ -295,9 +293,12 @@ typedef struct TierPlan {
     /// Nonzero after a wait has timed out, so that no later one is begun.
     uint32_t gave_up;
     uint32_t fetch_count;
-    /// The size of each, and the GPU's clock when they were asked for.
-    uint32_t fetch_bytes;
+    uint32_t blob_bytes;
+    /// The warps that have brought their share of the fetches' `gate` and `up`.
+    uint32_t warps_arrived;
+    /// The GPU's clock when the fetches were asked for, and when their last piece came.
     uint64_t fetch_start;
+    uint64_t fetch_end;
     /// For each row, a bit for each rank that the host computes. Only while `is_waiting`.
     uint32_t host_ranks[MAX_GENERATED_ROWS];
     Fetch fetches[PLACE_VACANCIES];
@@ -319,8 +320,8 @@ typedef struct Tiers {
     const Activation* host_outputs;
     /// For each rank of each prompt row whose expert has no blob, its row of `host_outputs`. Otherwise null.
     const uint16_t* host_places;
-    /// Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. It is worthwhile up
-    /// to [`ROW_TILE`] rows, since each tile of rows fetches for itself.
+    /// Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. Only the kernels
+    /// for up to [`ROW_TILE`] rows can do that.
     uint32_t defers_fetches;
 } Tiers;
 

@@ -6,6 +6,10 @@
 #include "matmul/strip.cuh"
 #include "residual/add.cuh"
 
+#ifndef FDIV
+#define FDIV 6
+#define FMAX 16u
+#endif
 namespace {
 
 /// What the second launch needs of a `TilePlan`'s entry.
@@ -80,6 +84,8 @@ struct HiddenShape {
     uint32_t up_operand;
     uint32_t codebooks;
     uint32_t rings;
+    /// The first thread blocks, which carry out the fetches that were deferred.
+    uint32_t fetchers;
     /// Blocks of 64 in a routed and in the shared expert's hidden values.
     uint32_t blocks;
     uint32_t shared_blocks;
@@ -91,24 +97,33 @@ struct HiddenShape {
 
 /// A *subblock* makes 64 hidden values of one entry at a time, which is one tile of `down`'s input: a strip of gate or
 /// up for each warp. An entry takes about as long however many are in progress, so two subblocks to a block let Hopper
-/// start all of a tile's at once. The first blocks take the shared expert, and the last one publishes.
+/// start all of a tile's at once. The first blocks after the fetchers take the shared expert, and the last one publishes.
 template <FormatSet SET, uint32_t SUBBLOCKS>
 DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& shape) {
     constexpr uint32_t RING_BYTES = RINGS_BYTES / (SUBBLOCKS * WARPS);
     __shared__ __align__(16) float sums_of[SUBBLOCKS][2][ROW_TILE][TILE_WIDTH];
     __shared__ TilePlan plan;
+    const uint32_t fetching_warps = shape.fetchers * SUBBLOCKS * WARPS, own_block = blockIdx.x - shape.fetchers;
+    if (blockIdx.x < shape.fetchers) {
+        wait_for_inputs();
+        const bool is_down_last = op.down.offset > max(op.gate.offset, op.up.offset);
+        if (blockIdx.y == 0)
+            fetch_all(*op.tiers.plan, is_down_last ? op.down.offset : op.tiers.plan->blob_bytes,
+                      blockIdx.x * SUBBLOCKS * WARPS + warp_index(), fetching_warps);
+        return;
+    }
     const RowTile tile{op, work, blockIdx.y};
     const uint32_t subblock = SUBBLOCKS == 1 ? 0 : warp_index() / WARPS;
     auto& sums = sums_of[subblock];
     const uint32_t warp = warp_index() % WARPS, lane = threadIdx.x % WARP, is_up = warp / TILE_STRIPS,
                    rows = tile.rows();
-    const bool is_shared = blockIdx.x < shape.shared_blocks;
+    const bool is_shared = own_block < shape.shared_blocks;
     const Format gate_format = is_shared ? op.shared_gate.format : op.gate.format;
     const Format up_format = is_shared ? op.shared_up.format : op.up.format, format = is_up ? up_format : gate_format;
 
     // Quantise the rows. The input was final before the router began. Gate and up share an operand if they take the
     // same form of input.
-    if (const uint32_t expert = (blockIdx.x * THREADS + threadIdx.x) * 4; expert < op.count)
+    if (const uint32_t expert = (own_block * THREADS + threadIdx.x) * 4; expert < op.count)
         prefetch_sector(op.blobs + expert);
     const uint32_t up_operand = input_blocks<SET>(gate_format) == input_blocks<SET>(up_format) ? 0 : shape.up_operand;
 #pragma unroll 1
@@ -120,8 +135,8 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
     const Codebook codebook = Codebook::copy_pair<SET>(gate_format, up_format, is_up, shape.codebooks);
 
     // Find this warp's strip, and its share of `down`.
-    const uint32_t routed = blockIdx.x - shape.shared_blocks, first_entry = is_shared ? 0 : routed / shape.blocks;
-    const uint32_t block = is_shared ? blockIdx.x : routed % shape.blocks,
+    const uint32_t routed = own_block - shape.shared_blocks, first_entry = is_shared ? 0 : routed / shape.blocks;
+    const uint32_t block = is_shared ? own_block : routed % shape.blocks,
                    strip = block * TILE_STRIPS + warp % TILE_STRIPS;
     const uint32_t width = is_shared ? op.shared_gate.outputs : op.hidden;
     const Matrix& shared = is_up ? op.shared_up : op.shared_gate;
@@ -144,16 +159,20 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
         count = first_entry < shape.entries_at_once ? plan.count : 0;
     }
 
-    // Multiply, and gate.
-    for (uint32_t entry = first_entry + subblock * shape.entries_at_once; entry < count;
-         entry += SUBBLOCKS * shape.entries_at_once) {
+    // Multiply, and gate. The entries that are being fetched wait for a second pass.
+    const uint32_t own_first = first_entry + subblock * shape.entries_at_once, step = SUBBLOCKS * shape.entries_at_once;
+    bool is_second_pass = false, has_waiting = false;
+    for (uint32_t entry = own_first;; entry += step) {
+        if (entry >= count) {
+            if (is_second_pass || !has_waiting) break;
+            wait_for_fronts(*op.tiers.plan, fetching_warps);
+            entry = own_first, is_second_pass = true;
+        }
         const uint8_t* blob = is_shared ? shared.data : plan.blobs[entry];
         const uint32_t choosers = is_shared ? (1u << rows) - 1 : plan.rows[entry];
-        if (Fetch* fetch = find_fetch(op.tiers.plan, fetches, blob)) {
-            // A warp brings the strip that it alone reads, and its share of what the next launch does.
-#pragma unroll 1
-            for (uint32_t is_down = strip * STRIP_ROWS >= width; is_down < 2; ++is_down)
-                copy_over_pcie(*fetch, is_down ? down_offset : offset, is_down ? down_bytes : matrix.strip_bytes);
+        if (fetches && is_fetched(op.tiers.plan, fetches, blob) != is_second_pass) {
+            has_waiting = true;
+            continue;
         }
         if (strip * STRIP_ROWS < width)
             multiply_strip_through_ring<SET, RING_BYTES>(
@@ -161,7 +180,7 @@ DEVICE void make_hidden(const Experts& op, const Work& work, const HiddenShape& 
                 dynamic_shared() + shape.rings + (subblock * WARPS + warp) * RING_BYTES, operand, choosers,
                 // The memory would otherwise idle until the next launch has read its entry.
                 [&] {
-                    if (shape.prefetches && !is_shared) prefetch(blob + down_offset, down_bytes, lane, WARP);
+                    if (shape.prefetches && !is_shared && !is_second_pass) prefetch(blob + down_offset, down_bytes, lane, WARP);
                 },
                 [&](uint32_t row, uint32_t pair, float2 values) {
                     reinterpret_cast<float2*>(sums[is_up][row] + warp % TILE_STRIPS * STRIP_ROWS)[pair] = values;
@@ -293,7 +312,8 @@ void experts_narrow(const Experts& op, Launch& launch) {
     shape.blocks = divide_up(op.hidden, TILE_WIDTH);
     shape.shared_blocks = divide_up(op.shared_gate.outputs, TILE_WIDTH);
     // With several tiles the routed blocks run for so long that they need leave no room for the others.
-    const uint32_t others = shape.shared_blocks + 1, kept = tiles == 1 ? others : 0;
+    shape.fetchers = op.tiers.defers_fetches ? min(max(launch.multiprocessors / FDIV, 6u), FMAX) : 0;
+    const uint32_t others = shape.fetchers + shape.shared_blocks + 1, kept = tiles == 1 ? others : 0;
     const uint32_t room = max(2 * launch.multiprocessors / tiles, kept) - kept;
     shape.entries_at_once = min(work.entries_a_tile, max(room / shape.blocks, 1u));
     shape.prefetches = op.rows <= 4;

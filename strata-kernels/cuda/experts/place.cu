@@ -25,7 +25,6 @@ struct Layer {
     uint16_t taken[THREADS];
     uint16_t choices[MAX_GENERATED_ROWS * MAX_ACTIVE_EXPERTS];
     uint32_t hit_count, miss_count, fetchable_count, fetched_count, taken_count;
-    Key last_arrival;
 };
 static_assert(sizeof(Layer) <= 40 * 1024, "static shared memory, beside the router's");
 
@@ -86,9 +85,11 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
     const VacancyQueue queue = *op.queue;
     const MissTimes times = *op.times;
     const uint32_t offered = min(queue.end - queue.next, THREADS), request = plan.request + 1;
-    const uint32_t last_fetches = plan.fetch_count, last_bytes = plan.fetch_bytes;
-    const uint64_t last_start = plan.fetch_start;
     Totals totals = *op.totals;
+    if (plan.fetch_count && plan.fetch_end > plan.fetch_start) {
+        totals.fetched_bytes += uint64_t(plan.fetch_count) * plan.blob_bytes;
+        totals.fetch_nanoseconds += plan.fetch_end - plan.fetch_start;
+    }
     each(op.count, [&](uint32_t expert) {
         layer.rows_of[expert] = layer.on_host[expert] = 0;
         layer.entries[expert] = __ldcg(op.entries + op.first + expert);
@@ -99,9 +100,8 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
         each(op.rows * op.width / 8, [&](uint32_t word) {
             reinterpret_cast<uint4*>(op.tiers.host_inputs)[word] = reinterpret_cast<const uint4*>(op.input)[word];
         });
-    if (threadIdx.x == 0) layer.hit_count = layer.miss_count = layer.fetchable_count = layer.last_arrival = 0;
+    if (threadIdx.x == 0) layer.hit_count = layer.miss_count = layer.fetchable_count = 0;
     __syncthreads();  // The counts are reset before other threads add to them.
-    each(last_fetches, [&](uint32_t index) { atomicMax(&layer.last_arrival, Key(plan.fetches[index].arrived)); });
     wait_for_inputs();
 
     // Route the rows, a warp for each.
@@ -153,18 +153,15 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
         const Vacancy vacancy = layer.vacancies[layer.taken[index]];
         if (vacancy.owner != NO_OWNER) op.entries[vacancy.owner] = 0;
         op.entries[op.first + expert] = vacancy.entry;
-        plan.fetches[index] = {layer.sources[expert], slot_of(vacancy.entry), 0};
+        plan.fetches[index] = {layer.sources[expert], slot_of(vacancy.entry)};
         plan.blobs[expert] = slot_of(vacancy.entry);
     });
     if (threadIdx.x == THREADS - 1) {
         if (kept) op.queue->next = queue.next + layer.taken[kept - 1] + 1;
-        if (layer.last_arrival > last_start) {
-            totals.fetched_bytes += uint64_t(last_fetches) * last_bytes;
-            totals.fetch_nanoseconds += layer.last_arrival - last_start;
-        }
         totals.served += layer.hit_count + misses;
         *op.totals = *op.host_totals = totals;
-        plan.fetch_count = kept, plan.fetch_bytes = op.blob_bytes, plan.fetch_start = nanoseconds();
+        plan.fetch_count = kept, plan.blob_bytes = op.blob_bytes, plan.warps_arrived = 0;
+        plan.fetch_start = nanoseconds();
         plan.is_waiting = fetched < misses;
     }
     if (fetched == misses) return;
@@ -175,13 +172,9 @@ __global__ __launch_bounds__(THREADS) void place_experts(const __grid_constant__
 /// Enough warps to saturate PCIe, on few enough blocks to leave room for the launches that follow.
 constexpr uint32_t FETCH_BLOCKS = 32, FETCH_WARPS = 8;
 
-__global__ __launch_bounds__(FETCH_WARPS* WARP) void fetch_experts(TierPlan* plan, uint32_t blob_bytes) {
+__global__ __launch_bounds__(FETCH_WARPS* WARP) void fetch_experts(TierPlan* plan) {
     wait_for_inputs();
-    const uint32_t pieces = divide_up(blob_bytes, PCIE_PIECE), total = plan->fetch_count * pieces;
-    for (uint32_t piece = blockIdx.x * FETCH_WARPS + warp_index(); piece < total; piece += FETCH_BLOCKS * FETCH_WARPS) {
-        const uint32_t offset = piece % pieces * PCIE_PIECE;
-        copy_over_pcie(plan->fetches[piece / pieces], offset, min(PCIE_PIECE, blob_bytes - offset));
-    }
+    fetch_all(*plan, 0, blockIdx.x * FETCH_WARPS + warp_index(), FETCH_BLOCKS * FETCH_WARPS);
 }
 
 }  // namespace
@@ -189,5 +182,5 @@ __global__ __launch_bounds__(FETCH_WARPS* WARP) void fetch_experts(TierPlan* pla
 void strata_place(const Place* op, Launch* launch) {
     start(*launch, place_experts, {1, THREADS}, *op);
     if (!op->tiers.defers_fetches)
-        start(*launch, fetch_experts, {FETCH_BLOCKS, FETCH_WARPS * WARP}, op->tiers.plan, op->blob_bytes);
+        start(*launch, fetch_experts, {FETCH_BLOCKS, FETCH_WARPS * WARP}, op->tiers.plan);
 }

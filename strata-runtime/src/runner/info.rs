@@ -26,7 +26,7 @@ pub struct CacheInfo {
     pub unpinned_bytes: usize,
 }
 
-/// How often an expert that a window needed was found in each tier.
+/// How often an expert that a generated window needed was found in each tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TierCounts {
     /// On the GPU.

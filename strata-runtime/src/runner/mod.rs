@@ -243,7 +243,7 @@ impl Runner {
         Ok(self.split.shards.iter().try_for_each(|shard| shard.device.synchronize())?)
     }
 
-    /// Where the experts that windows chose were found so far, if they are cached. Very long chunks do not count.
+    /// Where the experts that generated windows chose were found so far, if they are cached.
     pub fn expert_counts(&self) -> Option<TierCounts> {
         let counts = self.split.shards.iter().filter_map(|shard| Some(shard.experts.cache()?.counts));
         counts.reduce(|sum, more| TierCounts {

@@ -23,6 +23,7 @@ use super::planner::Lack;
 use super::rates::Estimate;
 use super::timer::Timer;
 use crate::runner::error::Result;
+use crate::runner::info::TierCounts;
 use crate::runner::memory::arena::Loan;
 use crate::runner::memory::staging::Staging;
 use crate::runner::weights::experts::LayerExperts;
@@ -73,6 +74,8 @@ pub(crate) struct Supply {
     /// The start and the end of the last layer's experts.
     run_start: Option<Fence>,
     last_run: Fence,
+    /// The cache's, at that start.
+    counts: TierCounts,
     unwaited: Vec<usize>,
     /// The link's queue, until the last layer has been supplied.
     link: Option<Device>,
@@ -167,6 +170,7 @@ impl ExpertCache {
             used_before: 0,
             run_start: None,
             last_run: self.device.fence()?,
+            counts: self.counts,
             unwaited: Vec::new(),
             link: Some(self.link.queue.clone()),
             _loan: loan,
@@ -183,7 +187,9 @@ impl ExpertCache {
         self.follow_arena()?;
         let store = self.store.clone();
         let (index, layer) = (supply.layer, &store.layers[supply.layer]);
-        if let Some(start) = supply.run_start.take() {
+        // The time says nothing about the rows if a generated window has run meanwhile.
+        let is_undisturbed = std::mem::replace(&mut supply.counts, self.counts) == self.counts;
+        if let Some(start) = supply.run_start.take().filter(|_| is_undisturbed) {
             self.chunks.timer.add(start, &self.device, supply.rows)?;
         }
         let shares = self.rates.uses_host() && layer.shape.shares_prompts();
@@ -196,10 +202,6 @@ impl ExpertCache {
         let prices = self.rates.prices(index);
         let on_host = prices.share(&mut lacks, most_rows);
         let (on_host, sent) = lacks.split_at(on_host);
-        if supply.waits {
-            self.counts.fetched += sent.len() as u64;
-            self.counts.on_host += on_host.len() as u64;
-        }
 
         // The rest may land on the layer before.
         self.link.queue.wait_for(&supply.last_run)?;
@@ -215,7 +217,7 @@ impl ExpertCache {
             estimate.observe((!on_host.is_empty()).then(|| estimate.value * start.elapsed().as_secs_f64() / expected));
         }
         // A window that ran before the next layer would take the error for its own.
-        self.check_store()?;
+        self.store.check()?;
 
         let directory = &self.policy.directory;
         let address = |(expert, landed): (usize, &Option<Buffer>)| match (landed, directory.slot_of(expert)) {
@@ -227,7 +229,8 @@ impl ExpertCache {
         let buffers = &mut self.chunks.layers[index];
         buffers.table_staging.send(&buffers.table, &table)?;
         self.device.wait_for(&self.link.queue.fence()?)?;
-        supply.run_start = (supply.rows >= self.sizes.long_rows).then(|| self.device.timed_fence()).transpose()?;
+        // The first layers also wait for kernels to load, and for the n-gram table.
+        supply.run_start = (supply.rows >= self.sizes.long_rows && index > 1).then(|| self.device.timed_fence()).transpose()?;
         op.blobs = buffers.table.pointer();
         if !on_host.is_empty() {
             let (host_outputs, host_places) = (self.chunks.outputs.pointer(), self.chunks.places.pointer());
@@ -256,7 +259,7 @@ impl ExpertCache {
             let rows = supply.rows.min(COUNTED_ROWS);
             self.chunks.unread = Some((self.device.fence()?, std::mem::take(&mut supply.unwaited), rows));
         }
-        self.check_store()
+        self.store.check()
     }
 
     /// Counts the choices that the last chunk did not wait for, so that the next windows admit what it ended with.
@@ -349,16 +352,8 @@ impl ExpertCache {
 
         let mut rows_of = vec![0; layer.count];
         self.choices(supply).iter().for_each(|&expert| rows_of[usize::from(expert)] += 1);
-        let chosen = (layer.first..).zip(&rows_of).zip(&supply.landed).filter(|((_, rows), _)| **rows > 0);
-        let mut lacks = Vec::new();
-        for ((expert, &rows), landed) in chosen {
-            match (landed, self.policy.directory.slot_of(expert)) {
-                (_, Some(_)) => self.counts.cached += 1,
-                (Some(_), None) => self.counts.fetched += 1,
-                (None, None) => lacks.push(Lack { expert, rows, is_pinned: store.is_pinned(expert) }),
-            }
-        }
-        Ok(lacks)
+        let lack = |expert| Lack { expert, rows: rows_of[expert - layer.first], is_pinned: store.is_pinned(expert) };
+        Ok(self.missing(supply).map(lack).filter(|lack| lack.rows > 0).collect())
     }
 
     /// Those of the layer that the host has last waited for.

@@ -121,7 +121,7 @@ impl ExpertCache {
         let ratio = is_telling.then(|| taken.as_nanos() as f64 / expected as f64);
         self.rates.window_host.observe(ratio.map(|ratio| ratio * self.rates.window_host.value));
 
-        self.check_store()?;
+        self.store.check()?;
         self.host.check().map_err(|failure| RunnerError::Interrupted(failure.to_string()))
     }
 
@@ -135,21 +135,14 @@ impl ExpertCache {
         Ok(())
     }
 
-    /// An expert that could not be read has left zeros, perhaps in a slot.
-    pub(super) fn check_store(&mut self) -> Result<()> {
-        self.store.check().inspect_err(|_| {
-            let directory = self.policy.disturb();
-            directory.usable().for_each(|slot| directory.evict(slot));
-        })
-    }
-
     /// Moves experts between the tiers until the window reaches `end`.
     fn tend(&mut self, end: &Fence, upkeep: &mut Upkeep) -> Result<()> {
         let (store, is_gpu) = (self.store.clone(), self.device.gpu().is_some());
         // On the CPU a window has ended before this begins.
         let has_time = || !is_gpu || !end.is_reached();
         let admissions = self.policy.look_ahead(|expert| store.is_in_ram(expert));
-        let missed = store.reads() - std::mem::replace(&mut self.windows.reads, store.reads());
+        let reads = store.reads();
+        let missed = reads.saturating_sub(std::mem::replace(&mut self.windows.reads, reads));
         // An open chunk has the link.
         let Some(open) = self.windows.open.as_ref().filter(|_| !self.arena.is_lent()) else { return Ok(()) };
         let pools = 0..if self.windows.spills { self.policy.directory.pools.len() } else { 0 };
@@ -178,6 +171,7 @@ impl ExpertCache {
             self.link.pace()?;
         }
         for &expert in spills.iter().flat_map(|spill| &spill.read).take_while(|_| has_time()) {
+            self.windows.reads += usize::from(!store.is_in_ram(expert));
             store.get(expert);
         }
         Ok(())
