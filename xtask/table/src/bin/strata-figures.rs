@@ -55,9 +55,11 @@ enum Part {
     Budgets,
     /// Two halves of the GPU as two cards, against one half
     Split,
+    /// Little pinned RAM, too little RAM, and agents, all in 12 GiB
+    Pc,
     /// No GPU
     Cpu,
-    /// Starting from a pack file, and with too little RAM
+    /// Starting from a pack file
     Pack,
     /// Other storage types for the experts
     Types,
@@ -127,6 +129,14 @@ impl Figures<'_> {
                 self.run(&format!("{halves} --depths 4096 --rows 1,4,64,128 --prompts 4096,32768"))?;
                 self.run(&format!("{halves} --vram 12GiB --streams 1 --prompts 32768"))
             }),
+            Part::Pc => {
+                for limit in ["--pin 1GiB", "--ram 30GiB"] {
+                    self.run(&format!("bench -m TWIN {SMALL_CARD} {limit} --streams 1"))?;
+                    self.serve(&format!("{SMALL_CARD} {limit}"), &["", "4096", "200"])?;
+                }
+                self.serve(SMALL_CARD, &["agents", "1"])?;
+                self.serve(SMALL_CARD, &["agents", "4", "3"])
+            }
             Part::Cpu => ["--prompts 512 --rows 1,4", "--rows 1 --threads 6"]
                 .iter()
                 .try_for_each(|flags| self.run(&format!("bench -m TWIN --device cpu --no-mtp --depths 512 {flags}"))),
@@ -135,7 +145,6 @@ impl Figures<'_> {
                 for model in ["TWIN", "PACK"] {
                     self.run(&format!("run -m {model} --tokens 3.json -n 1 -t 0 {SMALL_CARD}"))?;
                 }
-                self.run(&format!("bench -m PACK --ram 32GiB --streams 1 --prompts 200,4096 {SMALL_CARD}"))?;
                 Ok(fs::remove_file(self.word("PACK")?)?)
             }
             Part::Types => [Format::IQ3_S, Format::IQ2_XS].into_iter().try_for_each(|format| {
