@@ -53,8 +53,8 @@ pub struct RunnerOptions {
     pub misses: Misses,
     /// The most bytes of RAM to pin for the GPU. By default, what the system allows.
     ///
-    /// The CPU computes or passes on the experts that do not fit in it. A few buffers, and any keys and values
-    /// in RAM, are pinned whatever it says.
+    /// The CPU computes or passes on the experts that do not fit in it. A long context's keys and values may
+    /// take a quarter of it. A few buffers are pinned whatever it says.
     pub pinned_memory: Option<usize>,
     /// Holds the model to so many of the GPU's multiprocessors, to imitate a smaller card. A GPU that a split names
     /// several times gives each part so many of its own.

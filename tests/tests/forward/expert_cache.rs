@@ -18,6 +18,7 @@ on_each_device!(
     a_picture_harms_no_cached_expert,
     a_run_starts_from_the_last_profile,
     a_long_context_fits_in_the_budget_that_it_asks_for,
+    a_limit_on_pinning_keeps_a_long_context_on_the_gpu,
 );
 
 fn cached(device: DeviceChoice, slots: usize, misses: Misses) -> RunnerOptions {
@@ -156,4 +157,14 @@ fn a_long_context_fits_in_the_budget_that_it_asks_for(device: DeviceChoice) {
     let mut runner = load_model(&model, &tight(&model, RunnerOptions { max_chunk: Some(8), ..long }, 0));
     let mut sequence = open(&mut runner);
     assert!(runner.info().device_context < 8192 && runner.reserve(&mut sequence, 65_536).unwrap());
+}
+
+fn a_limit_on_pinning_keeps_a_long_context_on_the_gpu(device: DeviceChoice) {
+    let (model, long) =
+        (mini_next(), RunnerOptions { max_context: Some(65_536), ..cached(device, 16, Misses::Shared) });
+    let long = tight(&model, long, 0);
+    let refusal = Runner::new(&model, &RunnerOptions { pinned_memory: Some(0), ..long.clone() });
+    assert!(matches!(refusal, Err(RunnerError::ContextTooLong { .. } | RunnerError::TooLittleMemory { .. })));
+    let runner = load_model(&model, &RunnerOptions { pinned_memory: Some(0), vram: None, ..long });
+    assert_eq!(runner.info().device_context, 65_536);
 }

@@ -114,10 +114,9 @@ impl ExpertCache {
         let mut link = Link::new(device, threads, &store)?;
         let tables = Tables::new(device, &directory, rows * layout.layers.len())?;
         let chunks = Chunks::new((device, &link.queue), &layout.layers[..main_layers], program.workspace.most_rows)?;
-        let limit = PinLimit {
-            bytes: options.pinned_memory.unwrap_or(usize::MAX).saturating_sub(device.pinned_bytes()),
-            page_bytes: program.layout.offloaded_pages(program.context) * program.layout.keys_values_bytes,
-        };
+        let page_bytes = program.layout.offloaded_pages(program.context) * program.layout.keys_values_bytes;
+        let bytes = options.pinned_memory.unwrap_or(usize::MAX).saturating_sub(device.pinned_bytes() + page_bytes);
+        let limit = PinLimit { bytes, page_bytes };
         store.load(layout, |expert| directory.slot_of(expert).is_some(), (device, threads), limit, progress)?;
         let is_served = |layer: usize| {
             layout.layers[layer].shape.is_quantised()

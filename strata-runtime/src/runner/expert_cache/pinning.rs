@@ -6,10 +6,10 @@ use std::sync::mpsc::Receiver;
 
 use strata_kernels::Buffer;
 
+use super::sizes::PINNED_PAGES_SHARE;
+
 /// What is left unpinned below a system's limit, for the driver's own needs.
 const DRIVER_HEADROOM: usize = 256 << 20;
-/// Sequences' offloaded pages may take one part in this many of what a system can pin.
-const PAGES_SHARE: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(super) struct PinLimit {
@@ -41,7 +41,7 @@ pub(super) fn pin_layers(
             let bytes = (layer.bytes() as u128 * limit.bytes.min(total) as u128 / total.max(1) as u128) as usize;
             match (bytes > 0).then(|| pin(&layer.slice(..bytes))) {
                 Some(None) => {
-                    let headroom = DRIVER_HEADROOM.max(limit.page_bytes.min(pinned_bytes / PAGES_SHARE));
+                    let headroom = DRIVER_HEADROOM.max(limit.page_bytes.min(pinned_bytes / PINNED_PAGES_SHARE));
                     limit.bytes = pinned_bytes.saturating_sub(headroom);
                     continue 'attempt;
                 }

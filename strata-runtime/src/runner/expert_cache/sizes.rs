@@ -8,6 +8,8 @@ use crate::runner::weights::experts::LayerExperts;
 
 /// A chunk is *long* if it has this many choices for each expert of a layer, and so needs most of them.
 pub(super) const LONG_CHOICES: usize = 32;
+/// Sequences' offloaded pages may take one part in this many of a limit on pinned RAM.
+pub(crate) const PINNED_PAGES_SHARE: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) struct CacheSizes {

@@ -5,7 +5,7 @@ use strata_kernels::ops::PAGE_TOKENS;
 
 use super::fit::{Footprint, GpuMemory, RAM_MARGIN};
 use crate::runner::error::{Result, RunnerError};
-use crate::runner::expert_cache::sizes::CacheSizes;
+use crate::runner::expert_cache::sizes::{CacheSizes, PINNED_PAGES_SHARE};
 use crate::runner::forward::chunk::{Chunk, ChunkShape, shorter};
 use crate::runner::forward::program::Program;
 use crate::runner::forward::window::WorkspaceSize;
@@ -88,7 +88,9 @@ impl Budget {
                     }
                 }
                 if let (Some(arena_bytes), None) = (division.arena_bytes, options.gpu_context) {
-                    layout.offload_after(resident_pages(&layout, arena_bytes, division.pool_bytes, wanted));
+                    let pinnable = options.pinned_memory.unwrap_or(usize::MAX) / PINNED_PAGES_SHARE;
+                    let least = pages_for(wanted).saturating_sub(pinnable / layout.keys_values_bytes.max(1));
+                    layout.offload_after(resident_pages(&layout, arena_bytes, division.pool_bytes, wanted).max(least));
                 }
                 if division.pool_bytes < layout.sequence_bytes(wanted.min(LEAST_CONTEXT)) {
                     let needed = fixed + division.least_bytes + layout.sequence_bytes(at_least(LEAST_CONTEXT));
