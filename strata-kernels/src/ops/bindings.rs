@@ -406,8 +406,6 @@ impl Default for Mailbox {
 pub struct Fetch {
     pub from: *const u8,
     pub to: *mut u8,
-    #[doc = " The GPU's clock when its latest piece came."]
-    pub arrived: u64,
 }
 impl Default for Fetch {
     fn default() -> Self {
@@ -429,9 +427,12 @@ pub struct TierPlan {
     #[doc = " Nonzero after a wait has timed out, so that no later one is begun."]
     pub gave_up: u32,
     pub fetch_count: u32,
-    #[doc = " The size of each, and the GPU's clock when they were asked for."]
-    pub fetch_bytes: u32,
+    pub blob_bytes: u32,
+    #[doc = " The warps that have brought their share of the fetches' `gate` and `up`."]
+    pub warps_arrived: u32,
+    #[doc = " The GPU's clock when the fetches were asked for, and when their last piece came."]
     pub fetch_start: u64,
+    pub fetch_end: u64,
     #[doc = " For each row, a bit for each rank that the host computes. Only while `is_waiting`."]
     pub host_ranks: [u32; 128usize],
     pub fetches: [Fetch; 512usize],
@@ -463,7 +464,7 @@ pub struct Tiers {
     pub host_outputs: *const Activation,
     #[doc = " For each rank of each prompt row whose expert has no blob, its row of `host_outputs`. Otherwise null."]
     pub host_places: *const u16,
-    #[doc = " Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. It is worthwhile up\n to [`ROW_TILE`] rows, since each tile of rows fetches for itself."]
+    #[doc = " Nonzero to leave the plan's fetches to [`Experts`], which runs the cached experts meanwhile. Only the kernels\n for up to [`ROW_TILE`] rows can do that."]
     pub defers_fetches: u32,
 }
 impl Default for Tiers {
