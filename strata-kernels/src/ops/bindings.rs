@@ -261,7 +261,7 @@ impl Default for Norm {
         }
     }
 }
-#[doc = " The hyper-connection mix: normalises the streams, gates them and averages them into a block's input.\n\n For generated rows on CUDA the matrices must be F16."]
+#[doc = " The hyper-connection mix: normalises the streams, gates them and averages them into a block's input.\n\n For generated rows on CUDA, `down` and `up` must be F16 or Q8_0, and `inject` F16."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Mix {

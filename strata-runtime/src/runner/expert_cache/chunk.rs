@@ -230,7 +230,8 @@ impl ExpertCache {
         buffers.table_staging.send(&buffers.table, &table)?;
         self.device.wait_for(&self.link.queue.fence()?)?;
         // The first layers also wait for kernels to load, and for the n-gram table.
-        supply.run_start = (supply.rows >= self.sizes.long_rows && index > 1).then(|| self.device.timed_fence()).transpose()?;
+        supply.run_start =
+            (supply.rows >= self.sizes.long_rows && index > 1).then(|| self.device.timed_fence()).transpose()?;
         op.blobs = buffers.table.pointer();
         if !on_host.is_empty() {
             let (host_outputs, host_places) = (self.chunks.outputs.pointer(), self.chunks.places.pointer());

@@ -31,7 +31,9 @@ impl Spill {
         let (usable, demand) = (directory.usable(), &directory.demand);
         let exposed = (usable.end - usable.len() / EXPOSED_SHARE..usable.end).rev();
         let exposed = exposed.filter(|&slot| directory.pool_of_slot(slot) == pool);
-        let at_risk = policy.lowest(pool).iter().map(|ranked| ranked.slot).chain(exposed);
+        // The first half of the ranking lasts for over a window.
+        let lowest = policy.lowest(pool);
+        let at_risk = lowest[..lowest.len().div_ceil(2)].iter().map(|ranked| ranked.slot).chain(exposed);
         let (mut is_at_risk, mut write_back) = (vec![false; directory.entries().len()], Vec::new());
         for expert in at_risk.filter_map(|slot| directory.owner(slot)) {
             if !std::mem::replace(&mut is_at_risk[expert], true) && !store.is_in_ram(expert) {
