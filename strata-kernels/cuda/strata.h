@@ -200,7 +200,7 @@ typedef struct Norm {
 
 /// The hyper-connection mix: normalises the streams, gates them and averages them into a block's input.
 ///
-/// For generated rows on CUDA, `down` and `up` must be F16 or Q8_0, and `inject` F16.
+/// On CUDA, `down` and `up` must be F16 or Q8_0, and `inject` F16.
 typedef struct Mix {
     RowKind kind;
     uint32_t rows;

@@ -50,6 +50,9 @@ DEVICE float fast_exp(float x) { return approximate_exp2(x * 1.44269504f); }
 
 DEVICE float fast_sigmoid(float x) { return approximate_inverse(1.f + fast_exp(-x)); }
 
+/// Less precise again: one special-function instruction, where `fast_sigmoid` takes two.
+DEVICE float quick_sigmoid(float x) { return fmaf(__tanhf(0.5f * x), 0.5f, 0.5f); }
+
 DEVICE float fast_silu(float x) { return x * fast_sigmoid(x); }
 
 /// The IEEE quotient, where it and `divisor` are normal numbers or it is zero. The compiler's own takes the same steps

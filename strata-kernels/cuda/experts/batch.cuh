@@ -6,8 +6,8 @@
 
 #include "matmul/prepared_rows.cuh"
 
-/// The most rows in a batch, for each of the three kernels.
-constexpr uint32_t SHORT_BATCH_ROWS = 2 * ROW_TILE, BATCH_ROWS = 64, HOPPER_BATCH_ROWS = 128;
+/// The most rows in a batch, for each kind of kernel.
+constexpr uint32_t SHORT_BATCH_ROWS = 2 * ROW_TILE, BATCH_ROWS = 64, Q2_0_BATCH_ROWS = 128;
 
 /// Choices of one expert that are multiplied together.
 struct Batch {
@@ -65,9 +65,14 @@ void multiply_short_batches(const Experts& op, const ExpertBatches& work, const 
 /// The rows in such a batch for which a block has room. Zero if it has none.
 uint32_t short_batch_rows(const Experts& op, const Launch& launch);
 
-/// The two steps with wgmma, for batches of up to `HOPPER_BATCH_ROWS` and blocks laid out for it.
+/// The two steps with wgmma, for batches of up to `Q2_0_BATCH_ROWS` and blocks laid out for it.
 void make_batch_hidden_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch);
 void make_batch_outputs_on_hopper(const Experts& op, const ExpertBatches& work, Launch& launch);
 
 /// Whether those can take a matrix with so many inputs and outputs.
 bool suits_hopper(const ExpertMatrix& matrix, uint32_t inputs, uint32_t outputs, const Launch& launch);
+
+/// The two steps for Q2_0 on other GPUs, for batches of up to `Q2_0_BATCH_ROWS`, and whether they can take a matrix.
+void make_batch_hidden_paired(const Experts& op, const ExpertBatches& work, Launch& launch);
+void make_batch_outputs_paired(const Experts& op, const ExpertBatches& work, Launch& launch);
+bool suits_paired(const ExpertMatrix& matrix, uint32_t outputs);

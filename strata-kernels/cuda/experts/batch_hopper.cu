@@ -163,7 +163,7 @@ class Multiplier {
 };
 
 /// One warpgroup holds gates and the other ups. They meet in the ring's memory.
-using Exchange = float[HOPPER_BATCH_ROWS][BLOCK_OUTPUTS + 8];
+using Exchange = float[Q2_0_BATCH_ROWS][BLOCK_OUTPUTS + 8];
 static_assert(sizeof(Exchange) <= RING_BYTES);
 
 template <uint32_t ROWS>
@@ -202,7 +202,7 @@ DEVICE void write_outputs(const Sums<ROWS>& sums, Activation* strip_outputs, uin
 /// Calls `body.operator()<ROWS>()` with the least height that holds `rows`.
 template <uint32_t ROWS = GRAIN, typename Body>
 DEVICE void dispatch_height(uint32_t rows, Body body) {
-    if constexpr (ROWS < HOPPER_BATCH_ROWS)
+    if constexpr (ROWS < Q2_0_BATCH_ROWS)
         if (rows > ROWS) return dispatch_height<ROWS + GRAIN>(rows, body);
     body.template operator()<ROWS>();
 }

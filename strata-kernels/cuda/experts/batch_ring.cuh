@@ -1,4 +1,5 @@
-// A batch's activations on their way through a ring in shared memory, for the experts' products with mma.
+// A batch's activations on their way through a ring in shared memory, for the experts' products with mma. Short rows
+// are *held* whole instead, so that they can meet many strips with no further copy or barrier.
 #pragma once
 
 #include "experts/batch.cuh"
@@ -22,19 +23,29 @@ class BatchRing {
     };
 
     static constexpr uint32_t STAGES = 4, BYTES = STAGES * STEP_TILES * sizeof(Place);
+    /// The longest rows that can be held, with which two blocks still fit on a gaming card's multiprocessor.
+    static constexpr uint32_t HELD_TILES = 10, HELD_BYTES = HELD_TILES * sizeof(Place);
 
     /// `source_row` gives the row of `source` for a row of the batch.
     template <typename SourceRow>
-    DEVICE BatchRing(const PreparedRows& source, uint32_t rows, SourceRow source_row)
-        : tiles(source.tiles), rows(rows), source(source) {
+    DEVICE BatchRing(const PreparedRows& source, uint32_t rows, bool is_held, SourceRow source_row)
+        : tiles(source.tiles), rows(rows), is_held(is_held), source(source) {
         static_assert(BATCH_THREADS == 4 * BATCH_ROWS);
         row_start = source_row(min(threadIdx.x / 4, rows - 1)) * tiles;
 #pragma unroll 1
-        for (uint32_t step = 0; step < STAGES - 1; ++step) fetch(step * STEP_TILES);
+        for (uint32_t step = 0; step < (is_held ? HELD_TILES / STEP_TILES : STAGES - 1); ++step)
+            fetch(step * STEP_TILES);
+    }
+
+    /// The whole block calls it once. It also shows what else the block has put in shared memory.
+    DEVICE void begin() const {
+        if (is_held) wait_for_copies<0>();
+        __syncthreads();  // Shows everyone's copies.
     }
 
     /// The whole block calls it before reading each step, in ascending order.
     DEVICE void reach(uint32_t first_tile) const {
+        if (is_held) return;
         wait_for_copies<STAGES - 2>();
         // Shows everyone's copies, and frees the stage that is fetched next.
         sync_roles();
@@ -42,12 +53,13 @@ class BatchRing {
     }
 
     /// A step's second tile follows its first.
-    DEVICE static Place* place_of(uint32_t tile) {
-        return reinterpret_cast<Place*>(dynamic_shared()) + tile % (STAGES * STEP_TILES);
+    DEVICE Place* place_of(uint32_t tile) const {
+        return reinterpret_cast<Place*>(dynamic_shared()) + (is_held ? tile : tile % (STAGES * STEP_TILES));
     }
 
     const uint32_t tiles;
     const uint32_t rows;
+    const bool is_held;
 
   private:
     /// Past a row's last tile, a step reads into the next row or the scales, and gives those codes a scale of zero.

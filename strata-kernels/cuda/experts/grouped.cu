@@ -239,13 +239,21 @@ void experts_prompt(const Experts& op, Launch& launch) {
         multiply_short_batches(op, grouping.work, {}, launch);
         return grouping.combine_prompt(op, shared_output, launch);
     }
-    const bool hopper_hidden =
-        suits_hopper(op.gate, op.width, op.hidden, launch) && suits_hopper(op.up, op.width, op.hidden, launch);
-    const bool hopper_outputs = suits_hopper(op.down, op.hidden, op.width, launch);
-    const Grouping grouping(op, launch, hopper_hidden && hopper_outputs ? HOPPER_BATCH_ROWS : BATCH_ROWS, {},
-                            hopper_hidden, hopper_outputs);
-    (hopper_hidden ? make_batch_hidden_on_hopper : make_batch_hidden)(op, grouping.work, launch);
-    (hopper_outputs ? make_batch_outputs_on_hopper : make_batch_outputs)(op, grouping.work, launch);
+    // Q2_0 has kernels of its own, for taller batches.
+    const bool on_hopper = launch.architecture == 90;
+    const auto suits = [&](const ExpertMatrix& matrix, uint32_t inputs, uint32_t outputs) {
+        return on_hopper ? suits_hopper(matrix, inputs, outputs, launch) : suits_paired(matrix, outputs);
+    };
+    const bool own_hidden = suits(op.gate, op.width, op.hidden) && suits(op.up, op.width, op.hidden);
+    const bool own_outputs = suits(op.down, op.hidden, op.width);
+    const Grouping grouping(op, launch, own_hidden && own_outputs ? Q2_0_BATCH_ROWS : BATCH_ROWS, {},
+                            on_hopper && own_hidden, on_hopper && own_outputs);
+    (!own_hidden ? make_batch_hidden
+     : on_hopper ? make_batch_hidden_on_hopper
+                 : make_batch_hidden_paired)(op, grouping.work, launch);
+    (!own_outputs ? make_batch_outputs
+     : on_hopper  ? make_batch_outputs_on_hopper
+                  : make_batch_outputs_paired)(op, grouping.work, launch);
     grouping.combine_prompt(op, shared_output, launch);
 }
 

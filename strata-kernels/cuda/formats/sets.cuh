@@ -14,7 +14,7 @@ constexpr FormatSet COMMON_DOWN = set_of(FORMAT_Q2_0, FORMAT_Q4_0, FORMAT_Q5_0, 
 constexpr FormatSet PLAIN = set_of(FORMAT_F16, FORMAT_Q8_0), SMALL = set_of(FORMAT_F16) | COMMONEST;
 constexpr FormatSet MEDIUM = SMALL | COMMON, LARGE = MEDIUM | set_of(FORMAT_IQ3_S);
 
-/// What the `down` and `up` of a mix of generated rows may be. Its `inject` is F16.
+/// What the `down` and `up` of a mix may be. Its `inject` is F16.
 constexpr FormatSet MIX_FORMATS = set_of(FORMAT_F16, FORMAT_Q8_0);
 
 /// Gives `kernel_for.operator()<SET>()` for the first of `SETS` that has all of `formats`, or else for all formats.

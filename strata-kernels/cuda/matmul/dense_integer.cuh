@@ -1,19 +1,18 @@
-// The integer product of prompt rows on its way through a block: the rows as 8-bit blocks in a ring in shared memory,
-// and two strips a warp, decoded into registers.
+// The integer product of prompt rows on its way through a block: 8-bit rows and packed weights pass through shared
+// memory a tile at a time, and each warp decodes two strips into registers.
 //
 // Scaling an MMA's sums takes more instructions than the MMA does. So this is not the contract of generated rows, whose
 // bits the CPU must match, but the shortest sequence: one FMA for each group of weights, and one for each block of
 // activations. Offsets are left to a small product of their own.
 #pragma once
 
-#include <string.h>
-
-#include "matmul/dense_task.cuh"
+#include "matmul/dense_paired.cuh"
 #include "matmul/product.cuh"
 
 namespace integer {
 
-constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP, STRIPS = 2, MOST_ROWS = 128;
+using namespace paired;
+
 /// Activations that share an offset, and tiles whose offsets one MMA takes.
 constexpr uint32_t OFFSET_INPUTS = 32, OFFSET_TILES = 8;
 
@@ -44,49 +43,67 @@ struct Rows {
     uint32_t blocks;
 };
 
+/// One tile of a task. While one is multiplied, the next arrives in a second.
 template <uint32_t ROWS>
-class Ring {
+struct Stage {
+    uint4 codes[ROWS * TILE_WIDTH / sizeof(uint4)];
+    float scales[MAX_INPUT_BLOCKS][ROWS];
+    /// A smaller tile than Q8_0's has its block scales at `SCALES_AT`.
+    uint8_t weights[WARPS * STRIPS][Tile<FORMAT_Q8_0>::bytes];
+
+    static constexpr uint32_t SCALES_AT = 1024;
+
+    DEVICE static Stage& of(uint32_t tile) { return reinterpret_cast<Stage*>(dynamic_shared())[tile % 2]; }
+};
+
+/// A thread's share of the copies into the stages, for weights of the formats in `SET`. Half a warp copies each strip.
+template <FormatSet SET, uint32_t BLOCKS, uint32_t ROWS>
+class Copier {
   public:
-    struct Stage {
-        uint4 codes[ROWS * TILE_WIDTH / sizeof(uint4)];
-        float scales[MAX_INPUT_BLOCKS][ROWS];
-    };
-
-    static constexpr uint32_t STAGES = 3, BYTES = STAGES * sizeof(Stage);
-
-    DEVICE Ring(const Rows& rows, uint32_t first_row, uint32_t tiles) : rows(rows), first_row(first_row), tiles(tiles) {
-#pragma unroll
-        for (uint32_t tile = 0; tile < STAGES - 1; ++tile) fetch(tile);
+    DEVICE Copier(const Strip (&strips)[STRIPS], const Rows& rows, uint32_t first_row, uint32_t tiles)
+        : room(rows.room),
+          codes(reinterpret_cast<const uint4*>(rows.codes) + 4 * first_row + threadIdx.x),
+          scales(rows.scales + (threadIdx.x / (ROWS / 4) * room + first_row + threadIdx.x % (ROWS / 4) * 4)),
+          weights((threadIdx.x / LANES % STRIPS ? strips[1].bytes : strips[0].bytes) + threadIdx.x % LANES * 16) {
+        dispatch_format<SET>(strips[0].format, [&]<Format F>() {
+            static_assert(!Tile<F>::has_block_scales || Tile<F>::bytes <= Stage<ROWS>::SCALES_AT);
+            tile_bytes = Tile<F>::bytes, scale_bytes = STRIP_ROWS * layout_of(F).block_scale_bytes;
+        });
+        block_scales = weights + tiles * tile_bytes;
     }
 
-    /// The whole block calls it for each tile in turn, perhaps in different branches.
-    DEVICE const Stage& reach(uint32_t tile) const {
-        wait_for_copies<STAGES - 2>();
-        sync_roles();  // Shows everyone's copies, and frees the stage that is fetched next.
-        fetch(tile + STAGES - 1);
-        return stage(tile);
+    /// Tiles come in ascending order.
+    DEVICE void start(uint32_t tile) {
+        Stage<ROWS>& stage = Stage<ROWS>::of(tile);
+#pragma unroll
+        for (uint32_t at = 0; at < 4 * ROWS; at += THREADS) copy_async(stage.codes + threadIdx.x + at, codes + at);
+        if (threadIdx.x < BLOCKS * ROWS / 4) copy_async(stage.scales[0] + 4 * threadIdx.x, scales);
+        const uint32_t own = threadIdx.x % LANES * 16;
+        uint8_t* const to = stage.weights[threadIdx.x / LANES] + own;
+#pragma unroll
+        for (uint32_t at = 0; at < LARGEST; at += 16 * LANES)
+            if (own + at < tile_bytes) copy_async(to + at, weights + at);
+        if (BLOCKS == 1 && own < scale_bytes)
+            copy_async(to + Stage<ROWS>::SCALES_AT, block_scales + tile / 4 * scale_bytes);
+        commit_copies();
+        codes += 4 * room, scales += BLOCKS * room, weights += tile_bytes;
     }
 
   private:
-    DEVICE static Stage& stage(uint32_t tile) { return reinterpret_cast<Stage*>(dynamic_shared())[tile % STAGES]; }
+    static constexpr uint32_t LANES = WARP / STRIPS, LARGEST = [] {
+        uint32_t largest = 0;
+#define TRY_FORMAT(name, ...) \
+    if (SET & set_of(FORMAT_##name) && Tile<FORMAT_##name>::bytes > largest) largest = Tile<FORMAT_##name>::bytes;
+        FOR_EACH_FORMAT(TRY_FORMAT)
+#undef TRY_FORMAT
+        return largest;
+    }();
 
-    DEVICE void fetch(uint32_t tile) const {
-        if (tile < tiles) {
-            Stage& to = stage(tile);
-            const uint4* codes = reinterpret_cast<const uint4*>(rows.codes) + (tile * rows.room + first_row) * 4;
-#pragma unroll
-            for (uint32_t at = 0; at < 4 * ROWS; at += THREADS)
-                copy_async(to.codes + threadIdx.x + at, codes + threadIdx.x + at);
-            if (const uint32_t block = threadIdx.x / (ROWS / 4), row = threadIdx.x % (ROWS / 4) * 4;
-                block < rows.blocks)
-                copy_async(to.scales[block] + row,
-                           rows.scales + ((tile * rows.blocks + block) * rows.room + first_row + row));
-        }
-        commit_copies();
-    }
-
-    const Rows& rows;
-    uint32_t first_row, tiles;
+    uint32_t room;
+    const uint4* codes;
+    const float* scales;
+    const uint8_t *weights, *block_scales;
+    uint32_t tile_bytes = 0, scale_bytes = 0;
 };
 
 /// A lane's share of a tile as signed bytes that are spread over their whole range, and what one of them is worth.
@@ -146,69 +163,75 @@ DEVICE void add_offsets(Sums<ROWS>& sums, const Strip (&strips)[STRIPS], const R
     }
 }
 
-/// Adds the products with the codes. Switching on the format for every tile spares a copy of the loop for each.
+/// Adds one tile's products. Each MMA starts a few turns before its sums are scaled, which the compiler would not
+/// arrange with so few registers to spare.
+template <int GROUPS, int BLOCKS, uint32_t ROWS, typename AllSums, typename Inputs>
+DEVICE void add_tile(AllSums& sums, const Weights<GROUPS> (&weights)[STRIPS], const Inputs& stage) {
+    constexpr int BLOCK_GROUPS = GROUPS / BLOCKS, TURNS = ROWS / 8 * STRIPS, LEAD = GROUPS == 4 ? 1 : 2;
+    const uint32_t lane = threadIdx.x % WARP;
+    // Sums read as floats are offset by the rounder. One constant takes that off for all of a block's groups.
+    float starts[STRIPS][BLOCKS][2];
+#pragma unroll
+    for (uint32_t i = 0; i < STRIPS * GROUPS * 2; ++i) {
+        const uint32_t s = i / 2 / GROUPS, group = i / 2 % GROUPS;
+        float& start = starts[s][group / BLOCK_GROUPS][i % 2];
+        const float scale = weights[s].scale[group][i % 2];
+        start = group % BLOCK_GROUPS ? fmaf(scale, -ROUNDER, start) : scale * -ROUNDER;
+    }
+    FloatSums<0> products[TURNS][GROUPS];
+#pragma unroll
+    for (int turn = -LEAD; turn < TURNS; ++turn) {
+        if (const int next = turn + LEAD; next < TURNS) {
+            const uint4 bytes = stage.codes[next / STRIPS * WARP + lane];
+#pragma unroll
+            for (int group = 0; group < GROUPS; ++group)
+                add_group<GROUPS>(products[next][group].bits, weights[next % STRIPS].codes,
+                                  {bytes.x, bytes.y, bytes.z, bytes.w}, group);
+        }
+        if (turn < 0) continue;
+        const uint32_t n = turn / STRIPS, s = turn % STRIPS;
+#pragma unroll
+        for (int block = 0; block < BLOCKS; ++block) {
+            const float2 pair = *reinterpret_cast<const float2*>(stage.scales[block] + 8 * n + lane % 4 * 2);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                float term = starts[s][block][i / 2];
+#pragma unroll
+                for (int group = block * BLOCK_GROUPS; group < (block + 1) * BLOCK_GROUPS; ++group)
+                    term = fmaf(__int_as_float(products[turn][group].bits[i]), weights[s].scale[group][i / 2], term);
+                sums[s][n][i] = fmaf(term, i % 2 ? pair.y : pair.x, sums[s][n][i]);
+            }
+        }
+    }
+}
+
+/// Makes a task's sums, if its strips have such a format. Switching on the format for every tile spares a copy of the
+/// loop for each. A block's warps may be in different copies, and meet at the same barriers.
 template <int GROUPS, int BLOCKS, uint32_t ROWS>
-DEVICE void add_codes(Sums<ROWS>& sums, const Strip (&strips)[STRIPS], const Ring<ROWS>& ring, uint32_t tiles) {
+DEVICE void multiply(Sums<ROWS>& sums, const Strip (&strips)[STRIPS], const Rows& rows, uint32_t first_row,
+                     uint32_t tiles) {
     constexpr FormatSet SET = formats_with(GROUPS, BLOCKS);
-    constexpr int BLOCK_GROUPS = GROUPS / BLOCKS;
     const uint32_t lane = threadIdx.x % WARP;
     const Format format = strips[0].format;
     if (!(SET & set_of(format))) return;
-    // The next tile, still packed.
-    uint32_t words[STRIPS][sizeof(Tile<FORMAT_Q8_0>::Raw) / 4];
-    const auto load = [&]<Format F>(uint32_t s, uint32_t tile) {
-        const auto raw = Tile<F>::load(strips[s].bytes, tile, tiles, lane);
-        static_assert(sizeof raw <= sizeof words[0]);
-        memcpy(words[s], &raw, sizeof raw);
-    };
-    dispatch_format<SET>(format,
-                         [&]<Format F>() { load.template operator()<F>(0, 0), load.template operator()<F>(1, 0); });
+    Copier<SET, BLOCKS, ROWS> copier(strips, rows, first_row, tiles);
+    copier.start(0);
+    if (SET & WITH_OFFSETS && WITH_OFFSETS & set_of(format)) add_offsets<ROWS>(sums, strips, rows, first_row, tiles);
 #pragma unroll 1
     for (uint32_t tile = 0; tile < tiles; ++tile) {
-        Weights<GROUPS> weights[STRIPS] = {};
-        __builtin_assume(SET & set_of(format));
+        const Stage<ROWS>& stage = Stage<ROWS>::of(tile);
+        wait_for_copies<0>();
+        sync_roles();  // Shows everyone's copies, and frees the other stage.
+        if (tile + 1 < tiles) copier.start(tile + 1);
+        Weights<GROUPS> weights[STRIPS];
         dispatch_format<SET>(format, [&]<Format F>() {
 #pragma unroll
             for (uint32_t s = 0; s < STRIPS; ++s) {
-                typename Tile<F>::Raw raw;
-                memcpy(&raw, words[s], sizeof raw);
-                weights[s].template decode<F>(raw, tile);
-                load.template operator()<F>(s, min(tile + 1, tiles - 1));
+                const uint8_t* const packed = stage.weights[threadIdx.x / WARP * STRIPS + s];
+                weights[s].template decode<F>(Tile<F>::load(packed, packed + Stage<ROWS>::SCALES_AT, lane), tile);
             }
         });
-        // Sums read as floats are offset by the rounder. One constant takes that off for all of a block's groups.
-        float starts[STRIPS][BLOCKS][2];
-#pragma unroll
-        for (uint32_t i = 0; i < STRIPS * GROUPS * 2; ++i) {
-            const uint32_t s = i / 2 / GROUPS, group = i / 2 % GROUPS;
-            float& start = starts[s][group / BLOCK_GROUPS][i % 2];
-            const float scale = weights[s].scale[group][i % 2];
-            start = group % BLOCK_GROUPS ? fmaf(scale, -ROUNDER, start) : scale * -ROUNDER;
-        }
-        const auto& stage = ring.reach(tile);
-#pragma unroll
-        for (uint32_t n = 0; n < ROWS / 8; ++n) {
-            const uint4 bytes = stage.codes[n * WARP + lane];
-            const uint32_t inputs[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
-#pragma unroll
-            for (uint32_t s = 0; s < STRIPS; ++s)
-#pragma unroll
-                for (int block = 0; block < BLOCKS; ++block) {
-                    const float2 pair = *reinterpret_cast<const float2*>(stage.scales[block] + 8 * n + lane % 4 * 2);
-                    const float* start = starts[s][block];
-                    float terms[4] = {start[0], start[0], start[1], start[1]};
-#pragma unroll
-                    for (int group = block * BLOCK_GROUPS; group < (block + 1) * BLOCK_GROUPS; ++group) {
-                        FloatSums<0> own;
-                        add_group<GROUPS>(own.bits, weights[s].codes, inputs, group);
-#pragma unroll
-                        for (int i = 0; i < 4; ++i)
-                            terms[i] = fmaf(__int_as_float(own.bits[i]), weights[s].scale[group][i / 2], terms[i]);
-                    }
-#pragma unroll
-                    for (int i = 0; i < 4; ++i) sums[s][n][i] = fmaf(terms[i], i % 2 ? pair.y : pair.x, sums[s][n][i]);
-                }
-        }
+        add_tile<GROUPS, BLOCKS, ROWS>(sums, weights, stage);
     }
 }
 

@@ -7,6 +7,7 @@
 struct Outputs {
     static constexpr size_t SHARED_BYTES = 0;
     static constexpr uint32_t COST = 1, LEAST_WARPS = GROUP_WARPS;
+    static constexpr bool IS_PORTABLE = true;
     struct Prepared {};
 
     void* outputs[MAX_PARTS];

@@ -22,7 +22,7 @@ namespace target = portable;
 template <int ROWS, typename Epilogue>
 __global__ void DENSE_BOUNDS multiply_dense(const __grid_constant__ Dense dense,
                                             const __grid_constant__ Epilogue epilogue) {
-    if constexpr (ROWS <= target::MOST_ROWS) {
+    if constexpr (ROWS <= target::MOST_ROWS && (Epilogue::IS_PORTABLE || ARCHITECTURE == 90)) {
         const uint32_t warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
         target::Pipeline<ROWS> pipeline(dense, dynamic_shared() + Epilogue::SHARED_BYTES);
         if (!pipeline.take_role(warp)) return;
@@ -63,8 +63,7 @@ void start_dense(const Dense& product, const Epilogue& epilogue, Launch& launch)
         return on_hopper ? 1 : blocks_that_fit(launch.architecture, 2, shared_bytes(cut));
     };
     Dense dense = product;
-    uint32_t strips = 0;
-    for (uint32_t part = 0; part < dense.part_count; ++part) strips += dense.strips(part);
+    const uint32_t strips = dense.strips();
     if (strips == 0 || dense.rows == 0) return;
     const auto time = [&](const Cut& cut) {
         const size_t tasks = size_t(divide_up(strips, cut.warps)) * dense.splits * divide_up(dense.rows, cut.rows);

@@ -37,6 +37,8 @@ struct Strip {
 
 /// The same rows times several matrices, its *parts*, whose strips are numbered in one sequence.
 struct Dense {
+    static constexpr uint32_t BAND = 8;
+
     const Activation* input;
     uint32_t rows;
     Matrix parts[MAX_PARTS];
@@ -64,7 +66,6 @@ struct Dense {
 
     /// Tasks that run together cover a band of rows and a few strips, so that both operands are shared through L2.
     DEVICE Task task(uint32_t index, uint32_t task_rows) const {
-        constexpr uint32_t BAND = 8;
         const uint32_t columns = strip_blocks * splits, band = index / (BAND * columns);
         const uint32_t height = min(BAND, row_blocks - band * BAND);
         const uint32_t within = index - band * BAND * columns, column = within / height, split = column / strip_blocks;
@@ -75,6 +76,12 @@ struct Dense {
     /// A group's warps must run the same code, so each part is padded to whole groups.
     __host__ __device__ uint32_t strips(uint32_t part) const {
         return divide_up(parts[part].outputs, GROUP_WARPS * STRIP_ROWS) * GROUP_WARPS;
+    }
+
+    uint32_t strips() const {
+        uint32_t all = 0;
+        for (uint32_t part = 0; part < part_count; ++part) all += strips(part);
+        return all;
     }
 
     DEVICE Strip strip(uint32_t number) const {

@@ -23,7 +23,7 @@ void strata_project(const Project* op, Launch* launch) {
 void strata_mix(const Mix* op, Launch* launch) {
     const bool is_taken = !(set_of(op->down.format, op->up.format) & ~MIX_FORMATS) &&
                           (op->inject.format == FORMAT_F16 || op->inject.outputs == 0);
-    if (op->kind == ROW_KIND_GENERATED && !launch->dry_run && !is_taken) launch->error = cudaErrorInvalidValue;
+    if (!launch->dry_run && !is_taken) launch->error = cudaErrorInvalidValue;
     dispatch(*op, *launch, mix_prompt, mix_narrow, mix_wide);
 }
 

@@ -28,6 +28,10 @@ void mix_narrow(const Mix& op, Launch& launch);
 void mix_wide(const Mix& op, Launch& launch);
 void mix_prompt(const Mix& op, Launch& launch);
 
+/// Its two products on other GPUs than Hopper. The first is as `project_split`, and the second gates and averages.
+void mix_down_portable(const Project& op, uint32_t splits, Launch& launch);
+void mix_up_portable(const Mix& op, const Activation* bottleneck, const Activation* normalised, Launch& launch);
+
 void experts_narrow(const Experts& op, Launch& launch);
 void experts_wide(const Experts& op, Launch& launch);
 void experts_prompt(const Experts& op, Launch& launch);

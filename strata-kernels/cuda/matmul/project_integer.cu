@@ -44,30 +44,17 @@ __global__ void __launch_bounds__(THREADS, ROWS == MOST_ROWS ? 2 : 3)
     multiply_integers(const __grid_constant__ Dense dense, const __grid_constant__ Rows rows,
                       const __grid_constant__ Outputs outputs) {
     if constexpr (ARCHITECTURE != 90) {
-        const Task task = dense.task(blockIdx.x, ROWS);
-        const uint32_t first = task.first_strip + warp_index() * STRIPS, tiles = dense.tiles();
-        const Strip strips[STRIPS] = {dense.strip(first), dense.strip(first + 1)};
-        // The first task of each band brings its weights from memory, for the others too.
-        if (task.first_row % (8 * ROWS) == 0)
-            for (const Strip& strip : strips)
-                prefetch(strip.bytes, dense.parts[strip.part].strip_bytes, threadIdx.x % WARP, WARP);
+        const auto [task, strips] = Share(dense, ROWS);
+        const uint32_t tiles = dense.tiles();
         wait_for_inputs();
-        const Ring<ROWS> ring(rows, task.first_row, tiles);
         Sums<ROWS> sums = {};
-        if (WITH_OFFSETS & set_of(strips[0].format)) add_offsets<ROWS>(sums, strips, rows, task.first_row, tiles);
-        add_codes<1, 1>(sums, strips, ring, tiles);
-        add_codes<2, 1>(sums, strips, ring, tiles);
-        add_codes<4, 1>(sums, strips, ring, tiles);
-        add_codes<2, 2>(sums, strips, ring, tiles);
+        multiply<1, 1, ROWS>(sums, strips, rows, task.first_row, tiles);
+        multiply<2, 1, ROWS>(sums, strips, rows, task.first_row, tiles);
+        multiply<4, 1, ROWS>(sums, strips, rows, task.first_row, tiles);
+        multiply<2, 2, ROWS>(sums, strips, rows, task.first_row, tiles);
 #pragma unroll
         for (uint32_t s = 0; s < STRIPS; ++s) outputs.finish<ROWS>(dense, task, strips[s], sums[s], {});
     }
-}
-
-template <uint32_t ROWS>
-void start_tasks(Dense dense, const Rows& rows, const Outputs& outputs, Launch& launch) {
-    dense.row_blocks = divide_up(dense.rows, ROWS);
-    start(launch, multiply_integers<ROWS>, {dense.tasks(), THREADS, Ring<ROWS>::BYTES}, dense, rows, outputs);
 }
 
 }  // namespace
@@ -81,13 +68,9 @@ uint32_t integer_blocks(const Part& part, const Launch& launch) {
 
 void project_integer(const Project& op, Launch& launch) {
     using namespace integer;
-    Dense dense = product_of(op, 1);
-    uint32_t strips = 0;
+    const Dense dense = product_of(op, 1);
     FormatSet formats = 0;
-    for (uint32_t part = 0; part < dense.part_count; ++part)
-        strips += dense.strips(part), formats |= set_of(dense.parts[part].format);
-    dense.warps = WARPS * STRIPS, dense.strip_blocks = divide_up(strips, dense.warps);
-
+    for (uint32_t part = 0; part < dense.part_count; ++part) formats |= set_of(dense.parts[part].format);
     const uint32_t room = divide_up(op.rows, MOST_ROWS) * MOST_ROWS, blocks = input_blocks(dense.parts[0].format);
     const uint32_t runs = divide_up(dense.tiles(), OFFSET_TILES);
     const size_t tiles = size_t(room) * dense.tiles(), means = size_t(room) * runs * QUANTISED_INPUTS / OFFSET_INPUTS;
@@ -95,11 +78,8 @@ void project_integer(const Project& op, Launch& launch) {
                     formats & WITH_OFFSETS ? take_scratch<__half>(launch, means) : nullptr, room, blocks};
     start(launch, quantise_rows, {{runs, divide_up(op.rows, QUANTISED_ROWS)}, QUANTISED_ROWS * WARP}, op.input, op.rows,
           dense.inputs(), rows);
-    // Taller tasks decode less often, and shorter ones spread over more multiprocessors. No bit depends on the choice.
-    const auto fills = [&](uint32_t height, uint32_t each) {
-        return op.rows > height / 2 && dense.strip_blocks * divide_up(op.rows, height) >= each * launch.multiprocessors;
-    };
-    (fills(128, 4)  ? start_tasks<128>
-     : fills(64, 2) ? start_tasks<64>
-                    : start_tasks<32>)(dense, rows, Outputs(op), launch);
+    // Turing has room for two blocks only if they are short.
+    cut_into_tasks(dense, launch.architecture >= 80 ? MOST_ROWS : 64, launch, [&]<uint32_t ROWS>(const Dense& cut) {
+        start(launch, multiply_integers<ROWS>, {cut.tasks(), THREADS, 2 * sizeof(Stage<ROWS>)}, cut, rows, Outputs(op));
+    });
 }

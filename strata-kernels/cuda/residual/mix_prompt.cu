@@ -39,17 +39,18 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-/// The epilogue of `up` (see `multiply_dense`). The gates pass through shared memory, 64 rows at a time, to threads
-/// that each take eight values of a row. If each group of warps did this alone it would need no common barrier, but
-/// would read the streams in pieces of 32 bytes, which is a quarter slower.
+/// The epilogue of `up` on Hopper (see `multiply_dense`). The gates pass through shared memory, 64 rows at a time, to
+/// threads that each take eight values of a row. If each group of warps did this alone it would need no common barrier,
+/// but would read the streams in pieces of 32 bytes, which is a quarter slower.
 struct GatedAverage {
     static constexpr uint32_t PASS_ROWS = DENSE_THREADS / 4;
     /// Pieces of 16 bytes in a row of gates: two a strip.
     static constexpr uint32_t PIECES = 2 * DENSE_WARPS;
     static constexpr size_t SHARED_BYTES = PASS_ROWS * PIECES * sizeof(uint4);
     static constexpr uint32_t COST = 2, LEAST_WARPS = DENSE_WARPS;
-    /// Passes whose values are loaded ahead of the product. Only Hopper has the registers.
-    static constexpr int EARLY_PASSES = target::MOST_ROWS > portable::MOST_ROWS ? 2 : 0;
+    /// Passes whose values are loaded ahead of the product.
+    static constexpr int EARLY_PASSES = 2;
+    static constexpr bool IS_PORTABLE = false;
 
     const Activation* normalised;
     Activation* output;
@@ -59,9 +60,6 @@ struct GatedAverage {
     DEVICE static uint4* gates_at(uint32_t row, uint32_t piece) {
         return reinterpret_cast<uint4*>(dynamic_shared()) + row * PIECES + (piece ^ row % 8 ^ piece / 8 * 2);
     }
-
-    /// The sigmoid, by one special-function instruction where `fast_sigmoid` takes two. Those limit this epilogue.
-    DEVICE static float gate(float x) { return fmaf(__tanhf(0.5f * x), 0.5f, 0.5f); }
 
     /// The first of the thread's eight values.
     DEVICE static uint32_t column(const Task& task) {
@@ -109,7 +107,7 @@ struct GatedAverage {
             for (uint32_t i = 0; i < PASS_ROWS / 4; ++i) {
                 const float(&sum)[4] = sums[pass * PASS_ROWS / 8 + i / 2];
                 reinterpret_cast<uint32_t*>(gates_at(i / 2 * 8 + 2 * t + i % 2, 2 * warp + g / 4))[g % 4] =
-                    pack_halves(gate(sum[i % 2]), gate(sum[i % 2 + 2]));
+                    pack_halves(quick_sigmoid(sum[i % 2]), quick_sigmoid(sum[i % 2 + 2]));
             }
             target::sync_multipliers();  // Each warp wrote one strip's gates, and now reads those of all.
             alignas(16) uint32_t averages[4];
@@ -154,14 +152,16 @@ void mix_prompt(const Mix& op, Launch& launch) {
     float* down = take_scratch<float>(launch, splits * rows * bottleneck);
     float* inject = take_scratch<float>(launch, splits * rows * op.inject.outputs);
     Activation* bottleneck_values = take_scratch<Activation>(launch, rows * bottleneck);
-    project_split({.kind = op.kind,
-                   .rows = op.rows,
-                   .input = normalised,
-                   .parts = {{op.down, SINK_FLOATS, down}, {op.inject, SINK_FLOATS, inject}},
-                   .part_count = op.inject.outputs ? 2u : 1u},
-                  splits, false, launch);
+    const Project both{.kind = op.kind,
+                       .rows = op.rows,
+                       .input = normalised,
+                       .parts = {{op.down, SINK_FLOATS, down}, {op.inject, SINK_FLOATS, inject}},
+                       .part_count = op.inject.outputs ? 2u : 1u};
+    const bool on_hopper = launch.architecture == 90;
+    on_hopper ? project_split(both, splits, false, launch) : mix_down_portable(both, splits, launch);
     start(launch, activate, {uint32_t(divide_up(rows * (bottleneck + op.inject.outputs), 4 * THREADS)), THREADS}, op,
           down, inject, splits, bottleneck_values);
+    if (!on_hopper) return mix_up_portable(op, bottleneck_values, normalised, launch);
     start_dense({.input = bottleneck_values, .rows = op.rows, .parts = {op.up}, .part_count = 1, .splits = 1},
                 GatedAverage{normalised, op.output, width}, launch);
 }

@@ -59,7 +59,7 @@ impl Mixer {
     pub fn operation(&self, rig: &Rig, kind: RowKind, streams: &[f32]) -> Mix {
         let rows = streams.len() / (4 * self.width);
         let upload = |weights: &Weights, takes_q8_0: bool| {
-            let is_taken = !rig.is_gpu() || kind == RowKind::Prompt || (takes_q8_0 && weights.format == Format::Q8_0);
+            let is_taken = !rig.is_gpu() || (takes_q8_0 && weights.format == Format::Q8_0);
             if is_taken { weights.upload(rig) } else { weights.halves().upload(rig) }
         };
         Mix {
