@@ -31,7 +31,9 @@ fn engine_cure(error: &Error) -> Option<String> {
 fn runner_cure(error: &RunnerError) -> Option<String> {
     Some(match error {
         RunnerError::TooLittleMemory { .. } => {
-            "free some or raise --vram, choose a smaller model, or pass `--device cpu`".into()
+            let has_more = strata_kernels::gpus().is_ok_and(|gpus| gpus.len() > 1);
+            let elsewhere = if has_more { "`--device all` or `--device cpu`" } else { "`--device cpu`" };
+            format!("free some or raise --vram, choose a smaller model, or pass {elsewhere}")
         }
         RunnerError::TooLittleRam { .. } => "make one with `strata pack`".into(),
         RunnerError::ContextTooLong { most, .. } => format!("pass --max-context {most} or less"),
@@ -39,6 +41,9 @@ fn runner_cure(error: &RunnerError) -> Option<String> {
         RunnerError::NoVisionTower => return engine_cure(&Error::NoVisionTower),
         RunnerError::Interrupted(_) => "--threads sets their number".into(),
         RunnerError::BadSplit(_) => "see --device, --split and --vram".into(),
+        RunnerError::OnDevice { cause, .. } if matches!(**cause, RunnerError::TooLittleMemory { .. }) => {
+            "free some or raise its --vram, give it fewer layers with --split, or leave it out of --device".into()
+        }
         RunnerError::OnDevice { cause, .. } => return runner_cure(cause),
         RunnerError::Trace(TraceError::NotCached) => "on a large GPU, lower --vram".into(),
         RunnerError::Model(error) => return model_cure(error),

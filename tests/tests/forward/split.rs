@@ -1,6 +1,6 @@
 //! The same bytes however the layers are split among devices.
 //!
-//! One device is named several times. A GPU then has a CUDA context for each part, so a stray pointer faults.
+//! One device is named several times. A GPU then has a CUDA context for each part.
 
 use std::path::Path;
 

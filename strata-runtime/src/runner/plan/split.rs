@@ -57,7 +57,7 @@ impl SplitPlan {
             if !is_named {
                 let mut chosen = layers.choose(&cards);
                 if options.device != DeviceChoice::All {
-                    let gpus = chosen.iter().filter_map(|&index| Some(devices[index].gpu()?.ordinal));
+                    let gpus = chosen.iter().map(|&index| devices[index].gpu().map_or(index, |gpu| gpu.ordinal));
                     faster_gpus = gpus.filter(|_| chosen.len() > 1).collect();
                     chosen = vec![0];
                 }
@@ -106,15 +106,19 @@ impl PartPlan {
 fn check_lists(model: &Model, devices: usize, options: &RunnerOptions) -> Result<()> {
     let (layers, counts) = (model.layers.len(), &options.layers_each);
     let sum = counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
-    let reason = match [options.vram_each.len(), counts.len()] {
-        _ if devices > layers => format!("its {layers} layers are too few for {devices} devices"),
-        [given, _] | [_, given] if given != 0 && given != devices => {
-            format!("a list of sizes or of layers needs one for each device of a list, and has {given} for {devices}")
+    let misfit = [(options.vram_each.len(), "sizes of memory"), (counts.len(), "numbers of layers")]
+        .into_iter()
+        .find(|&(given, _)| given != 0 && given != devices);
+    let reason = match misfit {
+        Some((_, what)) if devices == 0 => {
+            format!("a list of {what} needs a list of devices, with one for each device")
         }
-        _ if !counts.is_empty() && (sum != layers || counts.contains(&0)) => {
+        Some((given, what)) => format!("{devices} devices need {devices} {what}, one for each device, and not {given}"),
+        None if devices > layers => format!("its {layers} layers are too few for {devices} devices"),
+        None if !counts.is_empty() && (sum != layers || counts.contains(&0)) => {
             format!("each device needs a layer, and together they must have all {layers}")
         }
-        _ => return Ok(()),
+        None => return Ok(()),
     };
     Err(RunnerError::BadSplit(reason))
 }
@@ -211,4 +215,30 @@ fn share_ram(parts: Vec<PartPlan>, options: &RunnerOptions) -> Result<Vec<PartPl
 
 fn share(bytes: usize, own: usize, all: usize) -> usize {
     (bytes as u128 * own as u128 / all as u128) as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use strata_tests::{QWEN4EXP, fixture};
+
+    use super::*;
+
+    /// How many layers each part gets, and the devices to suggest, if those that were opened have so many bytes.
+    fn choose(device: DeviceChoice, memory: &[usize]) -> Result<(Vec<usize>, Vec<usize>)> {
+        let options = RunnerOptions { device, max_context: Some(256), max_chunk: Some(128), ..Default::default() };
+        let devices = memory.iter().map(|&bytes| Device::limited_cpu(1, bytes).unwrap()).collect();
+        let plan = SplitPlan::new(&Model::open(fixture(QWEN4EXP)).unwrap(), devices, &options)?;
+        Ok((plan.parts.iter().map(|part| part.plan.program.model.layers.len()).collect(), plan.faster_gpus))
+    }
+
+    #[test]
+    fn further_devices_are_taken_only_if_asked_for_and_of_use() {
+        let (ample, useless) = (2 << 30, 1 << 20);
+        assert_eq!(choose(DeviceChoice::All, &[ample, useless, ample]).unwrap(), (vec![3, 3], vec![]));
+        assert_eq!(choose(DeviceChoice::Auto, &[ample, useless, ample]).unwrap(), (vec![6], vec![0, 2]));
+        for device in [DeviceChoice::All, DeviceChoice::Auto] {
+            assert_eq!(choose(device, &[ample, useless]).unwrap(), (vec![6], vec![]));
+            assert!(matches!(choose(device, &[useless; 2]), Err(RunnerError::TooLittleMemory { .. })));
+        }
+    }
 }
