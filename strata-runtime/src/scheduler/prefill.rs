@@ -229,7 +229,7 @@ impl<B: Backend> Scheduler<'_, B> {
         let is_awaited = self.tasks.iter().any(Task::is_generating) || !self.tasks.iter().any(Task::is_in_chunk);
         // With nobody waiting, the last layers are left running while the host prepares what follows.
         let unwatched = if is_awaited { 0 } else { chunk.layers / 4 };
-        // Every slice runs a layer, and a window may follow only a layer.
+        // Every slice runs a layer, however late it is.
         let mut least = 1;
         while let left @ 1.. = B::layers_left(&chunk.open).saturating_sub(unwatched) {
             let started = self.backend.now();

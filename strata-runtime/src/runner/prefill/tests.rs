@@ -62,6 +62,7 @@ fn check(options: RunnerOptions, expected_chunks: usize) {
                 .filter(|(sequence, prompt)| !sequence.is_spoiled && sequence.len() < prompt.3)
                 .map(|(sequence, (_, tokens, pictures, end))| Passage { sequence, tokens, end: *end, pictures });
             let mut chunk = runner.begin_chunk(passages.collect(), false).unwrap();
+            reply.step(runner);
             while chunk.layers_left() > if is_abandoned { 2 } else { 0 } {
                 runner.run_layers(&mut chunk, 1).unwrap();
                 reply.step(runner);
