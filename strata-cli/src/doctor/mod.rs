@@ -1,5 +1,6 @@
 //! `strata doctor`: what this machine has, how fast it is, which file fits it, and the cure for each problem.
 
+mod forecast;
 mod rates;
 
 use std::fmt::Display;
@@ -9,12 +10,13 @@ use anyhow::Result;
 use console::style;
 use indicatif::DecimalBytes;
 use strata_kernels::matmul::InstructionSet;
-use strata_kernels::{Device, Error, GpuInfo};
+use strata_kernels::{Device, Error, GpuInfo, Peaks};
 use strata_runtime::runner::Fit;
 
+use self::forecast::{Card, PROMPT_TOKENS, Pc, rounded};
 use crate::choice::{self, Candidate, Disk};
 use crate::hub::Hub;
-use crate::hub::catalog::{FLASH_NEXT, SMOLLM2};
+use crate::hub::catalog::{CATALOG, FLASH_NEXT, SMOLLM2};
 use crate::machine::{self, Machine};
 use crate::terminal::out;
 
@@ -24,6 +26,8 @@ const SLOW_LINK: f64 = 8e9;
 const SLOW_RAM: f64 = 22e9;
 /// Seconds. An SSD answers in a tenth of this, and a hard disk in ten times it.
 const SLOW_DISK_READ: f64 = 1e-3;
+/// Bytes a second, for a disk that could not be measured.
+const USUAL_DISK: f64 = 2e9;
 
 /// Prints facts as they are found, and keeps the problems for the end.
 #[derive(Default)]
@@ -48,10 +52,13 @@ fn gibibytes(bytes: u64) -> String {
 pub fn run() -> Result<()> {
     let (machine, hub, mut report) = (Machine::probe()?, Hub::from_env()?, Report::default());
     fact("Strata", machine.build())?;
-    check_gpus(&machine, &mut report)?;
-    check_host(&machine, &mut report)?;
-    check_disk(&hub, &mut report)?;
+    let card = check_gpus(&machine, &mut report)?.into_iter().max_by_key(|card| card.gpu.memory);
+    let cpu = check_host(&machine, &mut report)?;
+    let disk_rate = check_disk(&hub, &mut report)?.unwrap_or(USUAL_DISK);
     let choice = check_models(&machine, &hub, &mut report)?;
+    let threads = std::thread::available_parallelism()?.get();
+    let cores = sysinfo::System::physical_core_count().map_or(threads, |cores| cores.min(threads));
+    print_forecast(&Pc { card, cpu, cores, has_avx512: forecast::has_avx512(), ram_bytes: machine.ram, disk_rate })?;
 
     out!("")?;
     let columns = usize::from(console::Term::stdout().size().1);
@@ -65,7 +72,8 @@ pub fn run() -> Result<()> {
     Ok(out!("\nStart with: {}", style(format_args!("strata chat -m {choice}")).bold())?)
 }
 
-fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
+/// Returns those that can be used.
+fn check_gpus(machine: &Machine, report: &mut Report) -> Result<Vec<Card>> {
     let gpus = machine.gpus.as_deref().unwrap_or_default();
     let cure = match &machine.gpus {
         Err(Error::NoDriver | Error::OldDriver(_)) if machine.is_wsl => {
@@ -84,6 +92,7 @@ fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
     } else if let Ok(version) = strata_kernels::driver_version() {
         fact("Driver", format_args!("supports CUDA {}.{}", version / 1000, version % 1000 / 10))?;
     }
+    let mut cards = Vec::new();
     for gpu in gpus {
         let (memory, rate) = (gibibytes(gpu.memory as u64), gpu.bandwidth / 1e9);
         fact(
@@ -106,6 +115,7 @@ fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
                 report.problem_if(gpu.memory - free > gpu.memory / 4, cure);
                 let cure = "The link to the GPU is slow. Put the card in the x16 slot that is wired to the CPU.";
                 report.problem_if(link < SLOW_LINK, cure);
+                cards.push(Card { gpu: gpu.clone(), code, link_rate: link });
             }
             Err(error) => report.problems.push(format!("The {} cannot be used: {error}.", gpu.name)),
         }
@@ -113,7 +123,7 @@ fn check_gpus(machine: &Machine, report: &mut Report) -> Result<()> {
     if gpus.len() > 1 {
         fact("", format_args!("{} GPUs: a model takes one, or with `--device all` every one that helps", gpus.len()))?;
     }
-    Ok(())
+    Ok(cards)
 }
 
 /// The compute capability of the code that it runs, its free bytes, and the rate of its link.
@@ -122,14 +132,15 @@ fn measure_gpu(gpu: &GpuInfo) -> strata_kernels::Result<(u32, usize, f64)> {
     Ok((device.code_architecture().unwrap_or(0), device.free_memory()?.unwrap_or(0), device.link_rate()?))
 }
 
-fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {
+/// Returns the CPU's rates.
+fn check_host(machine: &Machine, report: &mut Report) -> Result<Peaks> {
     let (threads, best) = (std::thread::available_parallelism()?.get(), InstructionSet::best());
     fact("CPU", format_args!("{}, {threads} threads, {best}", machine.cpu))?;
     let cure = "Without AVX2 the CPU is slow. In a virtual machine, pass the host's CPU type through.";
     report.problem_if(best == InstructionSet::PORTABLE, cure);
 
-    let (total, available, rate) =
-        (gibibytes(machine.ram), gibibytes(machine.available_ram), Device::cpu(threads)?.peaks()?.bytes);
+    let peaks = Device::cpu(threads)?.peaks()?;
+    let (total, available, rate) = (gibibytes(machine.ram), gibibytes(machine.available_ram), peaks.bytes);
     fact("RAM", format_args!("{total}, {available} available; measured at {:.1} GB/s", rate / 1e9))?;
     // A few threads cannot use all of the RAM's rate.
     let cure = "The RAM is slow. Fill both memory channels, and turn XMP or EXPO on in the firmware.";
@@ -137,10 +148,11 @@ fn check_host(machine: &Machine, report: &mut Report) -> Result<()> {
     let cure = "WSL2 gets half of the PC's RAM by default, and can pin only part of that for the GPU. Raise `memory=` \
                 under [wsl2] in %UserProfile%\\.wslconfig, then run `wsl --shutdown`.";
     report.problem_if(machine.is_wsl, cure);
-    Ok(())
+    Ok(peaks)
 }
 
-fn check_disk(hub: &Hub, report: &mut Report) -> Result<()> {
+/// Returns its rate, if that could be measured.
+fn check_disk(hub: &Hub, report: &mut Report) -> Result<Option<f64>> {
     fact("Disk", format_args!("{}, {} free", hub.root.display(), DecimalBytes(machine::free_disk(&hub.root)?)))?;
     match rates::disk(machine::existing_folder(&hub.root)) {
         Ok(None) => {}
@@ -149,10 +161,20 @@ fn check_disk(hub: &Hub, report: &mut Report) -> Result<()> {
             let cure = "The disk is slow, and each token reads 16 rows from it. Set HF_HOME to a folder on an SSD \
                         (in WSL2, not under /mnt).";
             report.problem_if(wait > SLOW_DISK_READ, cure);
+            return Ok(Some(rate));
         }
         Err(error) => report.problems.push(format!("Models cannot be saved ({error}). Set HF_HOME to another folder.")),
     }
-    Ok(())
+    Ok(None)
+}
+
+fn print_forecast(pc: &Pc) -> io::Result<()> {
+    let prefill = format!("Prefill of {}K", PROMPT_TOKENS / 1024.0);
+    out!("\n{}", style(format_args!("{:<20}{:>8}{prefill:>16}", "Forecast, tokens/s", "Decode")).bold())?;
+    for (entry, speed) in CATALOG.iter().filter_map(|entry| Some((entry, pc.forecast(entry)?))) {
+        out!("{:<20}{:>8}{:>16}", entry.name(), rounded(speed.decode), rounded(speed.prefill))?;
+    }
+    out!("These are rough estimates. `strata bench` measures a model that you have.")
 }
 
 /// Returns the name of the model to start with, and any flag that it needs.

@@ -17,6 +17,32 @@ pub struct Entry {
     pub expert_bytes: u64,
     /// What is downloaded besides: the vision tower, and any n-gram table.
     pub other_bytes: u64,
+    pub shape: Shape,
+}
+
+/// What a forecast of a model's speed needs, beside its bytes. The weights do not count the draft layer or the LM head.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub layers: f64,
+    /// The weights that a prompt's token is multiplied by: those that all tokens share, and its routed experts'.
+    pub dense_weights: f64,
+    pub routed_weights: f64,
+    /// The share of the routed experts that a token chooses.
+    pub chosen_share: f64,
+    /// The part of the entry's expert bytes that is the draft layer's.
+    pub draft_expert_bytes: u64,
+}
+
+const FLASH_NEXT_SHAPE: Shape = Shape {
+    layers: 48.0,
+    dense_weights: 3.68e9,
+    routed_weights: 2.36e9,
+    chosen_share: 10.0 / 512.0,
+    draft_expert_bytes: 2_800 * MB,
+};
+
+const fn dense(layers: f64, dense_weights: f64) -> Shape {
+    Shape { layers, dense_weights, routed_weights: 0.0, chosen_share: 0.0, draft_expert_bytes: 0 }
 }
 
 /// A file whose bytes cannot change under us.
@@ -39,7 +65,7 @@ const DENSE_27B_COMMIT: &str = "0669b98607d47046c7c2b3f801011d54a08cfccf";
 
 /// `first_shard` holds all the weights but the n-gram table and the draft layer.
 const fn flash_next(quant: &'static str, first_shard: u64, summary: &'static str) -> Entry {
-    let (dense_bytes, draft_bytes) = (3_600 * MB, 2_800 * MB);
+    let (dense_bytes, draft_bytes) = (3_600 * MB, FLASH_NEXT_SHAPE.draft_expert_bytes);
     Entry {
         family: FLASH_NEXT,
         quant,
@@ -54,6 +80,7 @@ const fn flash_next(quant: &'static str, first_shard: u64, summary: &'static str
         dense_bytes,
         expert_bytes: first_shard - dense_bytes + draft_bytes,
         other_bytes: 28_800 * MB + TOWER_BYTES,
+        shape: FLASH_NEXT_SHAPE,
     }
 }
 
@@ -67,6 +94,7 @@ pub static CATALOG: [Entry; 8] = [
         family: "flash-next-coder",
         repo: "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-Coder-GGUF",
         commit: "5348543e0147355ac9cbcb031184a3546350988e",
+        shape: Shape { chosen_share: 10.0 / 256.0, ..FLASH_NEXT_SHAPE },
         ..flash_next("iq1_m", 29_600 * MB, "pruned for code")
     },
     Entry {
@@ -79,6 +107,12 @@ pub static CATALOG: [Entry; 8] = [
         dense_bytes: 2_660 * MB,
         expert_bytes: 20_000 * MB,
         other_bytes: TOWER_BYTES,
+        shape: Shape {
+            routed_weights: 1e9,
+            chosen_share: 8.0 / 256.0,
+            draft_expert_bytes: 500 * MB,
+            ..dense(40.0, 1.4e9)
+        },
     },
     Entry {
         family: "qwen3.8-27b",
@@ -90,6 +124,7 @@ pub static CATALOG: [Entry; 8] = [
         dense_bytes: (18_970 + 1_680) * MB,
         expert_bytes: 0,
         other_bytes: TOWER_BYTES,
+        shape: dense(64.0, 24.4e9),
     },
     Entry {
         family: "qwen3.5-4b",
@@ -101,6 +136,7 @@ pub static CATALOG: [Entry; 8] = [
         dense_bytes: 2_830 * MB,
         expert_bytes: 0,
         other_bytes: 700 * MB,
+        shape: dense(32.0, 3.6e9),
     },
 ];
 
@@ -121,6 +157,16 @@ impl Entry {
             1 => self.family.to_owned(),
             _ => format!("{}:{}", self.family, self.quant),
         }
+    }
+
+    /// The routed experts without the draft layer's.
+    pub fn main_expert_bytes(&self) -> f64 {
+        (self.expert_bytes - self.shape.draft_expert_bytes) as f64
+    }
+
+    /// Those of them that one token reads.
+    pub fn token_expert_bytes(&self) -> f64 {
+        self.shape.chosen_share * self.main_expert_bytes()
     }
 
     pub fn download_bytes(&self) -> u64 {

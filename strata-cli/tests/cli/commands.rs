@@ -213,7 +213,9 @@ fn a_pack_answers_like_its_model_and_keeps_its_draft_layer() {
 #[test]
 fn doctor_reports_the_machine_and_a_next_step() {
     let outcome = Sandbox::new().run(&["doctor"]);
-    for start in ["GPU", "CPU", "RAM", "Disk", "flash-next:q2_0", "qwen3.5-4b", "Start with: strata chat -m "] {
+    for start in
+        ["GPU", "CPU", "RAM", "Disk", "flash-next:q2_0", "qwen3.5-4b", "Forecast", "Start with: strata chat -m "]
+    {
         assert!(outcome.ok().lines().any(|line| line.starts_with(start)), "{start} in {}", outcome.stdout);
     }
 }

@@ -119,7 +119,7 @@ impl fmt::Display for Measurement {
                 let drafts = if *draft_steps > 0 { format!(", {draft_steps} draft steps") } else { String::new() };
                 let subject = format!("window of {rows} at {depth}{sampled}{drafts}");
                 line(subject, format!("{milliseconds:10.3} ms"), share)?;
-                write!(f, "; reads {:.2} GB", bytes / 1e9)?;
+                write!(f, "; reads {:.0} MB", bytes / 1e6)?;
                 if *experts > 0.0 { write!(f, " with {experts} experts") } else { Ok(()) }
             }
             Self::Generation {
@@ -136,7 +136,7 @@ impl fmt::Display for Measurement {
                 let drafts = if *drafts { format!("{drafts_accepted}/{drafts_offered}") } else { "no".into() };
                 let subject = format!("{streams} generating at {depth}, {drafts} drafts");
                 line(subject, format!("{tokens_per_second:10.1} tokens/s"), share)?;
-                write!(f, "; {:.2} GB a token", bytes_per_token / 1e9)?;
+                write!(f, "; {:.0} MB a token", bytes_per_token / 1e6)?;
                 let Some(shares) = experts else { return Ok(()) };
                 let [cached, fetched, on_host] =
                     [shares.cached, shares.fetched, shares.on_host].map(|share| 100.0 * share);

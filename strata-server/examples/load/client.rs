@@ -45,6 +45,13 @@ impl Client {
         Ok(self.post(path, body)?.read_json()?)
     }
 
+    /// One of the counters in `/metrics`.
+    pub fn counter(&self, name: &str) -> Result<f64> {
+        let page = self.agent.get(format!("{}/metrics", self.url)).call()?.into_body().read_to_string()?;
+        let value = page.lines().filter(|line| line.starts_with(name)).find_map(|line| line.rsplit(' ').next());
+        Ok(value.ok_or(format!("the server does not count {name}"))?.parse()?)
+    }
+
     pub fn tokenize(&self, text: &str) -> Result<Vec<usize>> {
         Ok(serde_json::from_value(self.ask("/tokenize", json!({"content": text}))?["tokens"].take())?)
     }

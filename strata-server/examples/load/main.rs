@@ -6,10 +6,13 @@
 //!
 //! `load URL agents [AGENTS,AGENTS,..] [TURNS]`: coding agents take that many turns each, or six.
 //!
+//! `load URL reply`: one reply of 1,024 tokens follows 4,096, and then follow-ups of 200 tokens are timed.
+//!
 //! Prompts are runs of consecutive token ids, so no two share a prefix by chance.
 
 mod agents;
 mod client;
+mod reply;
 
 use std::num::NonZeroUsize;
 use std::time::Instant;
@@ -17,8 +20,8 @@ use std::time::Instant;
 use client::{Client, together};
 use serde_json::json;
 
-const USAGE: &str =
-    "usage: load URL [STREAMS,..] [CONVERSATION_TOKENS] [FOLLOW_UP_TOKENS], or load URL agents [AGENTS,..] [TURNS]";
+const USAGE: &str = "usage: load URL [STREAMS,..] [CONVERSATION_TOKENS] [FOLLOW_UP_TOKENS], \
+                     load URL agents [AGENTS,..] [TURNS], or load URL reply";
 const PROMPT_TOKENS: usize = 1024;
 const FOLLOW_UPS: usize = 7;
 
@@ -27,6 +30,11 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).peekable();
     let client = Client::connect(arguments.next().ok_or(USAGE)?)?;
+    if arguments.next_if_eq("reply").is_some() {
+        println!("{}", reply::measure(&client)?);
+        println!("{}", follow_up(&client, reply::PROMPT_TOKENS, 200)?);
+        return Ok(());
+    }
     if arguments.next_if_eq("agents").is_some() {
         let counts = arguments.next().unwrap_or("1,8".into());
         let turns: NonZeroUsize = arguments.next().unwrap_or("6".into()).parse()?;

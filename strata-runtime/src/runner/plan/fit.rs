@@ -20,6 +20,8 @@ pub(super) const PROCESS_RAM: usize = 1536 << 20;
 const DISK_SHARE: usize = 10;
 /// About what Flash-Next needs for its workspace, a short chunk and a sequence of 32,768 tokens.
 const USUAL_WORKING_BYTES: usize = 1280 << 20;
+/// The same while it decodes a short conversation.
+const LEAST_WORKING_BYTES: usize = 384 << 20;
 
 /// The GPU memory that a runner may plan with.
 #[derive(Clone, Copy)]
@@ -101,6 +103,13 @@ impl Footprint {
             _ if has_dense => Fit::GpuAndRam,
             _ => Fit::Ram,
         }
+    }
+
+    /// About the bytes of experts that such a GPU has room for in a short conversation, and that the RAM has.
+    pub fn room_for_experts(&self, gpu_bytes: u64, has_desktop: bool, ram_bytes: u64) -> (u64, u64) {
+        let gpu = GpuMemory::new((gpu_bytes as usize).saturating_sub(CUDA_CONTEXT), None, has_desktop);
+        let on_gpu = gpu.available.saturating_sub(gpu.overhead + self.dense + LEAST_WORKING_BYTES);
+        (on_gpu as u64, ram_bytes.saturating_sub(RAM_MARGIN as u64))
     }
 
     /// Whether the GPU holds every expert too.
