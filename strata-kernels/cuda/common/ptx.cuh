@@ -17,6 +17,13 @@ DEVICE uint8_t* dynamic_shared() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
+/// Waits until every earlier launch has ended, as `wait_for_inputs` does, but holds the next one back.
+DEVICE void wait_for_launches() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 /// Lets the next launch start, up to its own wait.
 DEVICE void release_next_launch() {
 #if __CUDA_ARCH__ >= 900
@@ -28,9 +35,7 @@ DEVICE void release_next_launch() {
 /// Before it, a kernel may read only what the previous launch does not write. Data that earlier launches write must
 /// not be read through `__ldg` or `__restrict__`, since the compiler may move such loads above the wait.
 DEVICE void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+    wait_for_launches();
     release_next_launch();
 }
 
@@ -237,6 +242,12 @@ DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t places) {
 DEVICE uint32_t select_bits(uint32_t chosen, uint32_t other, uint32_t mask) {
     uint32_t bits;
     asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(bits) : "r"(chosen), "r"(other), "r"(mask));
+    return bits;
+}
+
+/// `bits ^ (flips & mask)`, which the compiler would merge with its neighbours into more instructions.
+DEVICE uint32_t flip_bits(uint32_t bits, uint32_t flips, uint32_t mask) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x78;" : "+r"(bits) : "r"(flips), "r"(mask));
     return bits;
 }
 

@@ -219,14 +219,14 @@ struct Grouping {
 /// Whether the short batches' kernel can take an expert. Float weights would add in another order than in the others.
 template <typename Weights>
 bool suits_short(const Weights& gate, const Weights& up, const Weights& down) {
-    return !is_float(gate.format) && !is_float(down.format) && input_blocks(gate.format) == input_blocks(up.format);
+    return !is_float(gate.format) && !is_float(down.format) && input_form(gate.format) == input_form(up.format);
 }
 
 }  // namespace
 
 void experts_prompt(const Experts& op, Launch& launch) {
     if (op.rows == 0) return;
-    if (input_blocks(op.gate.format) != input_blocks(op.up.format)) {
+    if (input_form(op.gate.format) != input_form(op.up.format)) {
         // These would need the input in two forms.
         experts_narrow(op, launch);
         return normalise_streams(op.residual, op.rows, op.width, launch);
@@ -265,7 +265,7 @@ bool can_widen(const Experts& op, const Launch& launch) {
 void experts_wide(const Experts& op, Launch& launch) {
     const uint32_t batch_rows = short_batch_rows(op, launch);
     const Format shared_format = op.shared_gate.format;
-    const bool shares_input = input_blocks(shared_format) == input_blocks(op.gate.format);
+    const bool shares_input = input_form(shared_format) == input_form(op.gate.format);
     const PreparedRows other_input =
         shares_input ? PreparedRows() : PreparedRows(launch, op.rows, op.width, shared_format);
     const Grouping grouping(op, launch, batch_rows, other_input);

@@ -5,10 +5,7 @@
 #include "strata.h"
 
 /// Each load takes a round trip over PCIe, so several go together. A warp then moves a *piece* at a time.
-#ifndef LOADS
-#define LOADS 4
-#endif
-constexpr uint32_t PCIE_LOADS = LOADS, PCIE_PIECE = PCIE_LOADS * WARP * sizeof(uint4);
+constexpr uint32_t PCIE_LOADS = 4, PCIE_PIECE = PCIE_LOADS * WARP * sizeof(uint4);
 
 /// A warp copies `bytes` of a blob, from `offset` on. Both are multiples of 16.
 DEVICE void copy_over_pcie(Fetch fetch, uint32_t offset, uint32_t bytes) {

@@ -181,6 +181,5 @@ __global__ __launch_bounds__(FETCH_WARPS* WARP) void fetch_experts(TierPlan* pla
 
 void strata_place(const Place* op, Launch* launch) {
     start(*launch, place_experts, {1, THREADS}, *op);
-    if (!op->tiers.defers_fetches)
-        start(*launch, fetch_experts, {FETCH_BLOCKS, FETCH_WARPS * WARP}, op->tiers.plan);
+    if (!op->tiers.defers_fetches) start(*launch, fetch_experts, {FETCH_BLOCKS, FETCH_WARPS * WARP}, op->tiers.plan);
 }

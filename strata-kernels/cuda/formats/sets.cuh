@@ -22,7 +22,7 @@ constexpr FormatSet MIX_FORMATS = set_of(FORMAT_F16, FORMAT_Q8_0);
 /// longer than a small one, even to run the same instructions.
 template <FormatSet... SETS, typename KernelFor>
 auto smallest_kernel(FormatSet formats, KernelFor kernel_for) {
-    decltype(kernel_for.template operator()<ALL_FORMATS>()) kernel = nullptr;
-    (void)(... || (formats& ~SETS ? nullptr : kernel = kernel_for.template operator()<SETS>()));
-    return kernel ? kernel : kernel_for.template operator()<ALL_FORMATS>();
+    auto kernel = kernel_for.template operator()<ALL_FORMATS>();
+    (void)(... || (!(formats & ~SETS) && (kernel = kernel_for.template operator()<SETS>(), true)));
+    return kernel;
 }

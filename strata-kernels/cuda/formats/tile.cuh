@@ -1,7 +1,7 @@
 // Loads and decodes one tile of a pack, 16 outputs by 64 inputs, as the A operand of an MMA.
 //
 // Lane (g = lane / 4, t = lane % 4) holds outputs 2g and 2g + 1, called its *rows*, and for each j in 0..4 the inputs
-// 16 j + {2t, 2t + 1, 2t + 8, 2t + 9}. A whole warp decodes together, since the codebook formats exchange values.
+// 16 j + {2t, 2t + 1, 2t + 8, 2t + 9}. The codes of codebook formats are in `Order::VECTORS` instead.
 //
 // Shifts, masks and permutations share one pipe, which limits the decoders. Multiplications and dot products have
 // another, so they stand in where they can.
@@ -37,13 +37,14 @@ struct Tile {
     static constexpr int BITS = layout_of(F).bits, CODE_WORDS = layout_of(F).code_words;
     static constexpr int SCALE_BYTES = layout_of(F).scale_bytes, BLOCK_SCALE_BYTES = layout_of(F).block_scale_bytes;
     static constexpr uint32_t ONES = 0x01010101;
-    /// These keep each multiplier in a word of signs, so every lane needs both.
+    /// These keep each multiplier in a word of signs.
     static constexpr bool SCALES_IN_SIGNS = F == FORMAT_IQ2_XXS || F == FORMAT_IQ3_XXS;
+    /// These store the running parities of their signs, the last of which is zero and left out.
+    static constexpr bool HAS_PARITIES = SCALES_IN_SIGNS || F == FORMAT_IQ2_XS;
 
-    // `Raw` holds, two words a plane: the planes of low bits or indices, that of high bits or signs, then the scales.
-    static constexpr int LOW_PLANES = CODING == Coding::VECTORS || BITS < 4 ? 1 : BITS == 8 ? 4 : 2;
-    static constexpr int HIGH_PLANES =
-        CODING == Coding::VECTORS ? (SCALES_IN_SIGNS ? 2 : F != FORMAT_IQ1_S) : CODE_WORDS > 4 * LOW_PLANES;
+    // `Raw` holds, two words a plane: the planes of low bits or indices, those of high bits or signs, then the scales.
+    static constexpr int LOW_PLANES = CODING == Coding::VECTORS ? 2 : BITS < 4 ? 1 : BITS == 8 ? 4 : 2;
+    static constexpr int HIGH_PLANES = CODING == Coding::VECTORS ? CODE_WORDS - BITS : CODE_WORDS > 4 * LOW_PLANES;
     static constexpr int HIGH = 2 * LOW_PLANES, SCALES = HIGH + 2 * HIGH_PLANES;
     static constexpr int BLOCK_SCALE = SCALES + (SCALE_BYTES + 1) / 2;
 
@@ -52,16 +53,13 @@ struct Tile {
     static constexpr int groups = layout_of(F).groups;
     /// From one tile of a strip to the next.
     static constexpr int bytes = 16 * (4 * CODE_WORDS + SCALE_BYTES);
-    /// Centred codes go to the top of their bytes, which extends their sign for free. IQ3_S's are those of five bits.
-    static constexpr int code_shift = F == FORMAT_IQ3_S                               ? 3
-                                      : CODING == Coding::CENTRED && F != FORMAT_Q3_K ? 8 - BITS
-                                                                                      : 0;
+    /// Centred codes go to the top of their bytes, which extends their sign for free.
+    static constexpr int code_shift = CODING == Coding::CENTRED && F != FORMAT_Q3_K ? 8 - BITS : 0;
 
     /// Whether scales are a block's scale times one byte for each group, which products apply as integers.
     static constexpr bool has_multipliers =
         F == FORMAT_Q2_K || F == FORMAT_Q4_K || F == FORMAT_Q5_K || F == FORMAT_Q6_K || F == FORMAT_IQ4_XS;
-    static constexpr bool has_summands =
-        F == FORMAT_Q3_K || F == FORMAT_IQ4_NL || F == FORMAT_IQ4_XS || F == FORMAT_IQ3_XXS;
+    static constexpr bool has_summands = F == FORMAT_Q3_K || F == FORMAT_IQ4_NL || F == FORMAT_IQ4_XS;
 
     struct Raw {
         uint32_t words[is_float ? BITS : BLOCK_SCALE + BLOCK_SCALE_BYTES / 2];
@@ -94,13 +92,21 @@ struct Tile {
             constexpr int FIRST_HIGH = VECTORS ? BITS : 4 * LOW_PLANES, HIGH_COUNT = CODE_WORDS - FIRST_HIGH;
 #pragma unroll
             for (int plane = 0; plane < LOW_PLANES; ++plane)
-                load_planes<4>(raw.words + 2 * plane, start + 256 * plane, g + 8 * (VECTORS ? t * BITS / 4 : t));
+                load_planes<4>(raw.words + 2 * plane, start + (VECTORS ? 32 * BITS : 256) * plane,
+                               g + 8 * (VECTORS ? t * BITS / 8 : t));
             if constexpr (HIGH_PLANES > 0)
                 load_planes<4 * HIGH_PLANES>(raw.words + HIGH, start + 64 * FIRST_HIGH,
-                                             g + 8 * (SCALES_IN_SIGNS ? 0 : t * HIGH_COUNT / 4));
+                                             g + 8 * (VECTORS ? 0 : t * HIGH_COUNT / 4));
             load_planes<SCALE_BYTES>(raw.words + SCALES, start + 64 * CODE_WORDS, g);
             load_planes<BLOCK_SCALE_BYTES>(raw.words + BLOCK_SCALE, block_scales, g);
         }
+        return raw;
+    }
+
+    /// `raw` with the block scales of `other`, which are the same. Its own then need no registers.
+    static DEVICE Raw share_block_scales(Raw raw, const Raw& other) {
+#pragma unroll
+        for (int i = BLOCK_SCALE; i < BLOCK_SCALE + BLOCK_SCALE_BYTES / 2; ++i) raw.words[i] = other.words[i];
         return raw;
     }
 
@@ -109,18 +115,14 @@ struct Tile {
         Codes weights;
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-            // For codebook formats, the nibbles of j = 0 and 2, and of j = 1 and 3.
-            uint2 nibbles{};
-            if constexpr (CODING == Coding::VECTORS)
-                nibbles = exchange(vectors(raw, row, lane % 4, codebook), lane % 4);
+            uint2 vector{};
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 Quad quad;
-                if constexpr (F == FORMAT_IQ3_S)
-                    quad = {odd_codes(j % 2 ? nibbles.y : nibbles.x, j / 2)};
-                else if constexpr (CODING == Coding::VECTORS)
-                    quad = look_up(j % 2 ? nibbles.y : nibbles.x, j / 2, lane);
-                else if constexpr (CODING == Coding::LEVELS)
+                if constexpr (CODING == Coding::VECTORS) {
+                    if (j % 2 == 0) vector = eight_codes(raw, row, j / 2, lane, codebook);
+                    quad = {j % 2 ? vector.y : vector.x};
+                } else if constexpr (CODING == Coding::LEVELS)
                     quad = look_up(raw.words[j / 2 * 2 + row], j % 2, lane);
                 else if constexpr (F == FORMAT_Q3_K)
                     quad = multiplied_codes(raw, row, j, lane % 4);
@@ -142,6 +144,16 @@ struct Tile {
             weights.block_scale[row] = low_half(block_bits(raw, row));
             weights.block_offset[row] = low_half(block_bits(raw, row) >> 16);
         }
+        return weights;
+    }
+
+    /// As `decode`, but in the order of pairs for every format. A whole warp calls it.
+    static DEVICE Codes decode_in_pairs(const Raw& raw, uint32_t tile, uint32_t lane) {
+        Codes weights = decode(raw, tile, lane);
+        if constexpr (CODING == Coding::VECTORS)
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                exchange(weights.codes[i & 2][i % 2], weights.codes[(i & 2) + 1][i % 2], lane % 4);
         return weights;
     }
 
@@ -254,73 +266,72 @@ struct Tile {
                 look_up_part<1, 1, (SIGN < 0)>(high, lane)};
     }
 
-    /// The odd numbers `2 n + 1`, shifted, for the four signed nibbles `n` in one `half` of a word.
-    static DEVICE uint32_t odd_codes(uint32_t word, int half) {
-        const auto code = [](uint32_t bits) { return select_bits(bits, 8 * ONES, 0xf0 * ONES); };
-        return permute_bytes(code(word * 16), code(word), half ? 0x7362 : 0x5140);
-    }
+    static DEVICE uint32_t rotate(uint32_t word, uint32_t right) { return __funnelshift_r(word, word, right); }
 
-    /// A row's places among the levels, a nibble each, for inputs `16 t` to `16 t + 15`. IQ3_S's are for `odd_codes`.
-    static DEVICE uint2 vectors(const Raw& raw, int row, uint32_t t, Codebook codebook) {
-        const uint32_t indices = raw.words[row], extra = scale_bits(raw, row);
+    /// A row's codes for the eight inputs from `32 half + 8 t` on.
+    static DEVICE uint2 eight_codes(const Raw& raw, int row, int half, uint32_t lane, Codebook codebook) {
+        const uint32_t t = lane % 4, indices = raw.words[2 * half + row];
         uint32_t signs = 0;
-        if constexpr (HIGH_PLANES == 1) signs = raw.words[HIGH + row];
-        if constexpr (HIGH_PLANES == 2) signs = t < 2 ? raw.words[HIGH + row] : raw.words[HIGH + 2 + row];
-        // The bits above the eighth of the lane's indices, `STEP` apart.
-        const uint32_t tops = F == FORMAT_IQ3_S    ? extra >> 4 * t
-                              : F == FORMAT_IQ2_XS ? signs >> (28 + t % 2 * 2)
-                              : F == FORMAT_IQ2_S  ? extra >> (16 + 4 * t)
-                              : F == FORMAT_IQ1_S  ? extra >> 6 * t
-                                                   : signs >> 8 * t;
-        using Entry = std::conditional_t<BITS == 4, uint16_t, uint32_t>;
-        constexpr uint32_t SIZE = sizeof(Entry), TOP_MASK = Codebook::bytes(F) / SIZE / 256 - 1;
-        constexpr uint32_t STEP = F == FORMAT_IQ1_M ? 4 : F == FORMAT_IQ1_S ? 3 : F == FORMAT_IQ2_S ? 2 : 1;
-        const auto entry = [&](int i) {
-            uint32_t offset = codebook.origin;
-            if constexpr (TOP_MASK != 0)
-                offset = __dp2a_lo(256 * SIZE >> STEP * i, tops & TOP_MASK << STEP * i, offset);
-            offset = __dp4a(indices, SIZE << 8 * (BITS == 4 ? i : t % 2 * 2 + i), offset);
-            return uint32_t(*reinterpret_cast<const Entry*>(codebook.memory + offset));
-        };
-        uint32_t entries[2];
-#pragma unroll
-        for (int v = 0; v < 2; ++v) entries[v] = BITS == 4 ? entry(2 * v) + entry(2 * v + 1) * 0x10000 : entry(v);
-        // These store running parities, the last of which is zero.
-        if constexpr (SCALES_IN_SIGNS || F == FORMAT_IQ2_XS) signs = signs & 0x0fffffff ^ signs * 16;
-        constexpr int SIGN_BIT = BITS == 4 ? 3 : 2;
-#pragma unroll
-        for (int v = 0; v < 2; ++v) {
-            if constexpr (F == FORMAT_IQ3_S) {
-                entries[v] ^= (signs >> (t % 2 * 2 + v) & 0x11111111u) * 15;
-                continue;
+        if constexpr (HIGH_PLANES > 0) signs = raw.words[HIGH + (HIGH_PLANES - 1) * 2 * half + row];
+        if constexpr (BITS == 4) {
+            // Two vectors of magnitudes. Their signs go to the tops of bytes, which a permutation spreads into masks.
+            if constexpr (HAS_PARITIES) signs = signs & 0x0fffffff ^ signs * 16;
+            const uint32_t odd = signs * (0x01020408 >> 8 * t & 255), even = odd * 16;
+            const auto four = [&](int i) {
+                const uint32_t negative = permute_bytes(even, odd, i ? 0xfbea : 0xd9c8);
+                if constexpr (F == FORMAT_IQ3_S) {
+                    // Negating an odd number flips all its bits but the lowest.
+                    const uint32_t highs = raw.words[SCALES] >> 2 * t & ONES << i;
+                    return codebook.entry(indices, t % 2 * 2 + i, highs, 2 * row + half, i) ^ (negative & ~ONES);
+                }
+                // No magnitude is zero, so every byte borrows from the next.
+                const uint32_t magnitudes = codebook.entry(indices, t % 2 * 2 + i);
+                return select_bits((ONES << 8) - magnitudes, magnitudes, negative);
+            };
+            return {four(0), four(1)};
+        } else {
+            // One vector of places among the levels, a nibble each, whose bit 2 is the sign or the shift.
+            constexpr uint32_t SIGN_BITS = 0x44444444;
+            const uint32_t extra = scale_bits(raw, row);
+            uint32_t places;
+            if constexpr (F == FORMAT_IQ1_S) {
+                places = codebook.entry(indices, t, extra >> 3 * t & 0x7007, half, 4 * half);
+                places |= int32_t(extra << (1 - half)) >> 31 & SIGN_BITS;
+            } else if constexpr (F == FORMAT_IQ1_M) {
+                signs = rotate(signs, 4 * t - 4);
+                places = codebook.entry(indices, t, signs & 0x700070, 2 * half, 4);
+                places |= permute_bytes(signs, 0, half ? 0xaaaa : 0x8888) & SIGN_BITS;
+            } else {
+                signs = rotate(signs, t - 2);
+                places = F == FORMAT_IQ2_S    ? codebook.entry(indices, t, extra >> (16 + 2 * t) & 0x303, half)
+                         : F == FORMAT_IQ2_XS ? codebook.entry(indices, t, signs & 1 << 30, 3, 6)
+                                              : codebook.entry(indices, t);
+                places = flip_bits(places, signs, HAS_PARITIES ? SIGN_BITS >> 4 : SIGN_BITS);
+                if constexpr (HAS_PARITIES) places = flip_bits(places, signs * 16, SIGN_BITS);
             }
-            const uint32_t bits = F == FORMAT_IQ1_S   ? int32_t(extra << (1 - t / 2)) >> 31
-                                  : F == FORMAT_IQ1_M ? int32_t(signs << (28 - 8 * t - 4 * v)) >> 31
-                                                      : move(signs >> t % 2 * 2, v, SIGN_BIT);
-            entries[v] |= bits & 0x11111111u << SIGN_BIT;
+            return {look_up(places, 0, lane).codes, look_up(places, 1, lane).codes};
         }
-        return {entries[0], entries[1]};
     }
 
-    /// Transposes the bytes of a quad's vectors. Looking each up once and passing it on takes a quarter of the loads
-    /// that looking up each lane's own inputs would.
-    static DEVICE uint2 exchange(uint2 own, uint32_t t) {
-        const uint32_t pairs = t < 2 ? 0x5140 : 0x7362, halves = (t % 2 ? 0x7632 : 0x5410) ^ (t < 2 ? 0 : 0x4444);
-        const uint32_t near = permute_bytes(own.x, own.y, pairs);
-        const uint32_t far = __shfl_xor_sync(~0u, permute_bytes(own.x, own.y, pairs ^ 0x2222), 2);
+    /// Transposes a quad's pairs of codes: lane `t` gives its vector, and gets pair `t` of each.
+    static DEVICE void exchange(uint32_t& first, uint32_t& second, uint32_t t) {
+        const uint32_t pairs = t % 2 ? 0x7632 : 0x5410, halves = (t < 2 ? 0x5410 : 0x7632) ^ (t % 2 ? 0x4444 : 0);
+        const uint32_t near = permute_bytes(first, second, pairs);
+        const uint32_t far = __shfl_xor_sync(~0u, permute_bytes(first, second, pairs ^ 0x2222), 1);
         const uint32_t kept = permute_bytes(near, far, halves);
-        const uint32_t given = __shfl_xor_sync(~0u, permute_bytes(near, far, halves ^ 0x2222), 1);
-        return {t % 2 ? given : kept, t % 2 ? kept : given};
+        const uint32_t given = __shfl_xor_sync(~0u, permute_bytes(near, far, halves ^ 0x2222), 2);
+        first = t < 2 ? kept : given, second = t < 2 ? given : kept;
     }
 
     static DEVICE float low_half(uint32_t bits) { return __half2float(__ushort_as_half(uint16_t(bits))); }
 
-    /// `unit * (2 a + 1)`, exactly, for the `a` that `mask` finds at bit `from`. Under 2^23's exponent, bits are a
-    /// float.
+    /// `unit * (2 a + 1)`, exactly, for the `a` that `mask` finds at bit `from`. With a one below them and an exponent
+    /// above, those bits are the float `2 a + 1` plus a power of two.
     static DEVICE float odd_multiple(float unit, uint32_t bits, int from, uint32_t mask) {
-        const float raised = __uint_as_float(select_bits(bits, __float_as_uint(0x1p23f), mask << from));
-        const float factor = 2.f / float(1 << from);
-        return unit * fmaf(raised, factor, 1.f - 0x1p23f * factor);
+        if (from == 0) bits *= 16, from = 4;
+        const float power = float(1 << (24 - from));
+        const float raised = __uint_as_float(select_bits(bits, __float_as_uint(power + 1.f), mask << from));
+        return fmaf(raised, unit, -power * unit);
     }
 
     static DEVICE float scale(const Raw& raw, int row, int group, uint32_t quarter) {
@@ -343,14 +354,15 @@ struct Tile {
         } else if constexpr (CODING != Coding::VECTORS) {
             return d * float(int8_t(bits >> 8 * group));
         } else if constexpr (SCALES_IN_SIGNS) {
-            return odd_multiple(d * (F == FORMAT_IQ2_XXS ? 0.125f : 0.25f), raw.words[HIGH + 2 * group + row] >> 28, 0,
+            return odd_multiple(d * (F == FORMAT_IQ2_XXS ? 0.125f : 0.25f), raw.words[HIGH + 2 * group + row] >> 16, 12,
                                 15);
         } else if constexpr (F == FORMAT_IQ3_S) {
             return odd_multiple(d, raw.words[SCALES + 1], 8 * row + 4 * group, 15);
         } else if constexpr (F == FORMAT_IQ1_S) {
-            return odd_multiple(d * 0.125f, bits >> 24, 3 * group, 7);
+            return odd_multiple(d * 0.125f, bits >> 16, 8 + 3 * group, 7);
         } else if constexpr (F == FORMAT_IQ1_M) {
-            return odd_multiple(d * 0.125f, (bits >> 2 * group & 3) | (block >> (14 + 4 * quarter + group) & 4), 0, 7);
+            return odd_multiple(
+                d * 0.125f, select_bits(move(bits, 2 * group, 8), block >> (6 + 4 * quarter + group), 3 << 8), 8, 7);
         } else {
             return odd_multiple(d * 0.125f, bits, 4 * group, 15);
         }
@@ -372,7 +384,7 @@ struct Tile {
 template <Format F>
 DEVICE void decode_floats(const typename Tile<F>::Raw& raw, uint32_t tile, uint32_t lane, float (&weights)[4][2][4]) {
     Codes quantised;
-    if constexpr (!Tile<F>::is_float) quantised = Tile<F>::decode(raw, tile, lane);
+    if constexpr (!Tile<F>::is_float) quantised = Tile<F>::decode_in_pairs(raw, tile, lane);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
         const int j = i / 8, row = i / 4 % 2, b = i % 4, group = j * Tile<F>::groups / 4;
@@ -408,7 +420,7 @@ DEVICE void decode_halves(const typename Tile<F>::Raw& raw, uint32_t tile, uint3
         // An unsigned byte under 0x64 is the f16 1024 + byte. Removing the 1024 is exact, so only scaling rounds.
         constexpr bool UNSIGNED = Tile<F>::has_offset;
         constexpr float UNIT = 1.f / (1 << Tile<F>::code_shift), BIAS = UNSIGNED ? 1024.f : 1152.f;
-        const Codes weights = Tile<F>::decode(raw, tile, lane);
+        const Codes weights = Tile<F>::decode_in_pairs(raw, tile, lane);
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
             const int j = i / 4, row = i % 2, group = j * Tile<F>::groups / 4;

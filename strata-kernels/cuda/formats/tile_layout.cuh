@@ -83,7 +83,10 @@ constexpr FormatSet FLOATS = set_of(FORMAT_F32, FORMAT_F16, FORMAT_BF16);
 /// The formats whose own blocks have 32 weights or fewer.
 constexpr FormatSet SHORT_BLOCKS = set_of(FORMAT_Q4_0, FORMAT_Q4_1, FORMAT_Q5_0, FORMAT_Q5_1, FORMAT_Q8_0,
                                           FORMAT_IQ4_NL, FORMAT_MXFP4, FORMAT_NVFP4, FORMAT_NVFP4_SCALED);
-constexpr uint32_t MAX_INPUT_BLOCKS = 2;
+/// The formats whose indices choose several weights at once.
+constexpr FormatSet CODEBOOK_FORMATS =
+    set_of(FORMAT_IQ1_S, FORMAT_IQ1_M, FORMAT_IQ2_XXS, FORMAT_IQ2_XS, FORMAT_IQ2_S, FORMAT_IQ3_XXS, FORMAT_IQ3_S);
+constexpr uint32_t MAX_INPUT_BLOCKS = 2, INPUT_FORMS = 4;
 
 __host__ __device__ constexpr bool is_float(Format format) { return FLOATS & set_of(format); }
 
@@ -92,6 +95,17 @@ __host__ __device__ constexpr bool is_float(Format format) { return FLOATS & set
 template <FormatSet SET = ALL_FORMATS>
 __host__ __device__ constexpr uint32_t input_blocks(Format format) {
     return SET & FLOATS && is_float(format) ? 0 : SET & SHORT_BLOCKS && SHORT_BLOCKS & set_of(format) ? 2 : 1;
+}
+
+template <FormatSet SET = ALL_FORMATS>
+__host__ __device__ constexpr bool has_codebook(Format format) {
+    return SET & CODEBOOK_FORMATS && CODEBOOK_FORMATS & set_of(format);
+}
+
+/// Formats with the same number here can multiply the same prepared input. Codebooks have an order of their own.
+template <FormatSet SET = ALL_FORMATS>
+__host__ __device__ constexpr uint32_t input_form(Format format) {
+    return has_codebook<SET>(format) ? INPUT_FORMS - 1 : input_blocks<SET>(format);
 }
 
 /// Calls `body.operator()<F>()` with `format`, which is in `SET`, as the constant `F`, on the host or the device.

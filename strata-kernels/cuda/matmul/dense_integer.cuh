@@ -114,7 +114,7 @@ struct Weights {
 
     template <Format F>
     DEVICE void decode(const typename Tile<F>::Raw& raw, uint32_t tile) {
-        const Codes decoded = Tile<F>::decode(raw, tile, threadIdx.x % WARP);
+        const Codes decoded = Tile<F>::decode_in_pairs(raw, tile, threadIdx.x % WARP);
         constexpr int SHIFT = Tile<F>::has_offset ? 8 - layout_of(F).bits : Tile<F>::code_shift;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -178,15 +178,19 @@ DEVICE void add_tile(AllSums& sums, const Weights<GROUPS> (&weights)[STRIPS], co
         const float scale = weights[s].scale[group][i % 2];
         start = group % BLOCK_GROUPS ? fmaf(scale, -ROUNDER, start) : scale * -ROUNDER;
     }
+    // nvcc 13.0 gives only the first element of such an array its initial values, so none is summed in place.
     FloatSums<0> products[TURNS][GROUPS];
 #pragma unroll
     for (int turn = -LEAD; turn < TURNS; ++turn) {
         if (const int next = turn + LEAD; next < TURNS) {
             const uint4 bytes = stage.codes[next / STRIPS * WARP + lane];
 #pragma unroll
-            for (int group = 0; group < GROUPS; ++group)
-                add_group<GROUPS>(products[next][group].bits, weights[next % STRIPS].codes,
-                                  {bytes.x, bytes.y, bytes.z, bytes.w}, group);
+            for (int group = 0; group < GROUPS; ++group) {
+                FloatSums<0> product;
+                add_group<GROUPS>(product.bits, weights[next % STRIPS].codes, {bytes.x, bytes.y, bytes.z, bytes.w},
+                                  group);
+                products[next][group] = product;
+            }
         }
         if (turn < 0) continue;
         const uint32_t n = turn / STRIPS, s = turn % STRIPS;

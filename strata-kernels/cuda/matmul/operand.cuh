@@ -12,11 +12,10 @@ struct RowTeam {
     uint32_t member;
     uint32_t size;
 
-    template <uint32_t THREADS>
-    static DEVICE RowTeam of(uint32_t rows) {
-        static_assert(THREADS >= ROW_TILE * WARP && (THREADS & (THREADS - 1)) == 0);
-        const uint32_t shift = __clz(rows - 1) - __clz(THREADS - 1);
-        return {warp_index() * WARP >> shift, threadIdx.x & ((1u << shift) - 1), 1u << shift};
+    /// Of the `threads` from `first` on, which are a power of two and at least a warp for each row.
+    static DEVICE RowTeam of(uint32_t rows, uint32_t first, uint32_t threads) {
+        const uint32_t shift = __clz(rows - 1) - __clz(threads - 1);
+        return {(warp_index() * WARP - first) >> shift, (threadIdx.x - first) & ((1u << shift) - 1), 1u << shift};
     }
 
     /// The first of the places that this thread's warp takes together with `place`.
@@ -31,6 +30,7 @@ struct Operand {
     /// As `input_tiles` gives them: zero for halves.
     uint32_t blocks;
     uint32_t row_room = ROW_TILE;
+    Order order = Order::PAIRS;
 
     /// Padded, to spread rows over the banks of shared memory.
     __host__ __device__ uint32_t row_bytes() const {
@@ -46,7 +46,7 @@ struct Operand {
     DEVICE uint8_t* row(uint32_t row) const { return data + (scale_bytes() + row * row_bytes()); }
 
     DEVICE QuantisedTile tile_of(uint32_t in_row, uint32_t tile) const {
-        return {row(in_row) + tile * TILE_WIDTH, scales() + tile * blocks * row_room + in_row, blocks, row_room};
+        return {row(in_row) + tile * TILE_WIDTH, scales() + tile * blocks * row_room + in_row, blocks, row_room, order};
     }
 
     /// Writes slice `index` of a row. A whole warp calls it, with the slices of each tile in neighbouring lanes.
@@ -65,6 +65,18 @@ struct Operand {
                 pack_halves(values.x, values.y);
         } else {
             quantise(values, tile_of(to_row, tile));
+        }
+    }
+
+    /// A warp starts copying the scales and the `wanted` rows to the same places in shared memory at `to`.
+    DEVICE void start_copy(uint8_t* to, uint32_t wanted) const {
+        uint32_t at = 0, end = scale_bytes();
+#pragma unroll 1
+        for (;; wanted &= wanted - 1) {
+#pragma unroll 1
+            for (at += threadIdx.x % WARP * 16; at < end; at += 16 * WARP) copy_async(to + at, data + at);
+            if (!wanted) break;
+            at = scale_bytes() + (__ffs(wanted) - 1) * row_bytes(), end = at + row_bytes();
         }
     }
 
@@ -90,7 +102,12 @@ struct Operand {
 /// The shape of an operand for `format`, with no memory yet.
 template <FormatSet SET = ALL_FORMATS>
 __host__ __device__ Operand operand_for(Format format, uint32_t rows, uint32_t inputs, uint8_t* data = nullptr) {
-    return {data, rows, divide_up(inputs, TILE_WIDTH), input_blocks<SET>(format)};
+    return {data,
+            rows,
+            divide_up(inputs, TILE_WIDTH),
+            input_blocks<SET>(format),
+            ROW_TILE,
+            has_codebook<SET>(format) ? Order::VECTORS : Order::PAIRS};
 }
 
 /// How many of `rows` a block can take at a time, given the shared memory that a count of them needs. No result

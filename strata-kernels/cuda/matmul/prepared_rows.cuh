@@ -13,7 +13,7 @@ struct PreparedRows {
     uint32_t tiles = 0;
     /// As `input_blocks` gives them.
     uint32_t blocks = 0;
-    bool for_wgmma = false;
+    Order order = Order::PAIRS;
 
     PreparedRows() = default;
 
@@ -21,7 +21,9 @@ struct PreparedRows {
     PreparedRows(Launch& launch, size_t rows, uint32_t width, Format format, bool for_wgmma = false)
         : tiles(divide_up(width, TILE_WIDTH) * (is_float(format) ? 2 : 1)),
           blocks(input_blocks(format)),
-          for_wgmma(for_wgmma) {
+          order(has_codebook(format) ? Order::VECTORS
+                : for_wgmma          ? Order::WGMMA
+                                     : Order::PAIRS) {
         codes = take_scratch<uint8_t>(launch, rows * tiles * TILE_WIDTH);
         scales = take_scratch<float>(launch, rows * tiles * blocks);
     }
@@ -31,8 +33,8 @@ struct PreparedRows {
         const uint32_t tile = column / (blocks == 0 ? TILE_WIDTH / 2 : TILE_WIDTH);
         const size_t place = row * tiles + tile;
         if (blocks != 0)
-            return quantise(slice, {codes + place * TILE_WIDTH, scales + place * blocks, blocks, 1},
-                            active && tile < tiles, for_wgmma);
+            return quantise(slice, {codes + place * TILE_WIDTH, scales + place * blocks, blocks, 1, order},
+                            active && tile < tiles);
         if (!active || tile >= tiles) return;
         // Lane t reads 16 bytes: pair t of each of four slices.
         uint32_t* const words = reinterpret_cast<uint32_t*>(codes + place * TILE_WIDTH) + column / SLICE_VALUES % 4;

@@ -74,6 +74,26 @@ DEVICE void scaled_terms(float (&terms)[4], const Codes& weights, const uint32_t
     }
 }
 
+/// A whole tile's products, for codebook formats with four groups. In each half of a tile, two lanes of a quad hold the
+/// first group and two the second. So one MMA leaves out the second, and another adds up both.
+DEVICE void halved_terms(float (&terms)[4], const Codes& weights, const uint32_t (&inputs)[4]) {
+    const uint32_t is_first = ~threadIdx.x / 2 % 2;
+    const uint32_t firsts[4] = {inputs[0] * is_first, inputs[1] * is_first, inputs[2] * is_first, inputs[3] * is_first};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        FloatSums<0> first, both;
+        add_group<2>(first.bits, weights.codes, firsts, half);
+        add_group<2>(both.bits, weights.codes, inputs, half);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float scale = weights.scale[2 * half][i / 2];
+            const float second = __int_as_float(both.bits[i]) - __int_as_float(first.bits[i]);
+            terms[i] = half ? fmaf(scale, first[i], terms[i]) : first.times(i, scale);
+            terms[i] = fmaf(weights.scale[2 * half + 1][i / 2], second, terms[i]);
+        }
+    }
+}
+
 /// A whole tile's products, for formats whose groups have integer multipliers of one scale.
 template <Format F, bool ONCE>
 DEVICE void multiplied_terms(float (&terms)[4], const Codes& weights, const uint32_t (&inputs)[4]) {
@@ -122,6 +142,8 @@ DEVICE void accumulate(float (&total)[4], const Codes& weights, uint4 bytes, con
         float terms[4];
         if constexpr (Tile<F>::has_multipliers)
             multiplied_terms<F, ONCE>(terms, weights, words);
+        else if constexpr (has_codebook(F) && GROUPS == 4)
+            halved_terms(terms, weights, words);
         else
             scaled_terms<F, ONCE, GROUPS>(terms, weights, words, block * GROUPS);
 #pragma unroll

@@ -47,7 +47,7 @@ __global__ __launch_bounds__(THREADS, 1) void project(const __grid_constant__ Pr
                      share.preloaded};
     if (const uint32_t strip = WARPS - 1 - warp_index(); strip < strips && threadIdx.x % WARP == 0)
         share.preloaded.start_copy(strip, range.data + strip * matrix.strip_bytes);
-    const RowTeam team = RowTeam::of<THREADS>(rows);
+    const RowTeam team = RowTeam::of(rows, 0, THREADS);
     wait_for_inputs();
     operand.copy_from(team, op.input + size_t(first_row) * matrix.inputs, matrix.inputs);
 

@@ -24,8 +24,8 @@ struct Plan {
     /// The tiles of rows that a block takes.
     uint32_t row_tiles;
     uint32_t shared_bytes;
-    /// The input, by `input_blocks`. A form that no part needs has no tiles.
-    PreparedRows inputs[MAX_INPUT_BLOCKS + 1];
+    /// The input, by `input_form`. A form that no part needs has no tiles.
+    PreparedRows inputs[INPUT_FORMS];
 };
 
 __global__ __launch_bounds__(PREPARE_THREADS) void prepare_rows(const Activation* input, uint32_t width,
@@ -75,9 +75,9 @@ struct SegmentWeights {
 #pragma unroll
         for (uint32_t i = 0; i < SEGMENT; ++i) {
             if constexpr (HALVES)
-                decode_halves<F>(run.raw[i], i, threadIdx.x % WARP, tiles[i]);
+                decode_halves<F>(run[i], i, threadIdx.x % WARP, tiles[i]);
             else
-                tiles[i] = Tile<F>::decode(run.raw[i], i, threadIdx.x % WARP, codebook);
+                tiles[i] = Tile<F>::decode(run[i], i, threadIdx.x % WARP, codebook);
         }
     }
 
@@ -163,7 +163,7 @@ DEVICE void multiply_pass(const Project& op, const Plan& plan, uint32_t part, co
         Inputs* inputs = reinterpret_cast<Inputs*>(dynamic_shared() + stage);
 #pragma unroll 1
         for (uint32_t i = warp; i < min(together, segments - first) * row_tiles; i += WARPS)
-            inputs[i].fetch(plan.inputs[input_blocks(F)], first_row + by_tiles.remainder(i) * ROW_TILE, op.rows - 1,
+            inputs[i].fetch(plan.inputs[input_form(F)], first_row + by_tiles.remainder(i) * ROW_TILE, op.rows - 1,
                             first + by_tiles.quotient(i));
         commit_copies();
     };
@@ -307,8 +307,8 @@ void project_wide(const Project& op, Launch& launch) {
     }
     const uint32_t width = op.parts[0].weights.inputs;
     for (uint32_t i = 0; i < op.part_count; ++i)
-        if (const Format format = op.parts[i].weights.format; plan.inputs[input_blocks(format)].tiles == 0)
-            plan.inputs[input_blocks(format)] = PreparedRows(launch, op.rows, width, format);
+        if (const Format format = op.parts[i].weights.format; plan.inputs[input_form(format)].tiles == 0)
+            plan.inputs[input_form(format)] = PreparedRows(launch, op.rows, width, format);
     start(launch, prepare_rows, {{divide_up(width, PREPARE_THREADS * SLICE_VALUES), op.rows}, PREPARE_THREADS},
           op.input, width, plan);
     const dim3 grid(plan.shares[op.part_count - 1].end_block, divide_up(op.rows, plan.row_tiles * ROW_TILE));

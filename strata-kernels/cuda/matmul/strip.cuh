@@ -36,6 +36,8 @@ struct StripProduct {
     template <int LENGTH>
     struct Run {
         Raw raw[LENGTH];
+
+        DEVICE Raw operator[](int i) const { return Tile<F>::share_block_scales(raw[i], raw[0]); }
     };
 
     template <int LENGTH>
@@ -65,7 +67,7 @@ struct StripProduct {
         for (int i = 0; i < LENGTH; ++i) {
             if constexpr (Tile<F>::is_float) {
                 uint32_t weights[4][4];
-                decode_halves<F>(run.raw[i], i, lane, weights);
+                decode_halves<F>(run[i], i, lane, weights);
 #pragma unroll
                 for (uint32_t set = 0; set < SETS; ++set) {
                     const uint32_t* halves = reinterpret_cast<const uint32_t*>(inputs[set]) + first * (TILE_WIDTH / 2) +
@@ -75,7 +77,7 @@ struct StripProduct {
                         mma_f16(j % 2 ? others[set] : totals[set], weights[j], halves[8 * j], halves[8 * j + 4]);
                 }
             } else {
-                const Codes weights = Tile<F>::decode(run.raw[i], i, lane, codebook);
+                const Codes weights = Tile<F>::decode(run[i], i, lane, codebook);
 #pragma unroll
                 for (uint32_t set = 0; set < SETS; ++set)
                     accumulate<F, SETS == 1, ROW_ROOM>(
@@ -116,7 +118,7 @@ struct StripProduct {
 template <FormatSet SET, int PREFERRED, uint32_t SETS = 1, typename Place>
 DEVICE void multiply_strip(const uint8_t* strip, Format format, Codebook codebook, const Operand& operand,
                            uint32_t rows, Place place) {
-    dispatch_format<SET>(format, [&]<Format F>() {
+    dispatch_format<SET>(format, [&]<Format F>() __attribute__((always_inline)) {
         constexpr int LENGTH = Tile<F>::is_float                     ? 2
                                : Tile<F>::has_block_scales           ? 4
                                : sizeof(typename Tile<F>::Raw) <= 12 ? PREFERRED
@@ -133,25 +135,22 @@ DEVICE void multiply_strip(const uint8_t* strip, Format format, Codebook codeboo
 }
 
 /// As `multiply_strip`, for a long strip that nothing could fetch early. A few warps must keep the memory busy, so each
-/// has a ring of runs on their way. Turing cannot copy in the background, and reads longer runs instead.
-/// `on_all_sent` is called once the last run is on its way.
-template <FormatSet SET, uint32_t RING_BYTES, typename Sent, typename Place>
+/// has a ring of runs on their way. If no run fits, as on Turing, it reads longer runs in place instead.
+template <FormatSet SET, uint32_t RING_BYTES, typename Place>
 DEVICE void multiply_strip_through_ring(const uint8_t* strip, Format format, Codebook codebook, uint8_t* ring,
-                                        const Operand& operand, uint32_t rows, Sent on_all_sent, Place place) {
-    if constexpr (RING_BYTES == 0) {
-        multiply_strip<SET, 8>(strip, format, codebook, operand, rows, place);
-        on_all_sent();
-    } else {
-        dispatch_format<SET>(format, [&]<Format F>() {
-            constexpr uint32_t TILE_BYTES = Tile<F>::bytes, SCALE_BYTES = STRIP_ROWS * layout_of(F).block_scale_bytes;
-            constexpr uint32_t LENGTH = Tile<F>::has_block_scales       ? 4
-                                        : TILE_BYTES * 24 <= RING_BYTES ? 8
-                                        : TILE_BYTES < 600              ? 4
-                                        : TILE_BYTES < 1200             ? 2
-                                                                        : 1;
-            constexpr uint32_t RUN_BYTES = LENGTH * TILE_BYTES, STAGE_BYTES = RUN_BYTES + SCALE_BYTES;
-            constexpr uint32_t STAGES = RING_BYTES / STAGE_BYTES;
-            static_assert(STAGES > 0);
+                                        const Operand& operand, uint32_t rows, Place place) {
+    dispatch_format<SET>(format, [&]<Format F>() __attribute__((always_inline)) {
+        constexpr uint32_t TILE_BYTES = Tile<F>::bytes, SCALE_BYTES = STRIP_ROWS * layout_of(F).block_scale_bytes;
+        constexpr uint32_t LENGTH = Tile<F>::has_block_scales       ? 4
+                                    : TILE_BYTES * 24 <= RING_BYTES ? 8
+                                    : TILE_BYTES < 600              ? 4
+                                    : TILE_BYTES < 1200             ? 2
+                                                                    : 1;
+        constexpr uint32_t RUN_BYTES = LENGTH * TILE_BYTES, STAGE_BYTES = RUN_BYTES + SCALE_BYTES;
+        constexpr uint32_t STAGES = RING_BYTES / STAGE_BYTES;
+        if constexpr (STAGES == 0) {
+            multiply_strip<set_of(F), 8>(strip, F, codebook, operand, rows, place);
+        } else {
             const uint32_t tiles = operand.tiles, runs = tiles / LENGTH, own = threadIdx.x % WARP * 16;
             const auto start_copy = [&](uint32_t run, uint8_t* stage) {
                 const uint8_t* from = strip + (run * RUN_BYTES + own);
@@ -175,15 +174,23 @@ DEVICE void multiply_strip_through_ring(const uint8_t* strip, Format format, Cod
             for (uint32_t run = 0; run < runs; ++run) {
                 wait_for_copies<STAGES - 1>();
                 __syncwarp();  // Shows the other lanes' copies.
-                const auto loaded = StripProduct<F>::template load<LENGTH>(stage, stage + RUN_BYTES);
+                const auto loaded = product.template load<LENGTH>(stage, stage + RUN_BYTES);
+                // Codebook formats have no registers for a whole run, and take long enough over the others.
+                constexpr bool REFILLS_LATE = has_codebook(F) && STAGES > 1;
+                if constexpr (REFILLS_LATE) product.add(loaded, run * LENGTH);
                 __syncwarp();  // Every lane has read the stage that is filled next.
                 start_copy(run + STAGES, stage);
-                if (run + STAGES == runs) on_all_sent();
-                product.add(loaded, run * LENGTH);
+                if constexpr (!REFILLS_LATE) product.add(loaded, run * LENGTH);
                 stage = stage + STAGE_BYTES == ring + STAGES * STAGE_BYTES ? ring : stage + STAGE_BYTES;
             }
             if constexpr (LENGTH > 1) product.add_singly(strip, runs * LENGTH, tiles);
             product.store(place);
-        });
-    }
+        }
+    });
+}
+
+/// A warp starts copying a short strip whole, for a `multiply_strip` that would wait for its tiles a few at a time.
+DEVICE void start_strip_copy(uint8_t* to, const uint8_t* strip, uint32_t bytes) {
+#pragma unroll 2
+    for (uint32_t at = threadIdx.x % WARP * 16; at < bytes; at += 16 * WARP) copy_async(to + at, strip + at);
 }

@@ -40,23 +40,23 @@ struct StripRange {
             constexpr int LENGTH = F == FORMAT_F32 ? 2 : SEGMENT;
             uint32_t strip = 0, at = warp * SEGMENT;
             const uint8_t* weights = nullptr;
-            typename Product::template Run<LENGTH> next = {};
+            using Run = typename Product::template Run<LENGTH>;
             const auto is_whole = [&](uint32_t first) {
                 return Tile<F>::has_block_scales || first + SEGMENT <= operand.tiles;
             };
-            const auto seek = [&] {
+            const auto seek = [&]() -> Run {
                 while (at >= span) at -= span, ++strip;
-                if (strip >= strips) return;
+                if (strip >= strips) return {};
                 weights = preloaded.get(strip, data + strip * strip_bytes);
-                if (AHEAD && is_whole(at)) next = Product::template load<LENGTH>(weights, at, operand.tiles);
+                if (!AHEAD || !is_whole(at)) return {};
+                return Product::template load<LENGTH>(weights, at, operand.tiles);
             };
 #pragma unroll 1
-            for (seek(); strip < strips;) {
-                const auto run = next;
+            for (Run run = seek(); strip < strips;) {
                 const uint8_t* from = weights;
                 const uint32_t first = at;
                 at += WARPS * SEGMENT;
-                seek();
+                const Run next = seek();
                 if (!is_whole(first)) {
                     product.add_singly(from, first, operand.tiles);
                 } else if constexpr (AHEAD) {
@@ -69,6 +69,7 @@ struct StripRange {
                 product.store([&](uint32_t row, uint32_t pair, float2 values) {
                     reinterpret_cast<float2*>(sums + row * STRIP_ROWS)[pair] = values;
                 });
+                run = next;
                 sums += WARPS * operand.rows * STRIP_ROWS;
             }
         });
