@@ -19,7 +19,11 @@ impl Ram {
         let (total, available) = (system.total_memory(), system.available_memory());
         // A limit that systemd or a job scheduler sets is on the process's own cgroup, which the system's figures ignore.
         let own = sysinfo::get_current_pid().ok()?;
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing().without_tasks());
+        system.refresh_processes_specifics(
+            ProcessesToUpdate::Some(&[own]),
+            false,
+            ProcessRefreshKind::nothing().without_tasks(),
+        );
         let limits = system.process(own).and_then(|process| process.cgroup_limits());
         // A cgroup's free memory leaves out its page cache, which it can take back.
         let (limit, taken) = limits.map_or((total, 0), |limits| (limits.total_memory, limits.rss));

@@ -82,7 +82,7 @@ fn unpinned_experts_go_to_the_host_and_are_cached_meanwhile(device: DeviceChoice
         (1..info.expert_bytes * 3 / 4).contains(&info.cache.unwrap().unpinned_bytes)
     };
     let partly = (4..16).map(|step| pinning(step << 21)).find(is_partly_pinned).unwrap();
-    assert_eq!(check(&model, device, &[partly, pinning(0)]), [[true; 3]; 2]);
+    assert_eq!(check(&model, device, &[partly, pinning(0)]), [[true; 3], [true, false, true]]);
     let on_host = RunnerOptions { misses: Misses::Host, ..pinning(0) };
     assert_eq!(check(&model, device, &[on_host]), [[true, false, true]]);
 }

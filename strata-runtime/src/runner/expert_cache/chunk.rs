@@ -64,8 +64,9 @@ pub(crate) struct Supply {
     rows: usize,
     /// The layer whose experts come next.
     layer: usize,
-    /// Whether the host waits for its choices.
+    /// Whether the host waits for its choices, and when it began to queue it.
     waits: bool,
+    begun: Instant,
     /// Where each of its experts is in the room.
     landed: Vec<Option<Buffer>>,
     /// The bytes of the room that it and the layer before it take.
@@ -154,7 +155,8 @@ impl ExpertCache {
         let Some(spare) = self.arena.spare_bytes().checked_sub(bytes).filter(|&spare| spare >= least) else {
             return Ok(None);
         };
-        let room_bytes = most.min(spare / 256 * 256);
+        // If RAM is short, the slots that are lent may hold the only copies in memory.
+        let room_bytes = if self.windows.spills { least } else { most.min(spare / 256 * 256) };
         let Some(loan) = self.lend(room_bytes + bytes)? else { return Ok(None) };
         self.chunks.unread = None;
         self.policy.disturb().demand.fade_for_prompt(rows);
@@ -165,6 +167,7 @@ impl ExpertCache {
             rows,
             layer: 0,
             waits: true,
+            begun: Instant::now(),
             landed: Vec::new(),
             used: 0,
             used_before: 0,
@@ -192,6 +195,7 @@ impl ExpertCache {
         if let Some(start) = supply.run_start.take().filter(|_| is_undisturbed) {
             self.chunks.timer.add(start, &self.device, supply.rows)?;
         }
+        self.rates.queueing.observe((is_undisturbed && supply.waits).then(|| supply.begun.elapsed().as_secs_f64()));
         let shares = self.rates.uses_host() && layer.shape.shares_prompts();
         let mut lacks = match supply.waits {
             true => self.wait_for_choices(supply, &op, shares)?,
@@ -242,15 +246,18 @@ impl ExpertCache {
 
     /// Call it once that operation has been queued.
     pub fn end_layer(&mut self, supply: &mut Supply) -> Result<()> {
-        if supply.waits {
-            self.keep_landed(supply)?;
-        }
-        (supply.layer, supply.last_run) = (supply.layer + 1, self.device.fence()?);
-        supply.used_before = std::mem::take(&mut supply.used);
+        let (ended, has_waited, landed) = (supply.layer, supply.waits, std::mem::take(&mut supply.landed));
+        (supply.layer, supply.used_before) = (ended + 1, std::mem::take(&mut supply.used));
+        // The link is idle, so it gets its work first.
         if supply.layer < self.chunks.layers.len() {
-            return self.begin_layer(supply);
+            self.begin_layer(supply)?;
+        } else {
+            supply.link = None;
         }
-        supply.link = None;
+        if has_waited {
+            self.keep_landed(ended, supply.rows, &landed)?;
+        }
+        supply.last_run = self.device.fence()?;
         Ok(())
     }
 
@@ -288,7 +295,7 @@ impl ExpertCache {
         experts.filter(|&(expert, landed)| landed.is_none() && directory.slot_of(expert).is_none()).map(|pair| pair.0)
     }
 
-    /// Decides whether to wait for the layer's choices. If not, its copies start at once.
+    /// Decides whether to wait for the layer's choices. Its first copies start at once either way.
     fn begin_layer(&mut self, supply: &mut Supply) -> Result<()> {
         let layer = &self.store.layers[supply.layer];
         supply.landed = vec![None; layer.count];
@@ -301,11 +308,25 @@ impl ExpertCache {
         let is_hidden = |row: Estimate| prices.hides_link(row.value * supply.rows as f64, missing.len());
         let is_futile = !self.rates.uses_host() || self.rates.row.is_some_and(is_hidden);
         supply.waits = !(supply.rows >= self.sizes.long_rows && is_futile && self.is_pinned(supply.layer));
-        if !supply.waits {
-            missing.truncate(supply.clear_places(layer));
-            self.link.send(supply.land(missing, layer), &self.threads)?;
+        if supply.waits {
+            // These keep the link busy until the host has queued the layer, and can feed it bit by bit.
+            missing = self.guesses(supply, (self.rates.queueing.value / prices.copy) as usize);
         }
+        missing.truncate(supply.clear_places(layer));
+        self.link.send(supply.land(missing, layer), &self.threads)?;
+        supply.begun = Instant::now();
         Ok(())
+    }
+
+    /// Up to so many of the current layer's missing experts that are worth copying unasked, the likeliest first.
+    fn guesses(&self, supply: &Supply, most: usize) -> Vec<usize> {
+        let (layer, is_long) = (&self.store.layers[supply.layer], supply.rows >= self.sizes.long_rows);
+        if supply.rows * layer.active < layer.count || !self.rates.uses_link() {
+            return Vec::new();
+        }
+        // Other guesses would cost the CPU or the disk more than they are likely to save.
+        let is_cheap = |&expert: &usize| is_long || self.store.is_pinned(expert);
+        best(self.missing(supply).filter(is_cheap), most, |expert| self.policy.directory.demand.lasting(expert))
     }
 
     /// Queues the routing of the last `rows` of the operation's rows.
@@ -335,31 +356,26 @@ impl ExpertCache {
     fn wait_for_choices(&mut self, supply: &mut Supply, op: &Experts, sends_inputs: bool) -> Result<Vec<Lack>> {
         self.route(op, supply.rows, &self.chunks.choices, sends_inputs.then_some(&self.chunks.inputs))?;
         let (routed, store) = (self.device.fence()?, self.store.clone());
-        let (layer, is_long) = (&store.layers[supply.layer], supply.rows >= self.sizes.long_rows);
-        if supply.rows * layer.active >= layer.count && self.rates.uses_link() {
-            // Other guesses would cost the CPU or the disk more than they are likely to save.
-            let is_cheap = |&expert: &usize| is_long || store.is_pinned(expert);
-            let lasting = |expert| self.policy.directory.demand.lasting(expert);
-            let guesses = best(self.missing(supply).filter(is_cheap), supply.clear_places(layer), lasting);
-            for guesses in guesses.chunks(supply.rows.div_ceil(ROWS_A_GUESS).min(MOST_GUESSES)) {
-                self.link.send(supply.land(guesses.to_vec(), layer), &self.threads)?;
-                self.link.pace()?;
-                if routed.is_reached() {
-                    break;
-                }
+        let layer = &store.layers[supply.layer];
+        let guesses = self.guesses(supply, supply.clear_places(layer));
+        for guesses in guesses.chunks(supply.rows.div_ceil(ROWS_A_GUESS).min(MOST_GUESSES)) {
+            if routed.is_reached() {
+                break;
             }
+            self.link.send(supply.land(guesses.to_vec(), layer), &self.threads)?;
+            self.link.pace()?;
         }
         routed.wait()?;
 
         let mut rows_of = vec![0; layer.count];
-        self.choices(supply).iter().for_each(|&expert| rows_of[usize::from(expert)] += 1);
+        self.choices(supply.layer, supply.rows).iter().for_each(|&expert| rows_of[usize::from(expert)] += 1);
         let lack = |expert| Lack { expert, rows: rows_of[expert - layer.first], is_pinned: store.is_pinned(expert) };
         Ok(self.missing(supply).map(lack).filter(|lack| lack.rows > 0).collect())
     }
 
     /// Those of the layer that the host has last waited for.
-    fn choices(&self, supply: &Supply) -> &[u16] {
-        let count = supply.rows * self.store.layers[supply.layer].active;
+    fn choices(&self, layer: usize, rows: usize) -> &[u16] {
+        let count = rows * self.store.layers[layer].active;
         // SAFETY: only the next layer's routing writes them, which is not queued while the cache is borrowed.
         &bytemuck::cast_slice(unsafe { self.chunks.choices.host_bytes() })[..count]
     }
@@ -385,8 +401,8 @@ impl ExpertCache {
             is_shared[lack.expert - layer.first] = true;
             self.store.read_ahead(lack.expert);
         }
-        for (pair, &expert) in self.choices(supply).iter().enumerate().filter(|(_, one)| is_shared[usize::from(**one)])
-        {
+        let choices = self.choices(supply.layer, supply.rows).iter().enumerate();
+        for (pair, &expert) in choices.filter(|(_, one)| is_shared[usize::from(**one)]) {
             pairs[usize::from(expert)].push(pair);
         }
         // The longest first, so that the threads end together.
@@ -413,16 +429,15 @@ impl ExpertCache {
     }
 
     /// Counts the layer's choices, and moves the experts that landed to slots if they are worth more than the owners.
-    fn keep_landed(&mut self, supply: &Supply) -> Result<()> {
-        let (layer, choices) = (&self.store.layers[supply.layer], self.choices(supply));
+    fn keep_landed(&mut self, index: usize, rows: usize, landed: &[Option<Buffer>]) -> Result<()> {
+        let (layer, choices) = (&self.store.layers[index], self.choices(index, rows));
         let choices = choices[choices.len().saturating_sub(COUNTED_ROWS * layer.active)..].to_vec();
         self.trace.choices(layer.first, &choices);
-        let has_landed = |expert: usize| supply.landed[expert - layer.first].is_some();
-        let moves =
-            self.policy.keep_from_prompt(supply.layer, &choices, has_landed, |owner| self.store.is_in_ram(owner));
+        let has_landed = |expert: usize| landed[expert - layer.first].is_some();
+        let moves = self.policy.keep_from_prompt(index, &choices, has_landed, |owner| self.store.is_in_ram(owner));
         for (expert, slot) in moves {
             self.policy.directory.evict(slot);
-            supply.landed[expert - layer.first].iter().try_for_each(|from| self.device.copy(&self.slot(slot), from))?;
+            landed[expert - layer.first].iter().try_for_each(|from| self.device.copy(&self.slot(slot), from))?;
             self.policy.directory.put(expert, slot);
         }
         Ok(())

@@ -39,15 +39,21 @@ impl DryCache {
         Self { policy: Policy::new(directory), counts: TierCounts::default() }
     }
 
-    pub fn begin_window(&mut self) -> DryWindow<'_> {
-        self.policy.offer(|_| true);
+    /// Only experts that are in RAM are evicted, or admitted.
+    pub fn begin_window(&mut self, is_in_ram: impl Fn(usize) -> bool) -> DryWindow<'_> {
+        self.policy.offer(&is_in_ram);
         let (entries, queues) = (self.policy.directory.entries().to_vec(), self.policy.vacancies().1.collect());
-        let admissions = self.policy.look_ahead(|_| true);
+        let admissions = self.policy.look_ahead(is_in_ram);
         DryWindow { cache: self, entries, queues, journal: Vec::new(), admissions, admitted: 0 }
     }
 }
 
 impl DryWindow<'_> {
+    #[cfg(test)]
+    pub fn policy(&self) -> &Policy {
+        &self.cache.policy
+    }
+
     /// The admissions that the policy wants and that have not been made.
     pub fn admissions_left(&self) -> usize {
         self.admissions.len() - self.admitted

@@ -25,6 +25,8 @@ const WINDOW_ROWS: usize = 4;
 const CHUNK_ROWS: usize = 8;
 /// The link copies this much beside each measurement of the CPU, since the two share RAM's rate.
 const BESIDE_BYTES: usize = 64 << 20;
+/// The seconds that stand for [`Rates::queueing`] until a chunk has been timed.
+const USUAL_QUEUEING: f64 = 300e-6;
 /// The share of an estimate that an observation replaces, once there have been a few.
 const LEARNING: f64 = 0.1;
 /// The share by which a rate that goes unused returns to the one that was measured, so that it is tried again.
@@ -74,6 +76,8 @@ pub(super) struct Rates {
     pub chunk_host: Estimate,
     /// The GPU's seconds for a row of a long chunk in one layer, once there has been one.
     pub row: Option<Estimate>,
+    /// The host's seconds to queue a layer of a chunk.
+    pub queueing: Estimate,
 }
 
 impl Rates {
@@ -171,7 +175,8 @@ impl Rates {
 
         let (copy, unchanged) = (Estimate::new(median(&mut copy_times)), Estimate::new(1.0));
         let relay = relay / (batch * layer.blob_bytes) as f64;
-        Ok(Self { misses, layers, fetch: copy, copy, relay, window_host: unchanged, chunk_host: unchanged, row: None })
+        let (window_host, chunk_host, queueing) = (unchanged, unchanged, Estimate::new(USUAL_QUEUEING));
+        Ok(Self { misses, layers, fetch: copy, copy, relay, window_host, chunk_host, row: None, queueing })
     }
 
     /// For each layer, in a generated window.

@@ -17,7 +17,7 @@ pub(super) struct Windows {
     /// Room for the outputs that the host computes for one layer.
     collected: Buffer,
     /// Whether RAM lacks some experts, and has homes to trade for them. Those that only the GPU holds are then not evicted.
-    spills: bool,
+    pub spills: bool,
     open: Option<Open>,
     /// The experts that lose their homes before the next window.
     vacate: Vec<usize>,
@@ -146,7 +146,8 @@ impl ExpertCache {
         // An open chunk has the link.
         let Some(open) = self.windows.open.as_ref().filter(|_| !self.arena.is_lent()) else { return Ok(()) };
         let pools = 0..if self.windows.spills { self.policy.directory.pools.len() } else { 0 };
-        let spills: Vec<_> = pools.map(|pool| Spill::plan(&self.policy, &store, pool, missed)).collect();
+        let plan = |pool| Spill::plan(&self.policy, pool, |one| store.is_in_ram(one), store.vacant_count(pool), missed);
+        let spills: Vec<_> = pools.map(plan).collect();
         if admissions.is_empty() && spills.is_empty() {
             return Ok(());
         }

@@ -15,10 +15,10 @@ use crate::runner::expert_cache::rates::Estimate;
 const WINDOWS: [usize; 2] = [40, 200];
 
 /// The tokens that a window keeps, and each layer's uses.
-type Window = (usize, [Vec<Use>; LAYERS]);
+pub type Window = (usize, Vec<Vec<Use>>);
 
 /// A reply without drafts, and one with three a window.
-static REPLIES: LazyLock<[Vec<Window>; 2]> = LazyLock::new(|| [1, 4].map(reply));
+static REPLIES: LazyLock<[Vec<Window>; 2]> = LazyLock::new(|| [1, 4].map(|rows| reply(rows, LAYERS)));
 
 #[derive(Clone, Copy, Debug)]
 pub enum Setting {
@@ -30,15 +30,17 @@ pub enum Setting {
     },
 }
 
-/// As on the twin, three drafts in four are right, and a wrong one is a later word of the same passage.
-fn reply(rows: usize) -> Vec<Window> {
+/// As on the twin, three drafts in four are right, and a wrong one is a later word of the same passage. Layers beyond
+/// the routing's own repeat those, further on in the text.
+pub fn reply(rows: usize, layers: usize) -> Vec<Window> {
     let (mut random, mut token) = (fastrand::Rng::with_seed(0), 0);
     let window = |_| {
         let (kept, jump) = (1 + (1..rows).take_while(|_| random.f64() < 0.75).count(), random.usize(32..288));
         let tokens: Vec<_> = (0..rows).map(|row| token + row + if row < kept { 0 } else { jump }).collect();
         token += kept;
-        let uses = |layer| (layer * EXPERTS..).zip(rows_of(layer, tokens.clone())).filter(|one| one.1 > 0).collect();
-        (kept, std::array::from_fn(uses))
+        let rows = |layer| rows_of(layer % LAYERS, tokens.iter().map(|token| token + layer / LAYERS * 2000));
+        let uses = |layer| (layer * EXPERTS..).zip(rows(layer)).filter(|one| one.1 > 0).collect();
+        (kept, (0..layers).map(uses).collect())
     };
     (0..WINDOWS[0] + WINDOWS[1]).map(window).collect()
 }
@@ -49,7 +51,7 @@ pub fn token_time(pc: &Pc, has_drafts: bool, setting: Setting) -> f64 {
     let mut cache = DryCache::new(vec![size; LAYERS], SLOTS * LAYERS / ALL_LAYERS);
     let (filling, timed) = REPLIES[usize::from(has_drafts)].split_at(WINDOWS[0]);
     for (_, layers) in filling {
-        let mut window = cache.begin_window();
+        let mut window = cache.begin_window(|_| true);
         layers.iter().for_each(|uses| drop(window.place(uses, |misses| misses.len())));
         window.end();
     }
@@ -65,7 +67,7 @@ pub fn token_time(pc: &Pc, has_drafts: bool, setting: Setting) -> f64 {
             (fetched, Setting::Planned(_)) => fetched,
             (_, Setting::Fixed { share, .. }) => ((1.0 - share) * misses.len() as f64).round() as usize,
         };
-        let mut window = cache.begin_window();
+        let mut window = cache.begin_window(|_| true);
         let mut background = match setting {
             Setting::Fixed { admits: false, .. } => 0.0,
             _ => window.admissions_left() as f64,

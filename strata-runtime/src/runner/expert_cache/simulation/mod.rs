@@ -6,6 +6,7 @@ mod decoding;
 mod pc;
 mod prompts;
 mod routing;
+mod short_ram;
 
 use self::decoding::token_time;
 use self::pc::Pc;

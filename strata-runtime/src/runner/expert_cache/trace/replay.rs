@@ -71,7 +71,7 @@ impl Trace {
         for step in steps {
             match step {
                 Step::Window(passes) => {
-                    let mut window = cache.begin_window();
+                    let mut window = cache.begin_window(|_| true);
                     for pass in passes {
                         window.place(&Vec::from_iter(self.uses(pass)), |misses| times.share(misses));
                     }
