@@ -18,7 +18,9 @@ static const uint32_t TILE_WIDTH = 64;
 /// Generated rows are multiplied this many at a time. It is also the longest run of one sequence among them.
 static const uint32_t ROW_TILE = 8;
 /// The most rows in a window of generated rows.
-static const uint32_t MAX_GENERATED_ROWS = 128;
+static const uint32_t MAX_GENERATED_ROWS = 256;
+/// The most if it goes through [`Place`].
+static const uint32_t MAX_PLACED_ROWS = 128;
 /// Tokens in a page of keys and values.
 static const uint32_t PAGE_TOKENS = 256;
 /// Residual streams of a model with hyper-connections.
@@ -269,7 +271,7 @@ typedef struct Mailbox {
     uint32_t layer;
     uint32_t rows;
     /// The expert of each rank of each row, or `NOT_FOR_HOST`.
-    uint16_t choices[MAX_GENERATED_ROWS * MAX_ACTIVE_EXPERTS];
+    uint16_t choices[MAX_PLACED_ROWS * MAX_ACTIVE_EXPERTS];
     /// Set to `request` when the outputs are ready.
     uint32_t answer;
     /// Changes whenever a slow request has got further.
@@ -300,7 +302,7 @@ typedef struct TierPlan {
     uint64_t fetch_start;
     uint64_t fetch_end;
     /// For each row, a bit for each rank that the host computes. Only while `is_waiting`.
-    uint32_t host_ranks[MAX_GENERATED_ROWS];
+    uint32_t host_ranks[MAX_PLACED_ROWS];
     Fetch fetches[PLACE_VACANCIES];
     /// The table for [`Experts::blobs`]. Null for an expert that the host computes, or that no row chose.
     const uint8_t* blobs[MAX_EXPERTS];

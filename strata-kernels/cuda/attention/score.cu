@@ -129,16 +129,17 @@ struct Share {
 
 /// Deals the scoring thread blocks out among the runs that have sparse rows, which only the device knows.
 DEVICE Share find_share(const Attention& op, uint32_t scorer, uint32_t scorers) {
-    __shared__ uint32_t ballots[MAX_GENERATED_ROWS / WARP], found;
+    static_assert(MAX_GENERATED_ROWS == WARPS * WARP, "a thread reads one row");
+    __shared__ uint32_t ballots[WARPS], found;
     const Row& row = op.window.rows[min(threadIdx.x, op.window.count - 1)];
     const bool leads = (threadIdx.x < op.window.count) & (row.state != nullptr) & (row.run_offset == 0) &
                        (row.index + row.run_length > first_sparse_index(op));
     const uint32_t ballot = __ballot_sync(~0u, leads), warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    if (lane == 0 && warp < MAX_GENERATED_ROWS / WARP) ballots[warp] = ballot;
+    if (lane == 0) ballots[warp] = ballot;
     __syncthreads();  // Every warp's ballot is written before the runs are counted.
     uint32_t runs = 0, rank = __popc(ballot & ((1u << lane) - 1));
 #pragma unroll
-    for (uint32_t i = 0; i < MAX_GENERATED_ROWS / WARP; ++i) {
+    for (uint32_t i = 0; i < WARPS; ++i) {
         runs += __popc(ballots[i]);
         if (i < warp) rank += __popc(ballots[i]);
     }

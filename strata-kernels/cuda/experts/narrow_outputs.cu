@@ -177,7 +177,7 @@ void add_outputs(const Experts& op, const Work& work, Launch& launch) {
     while (!fits(warps)) --warps;
 
     const bool awaits_host = op.tiers.mailbox;
-    float* shared_outputs = take_scratch<float>(launch, size_t(min(op.rows, MAX_GENERATED_ROWS)) * op.width);
+    float* shared_outputs = take_scratch<float>(launch, size_t(min(op.rows, MAX_PLACED_ROWS)) * op.width);
     const auto kernel = smallest_kernel<COMMON_DOWN>(set_of(op.down.format, op.shared_down.format),
                                                      [&]<FormatSet SET>() { return expert_output<SET>; });
     const dim3 grid(divide_up(op.width, STRIP_ROWS) + awaits_host, divide_up(op.rows, work.rows_a_tile));

@@ -23,7 +23,7 @@ struct Layer {
     /// The queue's next ones, and the indices of those among them that the misses take.
     Vacancy vacancies[THREADS];
     uint16_t taken[THREADS];
-    uint16_t choices[MAX_GENERATED_ROWS * MAX_ACTIVE_EXPERTS];
+    uint16_t choices[MAX_PLACED_ROWS * MAX_ACTIVE_EXPERTS];
     uint32_t hit_count, miss_count, fetchable_count, fetched_count, taken_count;
 };
 static_assert(sizeof(Layer) <= 40 * 1024, "static shared memory, beside the router's");

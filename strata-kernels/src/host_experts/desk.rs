@@ -13,7 +13,7 @@ use half::f16;
 
 use super::job::{Job, Made};
 use super::layer::{Blob, BlobSource, HostLayer};
-use crate::ops::{MAX_ACTIVE_EXPERTS, MAX_GENERATED_ROWS, Mailbox, NOT_FOR_HOST, Tiers};
+use crate::ops::{MAX_ACTIVE_EXPERTS, MAX_PLACED_ROWS, Mailbox, NOT_FOR_HOST, Tiers};
 use crate::simd::InstructionSet;
 use crate::threads::{Board, Repeatable, Scatter, Takeover};
 use crate::{Buffer, Device, Error, Result};
@@ -78,7 +78,7 @@ impl Desk {
     pub fn new(device: &Device, layers: Vec<HostLayer>, blobs: Arc<dyn BlobSource>) -> Result<Self> {
         layers.iter().try_for_each(HostLayer::check)?;
         let most = |size: fn(&HostLayer) -> usize| layers.iter().map(size).max().unwrap_or(0);
-        let row_bytes = MAX_GENERATED_ROWS as usize * most(|layer| layer.shape.width) * size_of::<f16>();
+        let row_bytes = MAX_PLACED_ROWS as usize * most(|layer| layer.shape.width) * size_of::<f16>();
         Ok(Self {
             board: RwLock::new(Board::new()),
             mailbox: device.allocate_host(size_of::<Mailbox>())?,
@@ -195,7 +195,7 @@ impl Desk {
     }
 
     fn choices(&self) -> &[AtomicU16] {
-        let count = (MAX_GENERATED_ROWS * MAX_ACTIVE_EXPERTS) as usize;
+        let count = (MAX_PLACED_ROWS * MAX_ACTIVE_EXPERTS) as usize;
         // SAFETY: as for `word`.
         unsafe { slice::from_raw_parts(self.mailbox.range(offset_of!(Mailbox, choices), 2 * count), count) }
     }
@@ -206,7 +206,7 @@ impl Desk {
         let field = |offset| self.word(offset).load(Ordering::Relaxed) as usize;
         let (start, index) = (Instant::now(), field(offset_of!(Mailbox, layer)));
         let layer = *self.layers.get(index)?;
-        let rows = field(offset_of!(Mailbox, rows)).min(MAX_GENERATED_ROWS as usize);
+        let rows = field(offset_of!(Mailbox, rows)).min(MAX_PLACED_ROWS as usize);
         let choices: Vec<_> =
             self.choices()[..rows * layer.active].iter().map(|choice| choice.load(Ordering::Relaxed)).collect();
         for expert in choices.iter().filter(|&&expert| expert != NOT_FOR_HOST).map(|&expert| usize::from(expert)) {

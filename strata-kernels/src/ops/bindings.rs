@@ -7,7 +7,9 @@ pub const TILE_WIDTH: u32 = 64;
 #[doc = " Generated rows are multiplied this many at a time. It is also the longest run of one sequence among them."]
 pub const ROW_TILE: u32 = 8;
 #[doc = " The most rows in a window of generated rows."]
-pub const MAX_GENERATED_ROWS: u32 = 128;
+pub const MAX_GENERATED_ROWS: u32 = 256;
+#[doc = " The most if it goes through [`Place`]."]
+pub const MAX_PLACED_ROWS: u32 = 128;
 #[doc = " Tokens in a page of keys and values."]
 pub const PAGE_TOKENS: u32 = 256;
 #[doc = " Residual streams of a model with hyper-connections."]
@@ -261,7 +263,7 @@ impl Default for Norm {
         }
     }
 }
-#[doc = " The hyper-connection mix: normalises the streams, gates them and averages them into a block's input.\n\n For generated rows on CUDA, `down` and `up` must be F16 or Q8_0, and `inject` F16."]
+#[doc = " The hyper-connection mix: normalises the streams, gates them and averages them into a block's input.\n\n On CUDA, `down` and `up` must be F16 or Q8_0, and `inject` F16."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Mix {

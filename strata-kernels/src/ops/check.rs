@@ -252,7 +252,7 @@ impl Check for Pick {
 
 impl Check for Place {
     fn check(&self) -> Checked {
-        within("the number of rows", self.rows, 0..=MAX_GENERATED_ROWS as usize)?;
+        within("the number of rows", self.rows, 0..=MAX_PLACED_ROWS as usize)?;
         check_routing(self.count as usize, self.active as usize)?;
         multiple("the width", self.width as usize, 8)?;
         multiple("a blob's size", self.blob_bytes as usize, 16)

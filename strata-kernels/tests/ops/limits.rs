@@ -73,7 +73,7 @@ fn operations(window: Window, format: Format) -> Vec<Op> {
 #[test]
 #[cfg_attr(not(has_cuda), ignore = "needs a build with nvcc")]
 fn every_launch_fits_every_card() {
-    let generated = [1, 2, 3, 4, 5, 8, 9, 16, 32, 64, 128].map(|count| (RowKind::Generated, count));
+    let generated = [1, 2, 3, 4, 5, 8, 9, 16, 32, 64, 128, 256].map(|count| (RowKind::Generated, count));
     let prompts = [1, 8, 64, 128, 256, 1000, 4096, 16_384].map(|count| (RowKind::Prompt, count));
     let windows = generated
         .into_iter()

@@ -148,9 +148,9 @@ fn wide_windows_give_the_bits_of_narrow_ones(rig: &Rig) {
             rig.run(&[operation(rig, RowKind::Generated, input, &parts).into()]);
             parts.iter().map(|part| rig.read(part.output.cast::<f32>(), count)).collect::<Vec<_>>()
         };
-        let input = rig.random(128 * inputs, 1.0);
+        let input = rig.random(256 * inputs, 1.0);
         let narrow: Vec<_> = input.chunks(7 * inputs).map(products).collect();
-        for rows in [9, 16, 35, 64, 128] {
+        for rows in [9, 16, 35, 64, 128, 256] {
             for (part, wide) in products(&input[..rows * inputs]).iter().enumerate() {
                 let narrow: Vec<_> = narrow.iter().flat_map(|parts| parts[part].clone()).collect();
                 assert_same(wide, &narrow[..rows * outputs], &format!("{}, {rows} rows", formats[part]));

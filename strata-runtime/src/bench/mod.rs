@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 
 pub use measurement::{ExpertShares, Measurement, Operation};
 pub use reply::{Reply, reply};
-use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
+use strata_kernels::ops::ROW_TILE;
 
 use self::serving::{COUNTED_WINDOWS, Replies, Served, counting_room, options, serve};
 use crate::engine::defaults::Defaults;
 use crate::error::invalid;
 use crate::event::rate;
-use crate::runner::{Peaks, Run, Runner, RunnerError, Sequence, Work};
+use crate::runner::{Peaks, Run, Runner, RunnerError, RunnerInfo, Sequence, Work};
 use crate::scheduler::Tokens;
 use crate::{Error, Result, SamplingOptions};
 
@@ -85,7 +85,7 @@ impl Plan {
         if streams == 1 { self.alone } else { self.together }
     }
 
-    fn check(&self, context: usize) -> Result<()> {
+    fn check(&self, &RunnerInfo { context, window_rows, .. }: &RunnerInfo) -> Result<()> {
         let replies = || self.streams.iter().map(|&streams| self.lengths(streams));
         let prompts = self.prompts.iter().map(|&length| (length, 1));
         let depths = self.depths.iter().map(|&depth| (depth, WINDOW_ROOM));
@@ -99,8 +99,8 @@ impl Plan {
         if self.prompts.contains(&0) || replies().any(|(prompt, reply)| prompt == 0 || reply < 2) {
             return Err(invalid("a prompt to time needs one token, and a reply two"));
         }
-        if !self.rows.iter().all(|rows| (1..=MAX_GENERATED_ROWS as usize).contains(rows)) {
-            return Err(invalid(format!("a window holds 1 to {MAX_GENERATED_ROWS} rows")));
+        if !self.rows.iter().all(|rows| (1..=window_rows).contains(rows)) {
+            return Err(invalid(format!("a window holds 1 to {window_rows} rows")));
         }
         self.streams.iter().try_for_each(|&streams| options(streams, self.spec).check())
     }
@@ -108,7 +108,7 @@ impl Plan {
 
 /// Carries out a plan, and gives `report` each result as it comes. Shares are of `peaks`: see [`Runner::peaks`].
 pub fn run(runner: &mut Runner, plan: &Plan, peaks: &Peaks, mut report: impl FnMut(&Measurement)) -> Result<()> {
-    plan.check(runner.info().context)?;
+    plan.check(runner.info())?;
     let ids = ordinary_ids(runner);
     let mut bench = Bench { runner, plan, peaks, ids, report: &mut report };
     // The first work on a device pays for loading its code.

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use generation::Generation;
 use prepare::Frontend;
-use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
+use strata_kernels::ops::{MAX_PLACED_ROWS, ROW_TILE};
 use strata_model::{Chat, Model, Pixels, ReplyOptions, ReplyParser, Tokenizer};
 
 use crate::constraint::Constraint;
@@ -73,7 +73,7 @@ impl EngineOptions {
     pub(crate) fn check(&self) -> Result<()> {
         let ranges = [
             ("spec", self.spec, 1, ROW_TILE as usize),
-            ("parallel", self.parallel, 1, MAX_GENERATED_ROWS as usize),
+            ("parallel", self.parallel, 1, MAX_PLACED_ROWS as usize),
             ("max_picture_pixels", self.max_picture_pixels, Pixels::LEAST, Pixels::MOST),
         ];
         for (name, value, least, most) in ranges {

@@ -10,7 +10,7 @@ use strata_kernels::ops::{self, NOT_FINITE, ROW_TILE, Row, TokenBias};
 use super::error::{Result, RunnerError, check_tokens, require};
 use super::forward::program::Program;
 use super::forward::window::{Segment, padded};
-use super::forward::workspace::{MAX_ROWS, Results, TABLE_EXTRAS, TABLE_SAMPLING, mask_words};
+use super::forward::workspace::{Results, TABLE_EXTRAS, TABLE_SAMPLING, mask_words};
 use super::memory::staging::put;
 use super::sampling::{Logprobs, Sampling};
 use super::sequences::sequence::Sequence;
@@ -59,7 +59,8 @@ pub(super) fn run_window(
     late_masks: &mut dyn FnMut() -> Vec<Option<Vec<u32>>>,
 ) -> Result<Vec<Result<Outcome>>> {
     let (started, rows) = (Instant::now(), runs.iter().map(|run| run.tokens.len()).sum());
-    require((1..=MAX_ROWS).contains(&rows), "a generated window holds 1 to 128 rows")?;
+    let fits = |shard: &Shard| (1..=shard.program.workspace.window_rows).contains(&rows);
+    require(split.shards.iter().all(fits), "a generated window holds from one row to the runner's `window_rows`")?;
     let Program { model, context, .. } = &split.last().program;
     let mut depth = if model.draft.is_some() { draft_depth.min(MAX_RUN - 1) } else { 0 };
     for run in runs.iter_mut() {

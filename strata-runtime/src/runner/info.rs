@@ -66,6 +66,8 @@ pub struct RunnerInfo {
     pub vocabulary: usize,
     /// The most tokens in a prompt chunk.
     pub chunk_tokens: usize,
+    /// The most rows in a generated window: 256, or 128 if the device is short of memory.
+    pub window_rows: usize,
     /// Whether windows can draft tokens.
     pub has_draft_layer: bool,
     /// Bytes of weights on the device, routed experts apart.
@@ -119,6 +121,7 @@ impl RunnerInfo {
             device: parts.iter().map(|part| &part.device).join(" and "),
             layers: 0..last.layers.end,
             device_context: parts.iter().map(|part| part.device_context).fold(last.context, usize::min),
+            window_rows: parts.iter().map(|part| part.window_rows).fold(last.window_rows, usize::min),
             dense_bytes: sum(|part| part.dense_bytes),
             embedding_bytes: sum(|part| part.embedding_bytes),
             expert_bytes: sum(|part| part.expert_bytes),

@@ -57,7 +57,6 @@ pub use self::error::RunnerError;
 pub(crate) use self::error::check_tokens;
 pub use self::expert_cache::trace::{Replay, Trace, TraceError};
 use self::forward::window::Segment;
-use self::forward::workspace::MAX_ROWS;
 pub use self::info::{CacheInfo, RunnerInfo, TierCounts};
 pub use self::options::{HyperFormat, LoadProgress, Misses, RunnerOptions};
 pub use self::plan::fit::{Fit, Footprint};
@@ -208,7 +207,8 @@ impl Runner {
         Ok(())
     }
 
-    /// Runs one window of up to 128 rows. With a draft layer, each outcome has up to `draft_depth` drafts.
+    /// Runs one window of up to [`RunnerInfo::window_rows`] rows. With a draft layer,
+    /// each outcome has up to `draft_depth` drafts.
     ///
     /// `logits`, if given, is replaced by those of every row, after any penalties, bias and masks.
     #[doc(alias = "decode")]
@@ -338,9 +338,11 @@ impl Runner {
         self.store.skip(sequence, tokens)
     }
 
-    /// The named operations of a generated window, from the embedding to sampling. Panics unless it has 1 to 128 rows.
+    /// The named operations of a generated window, from the embedding to sampling. Panics unless it has from one
+    /// row to [`RunnerInfo::window_rows`].
     pub fn window_ops(&self, rows: usize) -> Vec<(&'static str, Op)> {
-        assert!((1..=MAX_ROWS).contains(&rows), "a generated window holds 1 to {MAX_ROWS} rows");
+        let most = self.info.window_rows;
+        assert!((1..=most).contains(&rows), "a generated window holds 1 to {most} rows");
         let lists = itertools::iproduct!(&self.split.shards, Segment::all(rows, 1, 0).into_iter().take(3));
         lists
             .map(|(shard, segment)| shard.record(segment))

@@ -13,7 +13,8 @@ pub(crate) struct Limits {
     pub context: usize,
     /// The most requests that run at once.
     pub parallel: usize,
-    /// The most tokens in a chunk.
+    /// The most rows in a window, and tokens in a chunk.
+    pub window_rows: usize,
     pub chunk: usize,
     /// The prompt tokens that take as long as starting another chunk.
     pub chunk_cost: usize,
@@ -35,6 +36,7 @@ impl Limits {
         let on_gpu = Self {
             context: info.context,
             parallel: options.parallel,
+            window_rows: info.window_rows,
             chunk: info.chunk_tokens,
             chunk_cost: 256,
             drafts: options.spec - 1,

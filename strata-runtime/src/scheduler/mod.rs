@@ -25,7 +25,7 @@ use cache::{Mark, PrefixCache};
 pub(crate) use limits::Limits;
 use prefill::Chunk;
 use slicing::Slicer;
-use strata_kernels::ops::{MAX_GENERATED_ROWS, ROW_TILE};
+use strata_kernels::ops::ROW_TILE;
 pub(crate) use task::{End, Job, Tokens, Update};
 use task::{State, Task};
 
@@ -281,7 +281,7 @@ impl<'a, B: Backend> Scheduler<'a, B> {
         let max_steps = if has_draft_layer { most_drafts.min(room) } else { 0 };
         let drafters: Vec<_> =
             tasks.iter().map(|task| (&task.job.drafter, most_drafts.min(task.allowance - 1))).collect();
-        let plan = self.policy.plan(&drafters, MAX_GENERATED_ROWS as usize, max_steps);
+        let plan = self.policy.plan(&drafters, self.limits.window_rows, max_steps);
 
         let mut inputs = plan.drafts;
         for (task, tokens) in tasks.iter().zip(&mut inputs) {

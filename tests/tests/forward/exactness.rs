@@ -89,7 +89,7 @@ fn a_rejection_at_every_depth_and_place_in_a_block(device: DeviceChoice) {
 fn any_companions(device: DeviceChoice) {
     let mut runner = load(MINI_NEXT, device);
     let (width, greedy) = (runner.info().vocabulary, Sampling::default());
-    for (count, longest_run) in [(3, 2), (9, 5), (16, 8)] {
+    for (count, longest_run) in [(3, 2), (9, 5), (16, 8), (31, 8)] {
         let texts: Vec<_> = (0..count).map(|index| random_tokens(20 + 3 * index, width)).collect();
         let rows = |index: usize| if longest_run == 8 { 8 } else { 1 + index % longest_run };
         let mut together: Vec<_> = texts.iter().map(|text| prompted(&mut runner, text)).collect();

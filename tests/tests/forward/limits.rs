@@ -22,7 +22,7 @@ fn bad_input_is_refused_and_harms_nothing(device: DeviceChoice) {
         refusal(runner.read(&mut sequence, &tokens, 21, &[])).contains("21 tokens do not fit in the context of 20")
     );
     assert!(refusal(runner.read(&mut sequence, &tokens, 22, &[])).contains("within the unread tokens"));
-    for (tokens, message) in [(&[416][..], "out of range"), (&[1; 9], "1 to 8 tokens"), (&[], "1 to 128 rows")] {
+    for (tokens, message) in [(&[416][..], "out of range"), (&[1; 9], "1 to 8 tokens"), (&[], "from one row to")] {
         assert!(
             refusal(runner.generate(&mut [run(&mut sequence, tokens, &greedy)], 0, None).map(drop)).contains(message)
         );

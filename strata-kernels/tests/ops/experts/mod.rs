@@ -46,7 +46,7 @@ fn a_row_does_not_depend_on_its_companions(rig: &Rig) {
     let sizes = Sizes { width: 256, hidden: 128, count: 12, active: 4, rows: 300 };
     for format in [Format::Q2_0, Format::BF16] {
         let case = Case::random(rig, [format, format, format, Format::Q8_0], sizes);
-        for (kind, all) in [(RowKind::Generated, 128), (RowKind::Prompt, 300)] {
+        for (kind, all) in [(RowKind::Generated, 256), (RowKind::Prompt, 300)] {
             let whole = case.run(rig, kind, 0..all);
             for rows in [0..1, 3..5, 9..16, 20..28, 31..100] {
                 let what = format!("{format}, {kind:?} rows {rows:?}");

@@ -1,6 +1,6 @@
 //! The sizes of an expert cache, which the budget needs before there is one.
 
-use strata_kernels::ops::MAX_GENERATED_ROWS;
+use strata_kernels::ops::MAX_PLACED_ROWS;
 
 use super::directory::LayerSize;
 use crate::runner::options::RunnerOptions;
@@ -40,7 +40,7 @@ impl CacheSizes {
         let most_of_main = |size: fn(&LayerExperts) -> usize| layers[..main_layers].iter().map(size).max().unwrap_or(0);
         let most_slots = most(|layer| layer.count).min(options.expert_slots.unwrap_or(usize::MAX));
         let collected_bytes =
-            MAX_GENERATED_ROWS as usize * most(|layer| layer.active * layer.shape.width) * size_of::<half::f16>();
+            MAX_PLACED_ROWS as usize * most(|layer| layer.active * layer.shape.width) * size_of::<half::f16>();
         Self {
             slot_stride: layers.iter().map(|layer| layer.size().slot_bytes()).sum(),
             least_slots: most(|layer| layer.active).min(most_slots),

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use strata_kernels::ops::{
-    MAX_GENERATED_ROWS, MissTimes, NO_OWNER, Place, ROW_TILE, Served, TierPlan, Tiers, Totals, Vacancy, VacancyQueue,
+    MAX_PLACED_ROWS, MissTimes, NO_OWNER, Place, ROW_TILE, Served, TierPlan, Tiers, Totals, Vacancy, VacancyQueue,
 };
 use strata_kernels::{Buffer, Device};
 
@@ -39,7 +39,7 @@ impl Tables {
         let bytes = vacancies + layers.len() * MOST_VACANCIES * size_of::<Vacancy>();
         // A draft layer comes last, and runs up to once for each further row of a run.
         let runs = layers.iter().chain(std::iter::repeat_n(&layers[layers.len() - 1], ROW_TILE as usize));
-        let served: usize = runs.map(|layer| layer.count.min(MAX_GENERATED_ROWS as usize * layer.active)).sum();
+        let served: usize = runs.map(|layer| layer.count.min(MAX_PLACED_ROWS as usize * layer.active)).sum();
         let slot_entries = device.allocate_host(slots * size_of::<u32>())?;
         slot_entries.write(0, &(0..slots).map(|slot| directory.entry_for(slot)).collect::<Vec<_>>())?;
         Ok(Self {

@@ -8,7 +8,7 @@ use strata_kernels::ops::{Row, RowKind};
 use super::op_list::OpList;
 use super::program::{Addresses, PLANNED, Program};
 use super::recorder::Recorder;
-use super::workspace::{Frame, MAX_ROWS};
+use super::workspace::{Frame, LEAST_WINDOW_ROWS};
 use crate::runner::sequences::pages::PageSwap;
 
 /// Offsets are into the chunk's own memory, so generated windows may run between its layers.
@@ -84,8 +84,8 @@ impl Chunk {
         layers.extend(recorder.take().into_layers(&mut closing));
         let mut heads = Vec::new();
         if let Some(input) = head_input.filter(|_| wants_logits) {
-            for first in (0..rows).step_by(MAX_ROWS) {
-                let rows = first..rows.min(first + MAX_ROWS);
+            for first in (0..rows).step_by(LEAST_WINDOW_ROWS) {
+                let rows = first..rows.min(first + LEAST_WINDOW_ROWS);
                 recorder.head(input, rows.clone());
                 heads.push((rows.len(), recorder.take()));
             }

@@ -5,7 +5,7 @@ use strata_kernels::ops::Place;
 use strata_model::Model;
 use strata_model::layers::Ffn;
 
-use super::workspace::{Results, WorkspaceLayout};
+use super::workspace::{MAX_ROWS, Results, WorkspaceLayout};
 use crate::runner::error::Result;
 use crate::runner::options::RunnerOptions;
 use crate::runner::sequences::layout::{Layout, pages_for};
@@ -65,7 +65,7 @@ impl Program {
             experts: ExpertLayout::plan(&model, Backing::Copied, false),
             all_experts: expert_counts(&model),
             layout,
-            workspace: WorkspaceLayout::new(&model, largest_chunk, device.activation_bytes()),
+            workspace: WorkspaceLayout::new(&model, largest_chunk, MAX_ROWS, device.activation_bytes()),
             activation_bytes: device.activation_bytes(),
             model,
         })

@@ -6,7 +6,7 @@ use strata_kernels::ops::{ROW_TILE, RowKind};
 use super::op_list::OpList;
 use super::program::{Addresses, Program};
 use super::recorder::Recorder;
-use super::workspace::MAX_ROWS;
+use super::workspace::LEAST_WINDOW_ROWS;
 
 /// A part of a generated window that is recorded once and replayed. Its counts are [`padded`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,8 +24,10 @@ pub(crate) enum Segment {
 }
 
 /// Beyond one tile, kernels work on whole tiles of rows, so one recording serves all counts that fill the same tiles.
+/// The widest windows go in pairs of tiles, since each recording takes time and memory.
 pub(crate) fn padded(rows: usize) -> usize {
-    if rows <= ROW_TILE as usize { rows } else { rows.next_multiple_of(ROW_TILE as usize) }
+    let tile = ROW_TILE as usize;
+    if rows <= tile { rows } else { rows.next_multiple_of(if rows <= LEAST_WINDOW_ROWS { tile } else { 2 * tile }) }
 }
 
 impl Segment {
@@ -82,8 +84,8 @@ pub(crate) struct WorkspaceSize {
 impl WorkspaceSize {
     pub fn measure(program: &Program, device: &Device) -> Self {
         let (addresses, mut size) = (Addresses::planned(), Self::default());
-        for segment in (1..=MAX_ROWS).filter(|&rows| padded(rows) == rows).flat_map(|rows| Segment::all(rows, rows, 1))
-        {
+        let recorded = (1..=program.workspace.window_rows).filter(|&rows| padded(rows) == rows);
+        for segment in recorded.flat_map(|rows| Segment::all(rows, rows, 1)) {
             let mut recorder = segment.recorder(program, &addresses);
             size.memory = size.memory.max(program.workspace.frame.temporaries + recorder.peak);
             size.scratch = size.scratch.max(device.scratch_bytes(&recorder.take().ops));

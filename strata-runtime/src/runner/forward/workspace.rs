@@ -1,12 +1,14 @@
 //! How the *workspace* is laid out, which is the memory that every window uses.
 
-use strata_kernels::ops::{Logprobs, MAX_GENERATED_ROWS, ROW_TILE, Row, Sampling, TokenBias};
+use strata_kernels::ops::{Logprobs, MAX_GENERATED_ROWS, MAX_PLACED_ROWS, ROW_TILE, Row, Sampling, TokenBias};
 use strata_model::Model;
 
 use crate::runner::sampling::MAX_LOGIT_BIAS;
 use crate::runner::weights::dense::logit_width;
 
 pub(crate) const MAX_ROWS: usize = MAX_GENERATED_ROWS as usize;
+/// Every workspace has room for a window of this many rows.
+pub(crate) const LEAST_WINDOW_ROWS: usize = MAX_PLACED_ROWS as usize;
 /// A generated window's table holds its rows, then their sampling entries, then any masks and biases.
 pub(crate) const TABLE_SAMPLING: usize = MAX_ROWS * size_of::<Row>();
 pub(crate) const TABLE_EXTRAS: usize = TABLE_SAMPLING + MAX_ROWS * size_of::<Sampling>();
@@ -42,6 +44,8 @@ impl Frame {
 pub(crate) struct WorkspaceLayout {
     /// The longest chunk whose table fits in `table_bytes`. A chunk has its own, but sends it in the same way.
     pub most_rows: usize,
+    /// The most rows in a generated window.
+    pub window_rows: usize,
     pub table: usize,
     pub table_bytes: usize,
     pub logits: usize,
@@ -55,9 +59,9 @@ pub(crate) struct WorkspaceLayout {
 }
 
 impl WorkspaceLayout {
-    pub fn new(model: &Model, most_rows: usize, activation_bytes: usize) -> Self {
+    pub fn new(model: &Model, most_rows: usize, window_rows: usize, activation_bytes: usize) -> Self {
         let extras = mask_words(model.vocabulary) * size_of::<u32>() + MAX_LOGIT_BIAS * size_of::<TokenBias>();
-        let sampled = if model.is_last_part() { MAX_ROWS } else { 0 };
+        let sampled = if model.is_last_part() { window_rows } else { 0 };
         let table_bytes = (most_rows * (size_of::<Row>() + size_of::<u32>())).max(TABLE_EXTRAS + sampled * extras);
         let mut end = 0;
         let mut take = |bytes: usize| {
@@ -67,6 +71,7 @@ impl WorkspaceLayout {
         };
         Self {
             most_rows,
+            window_rows,
             table: take(table_bytes),
             table_bytes,
             logits: take(sampled * logit_width(model) * size_of::<f32>()),
@@ -75,7 +80,7 @@ impl WorkspaceLayout {
             chain_sampling: take(MAX_ROWS * size_of::<Sampling>()),
             chain_logprobs: take(MAX_ROWS * size_of::<Logprobs>()),
             chain_streams: take(sampled * residual_bytes(model)),
-            frame: Frame::new(model, take(0), MAX_ROWS, activation_bytes),
+            frame: Frame::new(model, take(0), window_rows, activation_bytes),
         }
     }
 }

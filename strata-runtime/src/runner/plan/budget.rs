@@ -9,7 +9,7 @@ use crate::runner::expert_cache::sizes::{CacheSizes, PINNED_PAGES_SHARE};
 use crate::runner::forward::chunk::{Chunk, ChunkShape, shorter};
 use crate::runner::forward::program::Program;
 use crate::runner::forward::window::WorkspaceSize;
-use crate::runner::forward::workspace::MAX_ROWS;
+use crate::runner::forward::workspace::LEAST_WINDOW_ROWS;
 use crate::runner::options::RunnerOptions;
 use crate::runner::ram::Ram;
 use crate::runner::sequences::layout::{Layout, pages_for};
@@ -151,14 +151,14 @@ impl Planner<'_> {
     }
 
     fn shortest_chunk(&self) -> usize {
-        self.largest_chunk.min(MAX_ROWS)
+        self.largest_chunk.min(LEAST_WINDOW_ROWS)
     }
 
     /// Shortens the chunk until it fits or is as small as it gets.
     fn largest_chunk(&self, fits: impl Fn(usize) -> bool) -> usize {
         let mut rows = self.largest_chunk;
-        while rows > MAX_ROWS && !fits(rows) {
-            rows = shorter(rows).max(MAX_ROWS);
+        while rows > LEAST_WINDOW_ROWS && !fits(rows) {
+            rows = shorter(rows).max(LEAST_WINDOW_ROWS);
         }
         rows
     }

@@ -3,6 +3,7 @@
 use strata_kernels::Device;
 
 use crate::runner::forward::program::Program;
+use crate::runner::forward::workspace::{LEAST_WINDOW_ROWS, WorkspaceLayout};
 use crate::runner::options::RunnerOptions;
 use crate::runner::weights::dense::DenseLayout;
 use crate::runner::weights::experts::ExpertLayout;
@@ -10,9 +11,11 @@ use crate::runner::weights::experts::ExpertLayout;
 /// The lowest limit on pinned memory that any system is known to have.
 const ALWAYS_PINNABLE: usize = 1 << 30;
 
-/// Holds the draft layer's experts in two bits, and moves the embedding to RAM unless it is the head too.
+/// Holds the draft layer's experts in two bits, keeps less room for wide windows, and moves the embedding to RAM unless
+/// it is the head too.
 pub(super) fn economise(program: &mut Program, device: &Device, options: &RunnerOptions) {
-    let Program { model, weights, experts, .. } = program;
+    let Program { model, weights, experts, workspace, activation_bytes, .. } = program;
+    *workspace = WorkspaceLayout::new(model, workspace.most_rows, LEAST_WINDOW_ROWS, *activation_bytes);
     *experts = ExpertLayout::plan(model, experts.backing, true);
     // It may take half of what can be pinned, since the buffers that copies go through must be pinned too.
     let is_head_too = model.is_last_part() && model.embedding == model.head;

@@ -66,6 +66,7 @@ impl Plan {
             yarn: model.rope.yarn,
             vocabulary: model.vocabulary,
             chunk_tokens: budget.chunk,
+            window_rows: self.program.workspace.window_rows,
             has_draft_layer: model.draft.is_some(),
             dense_bytes: weights.bytes(),
             embedding_bytes: weights.ram_bytes(),

@@ -1,6 +1,6 @@
 //! How long a chunk of a prompt is, and the micro-batches in which it goes through a split.
 
-use crate::runner::forward::workspace::MAX_ROWS;
+use crate::runner::forward::workspace::LEAST_WINDOW_ROWS;
 use crate::runner::plan::split::SplitPlan;
 
 /// Starting a micro-batch takes as long as this many rows, most of it for reading the weights.
@@ -38,7 +38,7 @@ impl ChunkSizes {
         let quickest = ((shards - 1) * rows / START_ROWS).isqrt().min(rows / self.link_rows.max(1));
         let count = quickest.max(rows.div_ceil(self.batch));
         // Kernels waste least on round numbers of rows.
-        rows.div_ceil(count).next_multiple_of(MAX_ROWS).min(self.batch).min(rows)
+        rows.div_ceil(count).next_multiple_of(LEAST_WINDOW_ROWS).min(self.batch).min(rows)
     }
 }
 

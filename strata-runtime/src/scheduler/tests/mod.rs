@@ -11,6 +11,7 @@ use crate::prompt::Gallery;
 use crate::runner::Sampling;
 
 const LIMITS: Limits = Limits {
+    window_rows: 128,
     context: 4096,
     parallel: 8,
     chunk: 512,

@@ -13,7 +13,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use strata_kernels::ops::{MAX_EXPERTS, MAX_GENERATED_ROWS};
+use strata_kernels::ops::{MAX_EXPERTS, MAX_PLACED_ROWS};
 
 pub(super) use self::recorder::TraceRecorder;
 pub use self::replay::Replay;
@@ -135,7 +135,7 @@ impl Trace {
     fn step(&mut self, kind: u32, words: &[u32], directory: &Directory) -> Option<Step> {
         match (kind, words) {
             (_, &[tokens]) if kind == Kind::Kept as u32 => {
-                return (tokens <= MAX_GENERATED_ROWS).then_some(Step::Kept(tokens as usize));
+                return (tokens <= MAX_PLACED_ROWS).then_some(Step::Kept(tokens as usize));
             }
             (_, &[rows]) if kind == Kind::Chunk as u32 => return Some(Step::Chunk(rows as usize)),
             _ => {}
