@@ -174,7 +174,7 @@ void add_outputs(const Experts& op, const Work& work, Launch& launch) {
     };
     uint32_t warps = std::clamp(work.entries_a_tile + 1, LEAST_WARPS, MOST_WARPS);
     if (launch.architecture != 90 || !fits(min(warps, MOST_WARPS / 2))) buffers = {codebook_bytes};
-    while (!fits(warps)) --warps;
+    while (buffers.other_bytes && !fits(warps)) --warps;
 
     const bool awaits_host = op.tiers.mailbox;
     float* shared_outputs = take_scratch<float>(launch, size_t(min(op.rows, MAX_PLACED_ROWS)) * op.width);

@@ -3,7 +3,8 @@
 //
 // Scaling an MMA's sums takes more instructions than the MMA does. So this is not the contract of generated rows, whose
 // bits the CPU must match, but the shortest sequence: one FMA for each group of weights, and one for each block of
-// activations. Offsets are left to a small product of their own.
+// activations. Offsets are left to a small product of their own. With one group and no offsets the two agree, which
+// `experts/batch_paired.cu` relies on.
 #pragma once
 
 #include "matmul/dense_paired.cuh"

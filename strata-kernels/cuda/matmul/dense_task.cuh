@@ -17,7 +17,7 @@ constexpr int STAGE_ROW_BYTES = TILE_WIDTH * sizeof(Activation);
 /// The swizzle goes by address, and repeats after this many bytes.
 constexpr int SWIZZLE_BYTES = 8 * STAGE_ROW_BYTES;
 
-/// A block's piece of work: one strip for each warp, times some rows, over a range of tiles.
+/// A block's piece of work: one or two strips for each warp, times some rows, over a range of tiles.
 struct Task {
     uint32_t first_strip;
     uint32_t first_row;
@@ -49,8 +49,8 @@ struct Dense {
     /// Whether the input was final before the previous launch began. The product then runs beside that launch, and
     /// waits for it only before it stores.
     bool starts_early;
-    // `start_dense` fills in the rest.
-    /// The warps that take a strip of each task: all, or on Hopper perhaps one group.
+    // `start_dense` or `cut_into_tasks` fills in the rest.
+    /// The strips in a task. Where a warp takes one, they are all the warps, or on Hopper perhaps one group.
     uint32_t warps;
     /// How many tasks it takes to cover the strips, and the rows.
     uint32_t strip_blocks;

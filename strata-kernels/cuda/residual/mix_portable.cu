@@ -1,6 +1,6 @@
 // The two products of a prompt's `Mix` on every GPU but Hopper, with sums in f16, which GeForce cards make twice as
-// fast as sums in f32. Their inputs follow a norm, so they stay far from f16's limit, and no f16 sum is longer than the
-// bottleneck.
+// fast as sums in f32. `down` follows a norm, so its sums stay far from f16's limit. Those of `up` go into a sigmoid,
+// which is right even if they overflow.
 //
 // The rows are the MMA's large operand here, so that a lane's sums are for neighbouring outputs of one row.
 #include "formats/sets.cuh"

@@ -288,6 +288,10 @@ impl Runner {
 
 /// What the prefix cache needs to copy sequences on other threads.
 impl Runner {
+    pub(crate) fn bytes_to_park(&self, sequence: &Sequence) -> Result<usize> {
+        self.store.bytes_to_park(sequence)
+    }
+
     pub(crate) fn begin_parking(&mut self, sequence: &Sequence) -> Result<Option<Parking>> {
         self.store.begin_parking(sequence)
     }

@@ -24,6 +24,8 @@ pub(crate) trait Backend {
     fn reserve(&mut self, sequence: &mut Self::Sequence, tokens: usize) -> Result<bool>;
     fn fork(&mut self, sequence: &Self::Sequence) -> Result<Option<Self::Sequence>>;
     fn park(&mut self, sequence: &Self::Sequence) -> Result<Self::Parked>;
+    /// The RAM that that would add.
+    fn bytes_to_park(&self, sequence: &Self::Sequence) -> Result<usize>;
     /// Starts to park a sequence on another thread, if it can.
     fn begin_parking(&mut self, sequence: &Self::Sequence) -> Result<Option<Self::Parking>>;
     fn is_parked(parking: &Self::Parking) -> bool;
@@ -78,6 +80,10 @@ impl Backend for Runner {
 
     fn park(&mut self, sequence: &Sequence) -> Result<Parked> {
         Runner::park(self, sequence)
+    }
+
+    fn bytes_to_park(&self, sequence: &Sequence) -> Result<usize> {
+        Runner::bytes_to_park(self, sequence)
     }
 
     fn begin_parking(&mut self, sequence: &Sequence) -> Result<Option<Parking>> {

@@ -59,7 +59,7 @@ pub(super) struct PrefixCache<B: Backend> {
     pub disk: Option<DiskTier>,
     pub limits: Limits,
     clock: u64,
-    /// The size of the checkpoints' prompts, as of the last trim.
+    /// The size of the checkpoints' prompts, as of the last count.
     id_bytes: usize,
 }
 
@@ -146,7 +146,10 @@ impl<B: Backend> PrefixCache<B> {
         };
         let place = match copy {
             Some(copy) => Place::Device(copy),
-            None if mark.length >= self.limits.least_parked => Place::Host(backend.park(sequence)?),
+            None if mark.length < self.limits.least_parked => return Ok(()),
+            None if self.make_room(backend, u64::MAX, |_| backend.bytes_to_park(sequence))? => {
+                Place::Host(backend.park(sequence)?)
+            }
             None => return Ok(()),
         };
         let index = self.checkpoints.partition_point(|old| old.mark.length <= mark.length);
@@ -219,11 +222,15 @@ impl<B: Backend> PrefixCache<B> {
         backend.parked_bytes() + self.id_bytes + self.disk.as_ref().map_or(0, DiskTier::ram_bytes)
     }
 
+    pub(super) fn count_ids(&mut self) {
+        let prompts = self.checkpoints.iter().map(|old| (Arc::as_ptr(&old.prompt), old.prompt.tokens.len()));
+        self.id_bytes = self.limits.token_bytes * prompts.collect::<HashMap<_, _>>().values().sum::<usize>();
+    }
+
     /// Drops the least recently used checkpoints until the cache is within its limits.
     pub(super) fn trim(&mut self, backend: &B) {
         loop {
-            let prompts = self.checkpoints.iter().map(|old| (Arc::as_ptr(&old.prompt), old.prompt.tokens.len()));
-            self.id_bytes = self.limits.token_bytes * prompts.collect::<HashMap<_, _>>().values().sum::<usize>();
+            self.count_ids();
             if self.ram_bytes(backend) > self.limits.cache_bytes && self.drop_spare() {
                 continue;
             }

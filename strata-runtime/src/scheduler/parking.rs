@@ -39,11 +39,9 @@ impl<B: Backend> PrefixCache<B> {
             return Ok(true);
         }
         if let Some(index) = self.leaving(backend, is_idle) {
+            let Some(index) = self.keep_or_drop(backend, index)? else { return Ok(true) };
             let checkpoint = &mut self.checkpoints[index];
-            if checkpoint.has_spare()
-                || checkpoint.mark.length < self.limits.least_parked
-                || !checkpoint.begin_copy(backend)?
-            {
+            if checkpoint.has_spare() || !checkpoint.begin_copy(backend)? {
                 self.park(backend, index)?;
             }
             return Ok(true);
@@ -52,7 +50,12 @@ impl<B: Backend> PrefixCache<B> {
         let is_scarce = self.limits.resident_checkpoints < usize::MAX;
         let has_room = 2 * self.ram_bytes(backend) < self.limits.cache_bytes;
         let next = self.oldest(|old| is_scarce && has_room && old.is_resident() && matches!(old.spare, Spare::Unmade));
-        next.map_or(Ok(false), |index| self.checkpoints[index].begin_copy(backend))
+        let Some(index) = next else { return Ok(false) };
+        if self.ram_bytes(backend) + self.checkpoints[index].bytes_to_park(backend)? > self.limits.cache_bytes {
+            self.checkpoints[index].spare = Spare::Dropped;
+            return Ok(true);
+        }
+        self.checkpoints[index].begin_copy(backend)
     }
 
     /// The checkpoint that should leave the device, if that holds too many.
@@ -85,23 +88,59 @@ impl<B: Backend> PrefixCache<B> {
 
     /// Moves a checkpoint from the device to RAM, or drops it if it is not worth that.
     fn park(&mut self, backend: &mut B, index: usize) -> Result<()> {
+        let Some(index) = self.keep_or_drop(backend, index)? else { return Ok(()) };
         let checkpoint = &mut self.checkpoints[index];
         checkpoint.backup.recall();
-        match (checkpoint.take_copy(backend)?, &checkpoint.place) {
-            (Some(parked), _) => checkpoint.place = Place::Host(parked),
-            (None, Place::Device(sequence)) if checkpoint.mark.length >= self.limits.least_parked => {
-                checkpoint.place = Place::Host(backend.park(sequence)?);
-            }
-            _ => drop(self.checkpoints.remove(index)),
+        if let Some(parked) = checkpoint.take_copy(backend)? {
+            checkpoint.place = Place::Host(parked);
+        } else if let Place::Device(sequence) = &checkpoint.place {
+            checkpoint.place = Place::Host(backend.park(sequence)?);
         }
         self.trim(backend);
         Ok(())
+    }
+
+    /// Finds RAM for a checkpoint that must leave the device, and gives its new index. If that fails or would not be worth
+    /// the copying, it is dropped.
+    fn keep_or_drop(&mut self, backend: &B, index: usize) -> Result<Option<usize>> {
+        let Checkpoint { used, mark, ref spare, .. } = self.checkpoints[index];
+        let find =
+            |cache: &Self| cache.checkpoints.iter().position(|one| one.used == used).expect("only older ones go");
+        let bytes = |cache: &Self| cache.checkpoints[find(cache)].bytes_to_park(backend);
+        let is_kept = matches!(spare, Spare::Making(_) | Spare::Made(_))
+            || mark.length >= self.limits.least_parked && self.make_room(backend, used, bytes)?;
+        let index = find(self);
+        if !is_kept {
+            self.checkpoints.remove(index);
+            self.trim(backend);
+        }
+        Ok(is_kept.then_some(index))
+    }
+
+    /// Frees the RAM for a copy, at the cost of spare copies and of parked checkpoints that were last `used` earlier. Says
+    /// whether that was possible. The copy's `bytes` grow as others that share its pages go.
+    pub(super) fn make_room(&mut self, backend: &B, used: u64, bytes: impl Fn(&Self) -> Result<usize>) -> Result<bool> {
+        loop {
+            let Some(room) = self.limits.cache_bytes.checked_sub(bytes(self)?) else { return Ok(false) };
+            if self.ram_bytes(backend) <= room {
+                return Ok(true);
+            }
+            if !self.drop_spare() {
+                let Some(index) = self.oldest(|old| !old.is_resident() && old.used < used) else { return Ok(false) };
+                self.checkpoints.remove(index);
+                self.count_ids();
+            }
+        }
     }
 }
 
 impl<B: Backend> Checkpoint<B> {
     fn has_spare(&self) -> bool {
         matches!(self.spare, Spare::Made(_))
+    }
+
+    fn bytes_to_park(&self, backend: &B) -> Result<usize> {
+        if let Place::Device(sequence) = &self.place { backend.bytes_to_park(sequence) } else { Ok(0) }
     }
 
     /// Starts its spare copy, and says whether that was possible.

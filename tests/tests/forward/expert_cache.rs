@@ -74,15 +74,18 @@ fn float_experts_are_fetched(device: DeviceChoice) {
     assert_eq!(counts, [[true, true, false]]);
 }
 
+fn partly_pinned(model: &Model, pinning: impl Fn(usize) -> RunnerOptions) -> RunnerOptions {
+    let is_partly_pinned = |options: &RunnerOptions| {
+        let info = load_model(model, options).info().clone();
+        (1..(info.expert_bytes - info.mapped_bytes) * 3 / 4).contains(&info.cache.unwrap().unpinned_bytes)
+    };
+    (4..16).map(|step| pinning(step << 21)).find(is_partly_pinned).unwrap()
+}
+
 fn unpinned_experts_go_to_the_host_and_are_cached_meanwhile(device: DeviceChoice) {
     let pinning = |bytes| RunnerOptions { pinned_memory: Some(bytes), ..cached(device, 6, Misses::Fetch) };
     let model = mini_next();
-    let is_partly_pinned = |options: &RunnerOptions| {
-        let info = load_model(&model, options).info().clone();
-        (1..info.expert_bytes * 3 / 4).contains(&info.cache.unwrap().unpinned_bytes)
-    };
-    let partly = (4..16).map(|step| pinning(step << 21)).find(is_partly_pinned).unwrap();
-    assert_eq!(check(&model, device, &[partly, pinning(0)]), [[true; 3], [true, false, true]]);
+    assert_eq!(check(&model, device, &[partly_pinned(&model, pinning), pinning(0)]), [[true; 3], [true, false, true]]);
     let on_host = RunnerOptions { misses: Misses::Host, ..pinning(0) };
     assert_eq!(check(&model, device, &[on_host]), [[true, false, true]]);
 }
@@ -97,7 +100,9 @@ fn experts_that_ram_has_no_room_for_come_from_the_gpu_or_the_file(device: Device
     let left_out = ways.each_ref().map(|options| load_model(&model, options).info().mapped_bytes);
     assert!(left_out[0] > left_out[1] && left_out[1] > left_out[2] && left_out[2] > 0, "{left_out:?}");
     check(&model, device, &ways);
-    check(&model, device, &[RunnerOptions { pinned_memory: Some(0), ..ways[2].clone() }]);
+    // In one of these the pinned range ends inside an expert's home.
+    let pinning = |bytes| RunnerOptions { pinned_memory: Some(bytes), ..ways[2].clone() };
+    check(&model, device, &[pinning(0), partly_pinned(&model, pinning)]);
 }
 
 fn the_smallest_budget_is_shared_by_cache_chunks_and_sequences(device: DeviceChoice) {

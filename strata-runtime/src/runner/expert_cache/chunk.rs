@@ -220,8 +220,6 @@ impl ExpertCache {
             // Relaying alone may have waited for the link.
             estimate.observe((!on_host.is_empty()).then(|| estimate.value * start.elapsed().as_secs_f64() / expected));
         }
-        // A window that ran before the next layer would take the error for its own.
-        self.store.check()?;
 
         let directory = &self.policy.directory;
         let address = |(expert, landed): (usize, &Option<Buffer>)| match (landed, directory.slot_of(expert)) {
@@ -258,7 +256,8 @@ impl ExpertCache {
             self.keep_landed(ended, supply.rows, &landed)?;
         }
         supply.last_run = self.device.fence()?;
-        Ok(())
+        // A window that ran before the next layer would take the error for its own.
+        self.store.check()
     }
 
     /// An error means that the chunk's results are wrong.

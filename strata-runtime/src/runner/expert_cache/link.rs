@@ -7,7 +7,7 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 use strata_kernels::{Buffer, Device, Fence};
 
-use super::store::Store;
+use super::store::{Home, Store};
 use super::timer::Timer;
 use crate::runner::error::Result;
 use crate::runner::memory::staging::Relay;
@@ -78,6 +78,19 @@ impl Link {
             // In order, so that a disk is read from front to back.
             many => threads.install(|| many.iter().par_bridge().try_for_each(|transfer| self.relay(transfer))),
         }
+    }
+
+    /// Queues the copy of an expert from the device into a vacant home, or makes it at once if that is not pinned.
+    pub fn receive(&self, home: &Home, from: &Buffer) -> Result<()> {
+        if home.is_pinned {
+            return Ok(self.queue.copy(&home.blob, from)?);
+        }
+        // The pinned range may end inside this home, and CUDA refuses a copy that crosses its end.
+        let (mut bytes, mut blob) = (vec![0_u8; from.bytes()], home.blob.clone());
+        self.queue.read(from, &mut bytes)?;
+        // SAFETY: a vacant home has no other holder.
+        unsafe { blob.host_bytes_mut() }.copy_from_slice(&bytes);
+        Ok(())
     }
 
     /// Ends a batch of copies that nothing is waiting for, and waits for the one before it. The link then stays busy, and

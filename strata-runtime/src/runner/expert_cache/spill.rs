@@ -28,6 +28,8 @@ impl Spill {
     /// The pool has so many `vacant` homes, and `missed` experts had to be read from disk for the last window.
     pub fn plan(policy: &Policy, pool: usize, is_in_ram: impl Fn(usize) -> bool, vacant: usize, missed: usize) -> Self {
         let (directory, lowest) = (&policy.directory, policy.lowest(pool));
+        // So many are a burst, for which no homes should be given up.
+        let missed = missed.min(MOST_WRITTEN_BACK);
         let (usable, demand) = (directory.usable(), &directory.demand);
         let held = |on_gpu: bool, in_ram: bool| -> Vec<_> {
             let matches =

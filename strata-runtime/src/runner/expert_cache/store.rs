@@ -2,8 +2,9 @@
 //!
 //! An expert's place in RAM is its *home*. Homes change hands only if RAM is short, and then within a pool.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use std::thread;
 
 use rayon::ThreadPool;
@@ -27,11 +28,13 @@ pub(super) struct Store {
     blueprint: Blueprint,
     pool_of: Vec<usize>,
     homes: Vec<Mutex<Option<Arc<Home>>>>,
+    /// The blobs that were read when no home was vacant, for as long as some thread uses them.
+    passing: Mutex<HashMap<usize, Weak<Vec<u8>>>>,
     /// What `homes` say, for those who cannot wait while an expert is read.
     states: Vec<AtomicUsize>,
     /// For each pool, the homes that no expert has. A late thread may still be reading one.
     vacant: Vec<Mutex<Vec<Arc<Home>>>>,
-    /// How often a state has changed, and how many experts have been read since loading.
+    /// How often a state has changed, and how many experts have been read on demand.
     changes: AtomicUsize,
     reads: AtomicUsize,
     failure: Mutex<Option<RunnerError>>,
@@ -62,6 +65,7 @@ impl Store {
             blueprint: if layout.is_whole() { Blueprint::default() } else { layout.blueprint.clone() },
             pool_of: (0..layout.layers.len()).map(|layer| directory.pool_of(layer)).collect(),
             homes: (0..layout.count()).map(|_| Mutex::default()).collect(),
+            passing: Mutex::default(),
             states: (0..layout.count()).map(|_| ON_DISK.into()).collect(),
             vacant: directory.pools.iter().map(|_| Mutex::default()).collect(),
             changes: 0.into(),
@@ -192,6 +196,9 @@ impl Store {
         if let Some(home) = &*home {
             return home.clone();
         }
+        if let Some(blob) = lock(&self.passing).get(&expert).and_then(Weak::upgrade) {
+            return blob;
+        }
         self.reads.fetch_add(1, Ordering::Relaxed);
         let (index, layer) = (self.layer_of(expert), &self.layers[self.layer_of(expert)]);
         let read = |bytes: &mut [u8]| {
@@ -200,8 +207,11 @@ impl Store {
         };
         let Some(vacant) = self.take_vacant(self.pool_of[index]) else {
             let mut blob = vec![0; layer.blob_bytes];
-            read(&mut blob);
-            return Arc::new(blob);
+            let (is_read, blob) = (read(&mut blob), Arc::new(blob));
+            if is_read {
+                lock(&self.passing).insert(expert, Arc::downgrade(&blob));
+            }
+            return blob;
         };
         let mut blob = vacant.blob.clone();
         // SAFETY: this is the home's one reference, and the GPU has no address of it.

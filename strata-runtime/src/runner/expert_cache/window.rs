@@ -21,9 +21,10 @@ pub(super) struct Windows {
     open: Option<Open>,
     /// The experts that lose their homes before the next window.
     vacate: Vec<usize>,
-    /// The store's changes that the device knows of, and its reads and the host's time up to the last window.
+    /// The experts that the last window had to wait for the disk for.
+    missed: usize,
+    /// The store's changes that the device knows of, and the host's time up to the last window.
     sent_changes: Option<usize>,
-    reads: usize,
     host_time: Duration,
 }
 
@@ -31,6 +32,8 @@ struct Open {
     /// The work before the window, which may have used the slots that are now spare.
     start: Fence,
     times: Vec<MissTimes>,
+    /// The store's, at its start.
+    reads: usize,
     _awake: Awake,
 }
 
@@ -39,12 +42,13 @@ struct Open {
 struct Upkeep {
     admitted: Vec<(usize, usize)>,
     written_back: Vec<(usize, Arc<Home>)>,
+    reads: usize,
 }
 
 impl Windows {
     pub fn new(collected: Buffer, host: &HostExperts, spills: bool) -> Self {
         let host_time = host.busy_time();
-        Self { collected, spills, open: None, vacate: Vec::new(), sent_changes: None, reads: 0, host_time }
+        Self { collected, spills, open: None, vacate: Vec::new(), missed: 0, sent_changes: None, host_time }
     }
 }
 
@@ -87,7 +91,7 @@ impl ExpertCache {
         let (times, store) = (self.rates.miss_times(), &self.store);
         self.policy.offer(|expert| !self.windows.spills || store.is_in_ram(expert));
         self.tables.send(&self.policy, &times)?;
-        self.windows.open = Some(Open { start: self.device.fence()?, times, _awake: awake });
+        self.windows.open = Some(Open { start: self.device.fence()?, times, reads: store.reads(), _awake: awake });
         Ok(self.arena.memory().slice(..0))
     }
 
@@ -102,7 +106,8 @@ impl ExpertCache {
         tended?;
         self.host.help_until(|| end.is_reached());
         end.wait()?;
-        let Some(Open { times, .. }) = self.windows.open.take() else { return Ok(()) };
+        let Some(Open { times, reads, .. }) = self.windows.open.take() else { return Ok(()) };
+        self.windows.missed = (self.store.reads() - reads).saturating_sub(upkeep.reads);
         upkeep.written_back.into_iter().for_each(|(expert, home)| self.store.settle(expert, home));
         // SAFETY: the window has ended, and no other begins while the cache is borrowed.
         let (totals, journal) = unsafe { self.tables.journal() };
@@ -117,7 +122,7 @@ impl ExpertCache {
         let host_time = self.host.busy_time();
         let taken = host_time - std::mem::replace(&mut self.windows.host_time, host_time);
         // A wait for the disk says nothing about the CPU.
-        let is_telling = expected > 0 && self.store.reads() == self.windows.reads;
+        let is_telling = expected > 0 && self.windows.missed == 0;
         let ratio = is_telling.then(|| taken.as_nanos() as f64 / expected as f64);
         self.rates.window_host.observe(ratio.map(|ratio| ratio * self.rates.window_host.value));
 
@@ -141,8 +146,7 @@ impl ExpertCache {
         // On the CPU a window has ended before this begins.
         let has_time = || !is_gpu || !end.is_reached();
         let admissions = self.policy.look_ahead(|expert| store.is_in_ram(expert));
-        let reads = store.reads();
-        let missed = reads.saturating_sub(std::mem::replace(&mut self.windows.reads, reads));
+        let missed = self.windows.missed;
         // An open chunk has the link.
         let Some(open) = self.windows.open.as_ref().filter(|_| !self.arena.is_lent()) else { return Ok(()) };
         let pools = 0..if self.windows.spills { self.policy.directory.pools.len() } else { 0 };
@@ -160,7 +164,7 @@ impl ExpertCache {
                 // An expert that has had a home since the offer may have been evicted.
                 let slot = self.policy.directory.slot_of(expert).filter(|_| !store.is_in_ram(expert));
                 let Some((slot, home)) = slot.and_then(|slot| Some((slot, store.take_vacant(pool)?))) else { continue };
-                self.link.queue.copy(&home.blob, &self.slot(slot))?;
+                self.link.receive(&home, &self.slot(slot))?;
                 upkeep.written_back.push((expert, home));
                 self.link.pace()?;
             }
@@ -172,7 +176,7 @@ impl ExpertCache {
             self.link.pace()?;
         }
         for &expert in spills.iter().flat_map(|spill| &spill.read).take_while(|_| has_time()) {
-            self.windows.reads += usize::from(!store.is_in_ram(expert));
+            upkeep.reads += usize::from(!store.is_in_ram(expert));
             store.get(expert);
         }
         Ok(())

@@ -75,6 +75,11 @@ impl SequenceStore {
         Ok(self.assemble(sequence, known, pieces))
     }
 
+    /// The RAM that parking it would add. Pages that are there already count for nothing.
+    pub fn bytes_to_park(&self, sequence: &Sequence) -> Result<usize> {
+        Ok(self.pieces_to_park(sequence)?.1.iter().flatten().map(|(_, part)| part.bytes()).sum())
+    }
+
     /// Starts the same copy on another thread, unless no RAM can be pinned for that.
     pub fn begin_parking(&mut self, sequence: &Sequence) -> Result<Option<Parking>> {
         let (known, missing) = self.pieces_to_park(sequence)?;

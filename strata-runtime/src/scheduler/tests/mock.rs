@@ -102,6 +102,7 @@ pub(super) struct Mock {
     /// Whether an open chunk holds all spare memory.
     pub lends_memory: bool,
     pub cannot_pin: bool,
+    pub most_on_host: usize,
     open_chunks: Rc<Cell<usize>>,
     on_device: Rc<Cell<usize>>,
     on_host: Rc<Cell<usize>>,
@@ -160,6 +161,10 @@ impl Backend for Mock {
         self.end_parking(sequence, Cell::new(0))
     }
 
+    fn bytes_to_park(&self, sequence: &Sequence) -> Result<usize> {
+        Ok(1 + sequence.length.div_ceil(PAGE))
+    }
+
     fn begin_parking(&mut self, _: &Sequence) -> Result<Option<Cell<u8>>> {
         Ok((!self.cannot_pin).then_some(Cell::new(2)))
     }
@@ -169,7 +174,8 @@ impl Backend for Mock {
     }
 
     fn end_parking(&mut self, sequence: &Sequence, _: Cell<u8>) -> Result<Sequence> {
-        let units = (0..1 + sequence.length.div_ceil(PAGE)).map(|_| Unit::new(&self.on_host)).collect();
+        let units = (0..self.bytes_to_park(sequence)?).map(|_| Unit::new(&self.on_host)).collect();
+        self.most_on_host = self.most_on_host.max(self.on_host.get());
         Ok(Sequence { units, ..*sequence })
     }
 

@@ -326,6 +326,19 @@ fn spare_copies_in_ram_cost_no_checkpoint_its_place() {
 }
 
 #[test]
+fn copies_never_take_more_ram_than_the_budget() {
+    for (resident_checkpoints, cannot_pin) in [(0, false), (2, false), (2, true)] {
+        let mut mock = Mock::new(AMPLE);
+        mock.cannot_pin = cannot_pin;
+        let mut scheduler = Scheduler::on(&mut mock, Limits { resident_checkpoints, cache_bytes: 25, ..LIMITS });
+        for (seed, length) in (1..).zip([161, 450, 200, 161, 450, 161, 161, 161]) {
+            scheduler.serve(&text(seed, length), &[]);
+        }
+        assert!((20..=25).contains(&mock.most_on_host), "{}", mock.most_on_host);
+    }
+}
+
+#[test]
 fn a_long_conversation_keeps_few_checkpoints() {
     let mut mock = Mock::new(AMPLE);
     let mut scheduler = Scheduler::on(&mut mock, LIMITS);
