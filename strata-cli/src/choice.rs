@@ -73,11 +73,11 @@ fn split_fit(entry: &Entry, gpus: &[u64], ram: u64) -> Option<Fit> {
 
 /// Of the most capable family that fits, the most precise file that the GPU holds whole, or else the fastest. Files
 /// that are downloaded go first, and then those that use the GPU.
-pub fn best(candidates: &[Candidate]) -> Option<&Candidate> {
+pub fn best<'a>(candidates: impl DoubleEndedIterator<Item = &'a Candidate> + Clone) -> Option<&'a Candidate> {
     [Disk::Downloaded, Disk::HasRoom].into_iter().find_map(|disk| {
         let possible = || {
             candidates
-                .iter()
+                .clone()
                 .filter(move |file| file.disk == disk && !matches!(file.fit, Fit::NeedsRam(_) | Fit::GpuAndDisk(_)))
         };
         let first = possible().find(|file| file.fit != Fit::Ram).or(possible().next())?;
@@ -88,7 +88,7 @@ pub fn best(candidates: &[Candidate]) -> Option<&Candidate> {
 /// The model for a command that names none. A smaller model is taken only once the user has downloaded it.
 pub fn default_name(hub: &Hub) -> Result<String> {
     let candidates = candidates(&Machine::probe()?, hub)?;
-    let best = best(&candidates);
+    let best = best(candidates.iter());
     if let Some(best) = best.filter(|best| best.disk == Disk::Downloaded || best.entry.family == FLASH_NEXT) {
         note!("Using {}; -m chooses another model.", best.entry.name());
         return Ok(best.entry.name());
@@ -110,7 +110,7 @@ mod tests {
             Candidate { entry, fit, split_fit: None, disk: disks[index.min(3)] }
         };
         let candidates: Vec<_> = CATALOG.iter().enumerate().map(candidate).collect();
-        best(&candidates).map(|file| file.entry.name())
+        best(candidates.iter()).map(|file| file.entry.name())
     }
 
     #[test]

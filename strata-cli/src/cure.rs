@@ -35,7 +35,7 @@ fn runner_cure(error: &RunnerError) -> Option<String> {
             let elsewhere = if has_more { "`--device all` or `--device cpu`" } else { "`--device cpu`" };
             format!("free some or raise --vram, choose a smaller model, or pass {elsewhere}")
         }
-        RunnerError::TooLittleRam { .. } => "make one with `strata pack`".into(),
+        RunnerError::TooLittleRam { .. } => "make one with `strata pack`, or raise any --ram".into(),
         RunnerError::ContextTooLong { most, .. } => format!("pass --max-context {most} or less"),
         RunnerError::ContextOverflow { .. } => "shorten the input or raise --max-context".into(),
         RunnerError::NoVisionTower => return engine_cure(&Error::NoVisionTower),
@@ -45,7 +45,7 @@ fn runner_cure(error: &RunnerError) -> Option<String> {
             "free some or raise its --vram, give it fewer layers with --split, or leave it out of --device".into()
         }
         RunnerError::OnDevice { cause, .. } => return runner_cure(cause),
-        RunnerError::Trace(TraceError::NotCached) => "on a large GPU, lower --vram".into(),
+        RunnerError::Trace(TraceError::NotCached) => "use a GPU, and on a large one lower --vram".into(),
         RunnerError::Model(error) => return model_cure(error),
         RunnerError::Device(error) => return device_cure(error),
         _ => return None,

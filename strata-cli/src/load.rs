@@ -54,7 +54,8 @@ pub struct ModelArgs {
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
     /// How many layers each device of a list takes, such as 20,28 [default: planned from their memory and speed]
-    #[arg(long, value_name = "N,..", value_delimiter = ',', action = clap::ArgAction::Set)]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = crate::sizes::count,
+        action = clap::ArgAction::Set)]
     split: Vec<usize>,
     /// CPU threads [default: all that the process may use; beside a GPU, decode takes those that help and are free]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
@@ -254,6 +255,13 @@ impl Prepared {
         let (name, seconds) = (terminal::printable(&self.model.name), started.elapsed().as_secs_f64());
         let info = info(&loaded);
         note!("{}", dim(format_args!("model:   {name}, loaded in {seconds:.1} s\n{info}")));
+        let options = &self.options.runner;
+        if options.expert_profile.is_some() && info.cache.is_none() {
+            note!("No GPU caches experts here, so --expert-profile is neither read nor written.");
+        }
+        if options.hyper == HyperFormat::Int8 && self.model.architecture.streams() == 1 {
+            note!("This model has no hyper-connections, so --hyper changes nothing.");
+        }
         if !info.faster_gpus.is_empty() {
             let gpus: Vec<_> = info.faster_gpus.iter().map(|ordinal| format!("cuda:{ordinal}")).collect();
             note!("This model should be faster on {} together. `--device all` uses them.", gpus.join(" and "));

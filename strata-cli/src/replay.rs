@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     replay: Option<PathBuf>,
     /// The numbers of experts in the caches that it tries [default: from an eighth to a half of all]
-    #[arg(long, value_name = "N,..", value_delimiter = ',', requires = "replay")]
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = crate::sizes::count, requires = "replay")]
     slots: Vec<usize>,
 }
 

@@ -82,8 +82,10 @@ pub fn run(args: &Args) -> Result<()> {
     let prepared = args.model.prepare()?;
     let mut tokens = prepared.model.tokenizer()?.encode_prompt(TEXT);
     tokens.truncate(MOST_TOKENS);
-    describe_machine(&Machine::probe()?)?;
+    let options = &prepared.options.runner;
+    describe_machine(&Machine::probe()?, options.instruction_set.unwrap_or_else(InstructionSet::best))?;
     fact("model", describe_model(&prepared.model))?;
+    fact("flags", format!("--kv {:?} --hyper {:?}", options.cache, options.hyper).to_lowercase())?;
 
     let files = prepared.model.all_files().chain(prepared.options.runner.expert_profile.as_deref());
     let mut report = Report { private: files.map(|file| file.display().to_string()).collect(), failures: 0 };
@@ -129,9 +131,9 @@ fn examine(mut prepared: Prepared, tokens: &[u32], report: &mut Report) -> Resul
     Ok(report.add(&format!("GPU decode against CPU{scope}"), decode)?)
 }
 
-fn describe_machine(machine: &Machine) -> io::Result<()> {
+fn describe_machine(machine: &Machine, set: InstructionSet) -> io::Result<()> {
     fact("strata", format_args!("{}, on {}", machine.build(), std::env::consts::OS))?;
-    fact("CPU", format_args!("{}, {}; {} of RAM", machine.cpu, InstructionSet::best(), BinaryBytes(machine.ram)))?;
+    fact("CPU", format_args!("{}, {set}; {} of RAM", machine.cpu, BinaryBytes(machine.ram)))?;
     let driver = strata_kernels::driver_version().unwrap_or(0);
     for gpu in machine.gpus.iter().flatten() {
         let (memory, major, minor) = (BinaryBytes(gpu.memory as u64), driver / 1000, driver % 1000 / 10);

@@ -26,6 +26,8 @@ const SLOW_LINK: f64 = 8e9;
 const SLOW_RAM: f64 = 22e9;
 /// Seconds. An SSD answers in a tenth of this, and a hard disk in ten times it.
 const SLOW_DISK_READ: f64 = 1e-3;
+/// Tokens a second. A slower model is not one to start with.
+const SLOW_DECODE: f64 = 4.0;
 /// Bytes a second, for a disk that could not be measured.
 const USUAL_DISK: f64 = 2e9;
 
@@ -55,10 +57,11 @@ pub fn run() -> Result<()> {
     let card = check_gpus(&machine, &mut report)?.into_iter().max_by_key(|card| card.gpu.memory);
     let cpu = check_host(&machine, &mut report)?;
     let disk_rate = check_disk(&hub, &mut report)?.unwrap_or(USUAL_DISK);
-    let choice = check_models(&machine, &hub, &mut report)?;
     let threads = std::thread::available_parallelism()?.get();
     let cores = sysinfo::System::physical_core_count().map_or(threads, |cores| cores.min(threads));
-    print_forecast(&Pc { card, cpu, cores, has_avx512: forecast::has_avx512(), ram_bytes: machine.ram, disk_rate })?;
+    let pc = Pc { card, cpu, cores, has_avx512: forecast::has_avx512(), ram_bytes: machine.ram, disk_rate };
+    let choice = check_models(&machine, &pc, &hub, &mut report)?;
+    print_forecast(&pc)?;
 
     out!("")?;
     let columns = usize::from(console::Term::stdout().size().1);
@@ -178,7 +181,7 @@ fn print_forecast(pc: &Pc) -> io::Result<()> {
 }
 
 /// Returns the name of the model to start with, and any flag that it needs.
-fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<String> {
+fn check_models(machine: &Machine, pc: &Pc, hub: &Hub, report: &mut Report) -> Result<String> {
     let candidates = choice::candidates(machine, hub)?;
     out!("\n{}", style(format_args!("{:<20}{:<20}{:>8}  On this machine", "Model", "", "Download")).bold())?;
     for Candidate { entry, fit, split_fit, disk } in &candidates {
@@ -199,7 +202,10 @@ fn check_models(machine: &Machine, hub: &Hub, report: &mut Report) -> Result<Str
     }
     out!("{SMOLLM2:<20}{:<20}{:>5} GB  runs anywhere", "135M, for a try", 0.3)?;
 
-    let best = choice::best(&candidates);
+    let is_usable = |file: &&Candidate| {
+        file.split_fit.is_some() || pc.forecast(file.entry).is_none_or(|speed| speed.decode >= SLOW_DECODE)
+    };
+    let best = choice::best(candidates.iter().filter(is_usable));
     let device = match best {
         Some(Candidate { split_fit: Some(Fit::Gpu | Fit::GpuAndRam | Fit::GpuAndDisk(_)), .. }) => " --device all",
         Some(Candidate { fit: Fit::Ram, .. }) if machine.usable_gpu_memory() > 0 => " --device cpu",

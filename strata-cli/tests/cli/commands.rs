@@ -165,6 +165,27 @@ fn bench_imitates_a_smaller_pc_or_refuses() {
 }
 
 #[test]
+fn bench_obeys_each_flag_or_names_what_is_wrong() {
+    let model = mini_next();
+    let bench = |flags: &str| {
+        let flags = flags.split(' ').map(|flag| if flag == "1,_2" { "1, 2" } else { flag });
+        Sandbox::new().run(&Vec::from_iter(["bench", "-m", &model, "--device", "cpu"].into_iter().chain(flags)))
+    };
+    for (flags, words) in [
+        ("--prompts 16 --rows 4", "need --depths"),
+        ("--prompts 16 -n 4", "need --streams"),
+        ("--streams 1 --profile", "needs --prompts or --depths"),
+        ("--streams 129", "1 to 128 streams"),
+        ("--streams 1 -n 99999", "reply of 99999"),
+    ] {
+        bench(flags).fails(&[words]);
+    }
+    assert!(bench("--max-context 64").ok().contains("generating"));
+    assert!(bench("--depths 16 --rows 1,_2").ok().contains("window of 2 at 16, 1 draft steps"));
+    assert!(!bench("--depths 16 --rows 4 --spec 2").ok().contains("draft steps"));
+}
+
+#[test]
 fn inspect_describes_the_layers_and_finds_the_draft_file() {
     let outcome = Sandbox::new().run(&["inspect", "-m", &fixture("mini-next"), "--tensors"]);
     for phrase in ["qwen4exp", "3 × gated delta net", "4 of 16 experts", "mtp-mini-next-q8_0.gguf", "token_embd.weight"]

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use measurement::{ExpertShares, Measurement, Operation};
 pub use reply::{Reply, reply};
-use strata_kernels::ops::ROW_TILE;
+use strata_kernels::ops::{MAX_PLACED_ROWS, ROW_TILE};
 
 use self::serving::{COUNTED_WINDOWS, Replies, Served, counting_room, options, serve};
 use crate::engine::defaults::Defaults;
@@ -66,7 +66,8 @@ impl Plan {
         let (context, is_gpu) = (runner.info().context, runner.info().gpu.is_some());
         let fitting =
             |lengths: &[usize]| lengths.iter().copied().filter(|length| length + WINDOW_ROOM <= context).collect();
-        let reply = |prompt: usize, tokens: usize| (prompt.min(context / 2), tokens.min(context / 4));
+        let room = context.saturating_sub(counting_room(ROW_TILE as usize));
+        let reply = |prompt: usize, tokens: usize| (prompt.min(room / 2), tokens.min(room / 4));
         Self {
             prompts: fitting(if is_gpu { &[128, 512, 4096, 32_768, 131_072] } else { &[128, 512] }),
             depths: fitting(if is_gpu { &[4096, 32_768, 131_072] } else { &[512] }),
@@ -90,11 +91,19 @@ impl Plan {
         let prompts = self.prompts.iter().map(|&length| (length, 1));
         let depths = self.depths.iter().map(|&depth| (depth, WINDOW_ROOM));
         let room = counting_room(self.spec.min(ROW_TILE as usize));
-        let counted = replies().map(|(prompt, reply)| (prompt, reply.saturating_add(room)));
-        for (prompt, more) in prompts.chain(depths).chain(counted) {
+        for (prompt, more) in prompts.chain(depths) {
             if prompt.saturating_add(more) > context {
                 return Err(Error::ContextOverflow { prompt, context });
             }
+        }
+        let overflows = |&(prompt, reply): &(usize, usize)| prompt.saturating_add(reply).saturating_add(room) > context;
+        if let Some((prompt, reply)) = replies().find(overflows) {
+            return Err(invalid(format!(
+                "a stream's prompt of {prompt} tokens, its reply of {reply} and {room} more do not fit in a context of {context}"
+            )));
+        }
+        if !self.streams.iter().all(|streams| (1..=MAX_PLACED_ROWS as usize).contains(streams)) {
+            return Err(invalid(format!("there can be 1 to {MAX_PLACED_ROWS} streams")));
         }
         if self.prompts.contains(&0) || replies().any(|(prompt, reply)| prompt == 0 || reply < 2) {
             return Err(invalid("a prompt to time needs one token, and a reply two"));
@@ -182,7 +191,7 @@ impl Bench<'_> {
                 if depth == depths[0] {
                     self.window(&sequence, rows, true, 0)?;
                 }
-                if depth == depths[0] && (2..=ROW_TILE as usize).contains(&rows) && self.runner.info().has_draft_layer {
+                if depth == depths[0] && (2..=self.plan.spec).contains(&rows) && self.runner.info().has_draft_layer {
                     self.window(&sequence, rows, false, rows - 1)?;
                 }
             }

@@ -23,7 +23,7 @@ pub enum RunnerError {
     )]
     TooLittleMemory { needed: usize, available: usize },
     #[error(
-        "the model needs {} of RAM, and the machine has {}. Only a pack can run from disk",
+        "the model needs {} of RAM, and {} is available. Only a pack can run from disk",
         Size(*needed),
         Size(*available)
     )]

@@ -92,14 +92,16 @@ impl Policy {
         self.rank();
         let (directory, mut admissions) = (&self.directory, Vec::new());
         for (index, pool) in self.pools.iter_mut().enumerate() {
-            let next_victim = pool.ranked.get(pool.spare.len() + pool.fetched).or(pool.ranked.last());
-            let least = next_victim.map_or(f32::MAX, |victim| LEAST_ADMITTED_WORTH.max(ADMISSION_GAIN * victim.worth));
             let worth = |expert: usize| directory.demand.worth(expert);
-            let is_wanted =
-                |&expert: &usize| directory.slot_of(expert).is_none() && worth(expert) > least && may_admit(expert);
-            let wanted = best(directory.experts_in(index).filter(is_wanted), pool.ranked.len() / 2, worth);
-            pool.wanted = wanted.len();
-            admissions.extend(wanted.into_iter().zip(pool.spare.iter().copied()));
+            let is_wanted = |&expert: &usize| {
+                directory.slot_of(expert).is_none() && worth(expert) > LEAST_ADMITTED_WORTH && may_admit(expert)
+            };
+            let wanted = best(directory.experts_in(index).filter(is_wanted), pool.ranked.len(), worth);
+            // The spare slots are empty by now, so they are filled whatever their owners were worth.
+            admissions.extend(wanted.iter().copied().zip(pool.spare.iter().copied()));
+            let later =
+                wanted.iter().skip(pool.spare.len()).zip(pool.ranked.iter().skip(pool.spare.len() + pool.fetched));
+            pool.wanted = later.take_while(|&(&expert, victim)| worth(expert) > ADMISSION_GAIN * victim.worth).count();
         }
         admissions.sort_unstable();
         admissions

@@ -94,11 +94,15 @@ impl PartPlan {
         name_part(&self.plan.program.model, &self.device)
     }
 
-    /// The bytes of its experts if RAM must hold them, or else zero.
-    fn experts_in_ram(&self) -> usize {
+    /// The bytes of the weights that RAM should hold for it: none, its experts, or on the CPU all.
+    fn weights_in_ram(&self) -> usize {
         let Plan { program, budget, .. } = &self.plan;
-        let is_in_ram = budget.arena_bytes.is_some() || !self.device.has_own_memory();
-        program.experts.layers.iter().filter(|_| is_in_ram).map(|layer| layer.bytes()).sum()
+        let experts: usize = program.experts.layers.iter().map(|layer| layer.bytes()).sum();
+        match (self.device.has_own_memory(), budget.arena_bytes) {
+            (true, None) => 0,
+            (true, Some(_)) => experts,
+            (false, _) => experts + program.weights.bytes(),
+        }
     }
 }
 
@@ -192,19 +196,28 @@ fn options_of_part(parts: &[Model], part: &Model, options: &RunnerOptions, conte
     Ok(options)
 }
 
-/// Each part has been planned with all the RAM. If several keep experts there, they are planned again with their shares.
+/// Each part has been planned with all the RAM. If several keep weights there, they are planned again with their shares.
 fn share_ram(parts: Vec<PartPlan>, options: &RunnerOptions) -> Result<Vec<PartPlan>> {
-    let all: usize = parts.iter().map(PartPlan::experts_in_ram).sum();
+    let all: usize = parts.iter().map(PartPlan::weights_in_ram).sum();
     let replan = |part: PartPlan| {
-        let (own, model) = (part.experts_in_ram(), &part.plan.program.model);
+        let (own, model) = (part.weights_in_ram(), &part.plan.program.model);
         if own == 0 || own == all {
             return Ok(part);
         }
-        let ram = usable_ram(&part.plan.program, &part.device, options);
+        let whole = usable_ram(&part.plan.program, &part.device, options);
         // Each leaves the margin free, and the process needs it only once.
-        let ram = ram.map(|ram| ram.min(RAM_MARGIN) + share(ram.saturating_sub(RAM_MARGIN), own, all));
+        let ram = whole.map(|ram| ram.min(RAM_MARGIN) + share(ram.saturating_sub(RAM_MARGIN), own, all));
         let pinned_memory = options.pinned_memory.map(|bytes| share(bytes, own, all));
-        PartPlan::new(model, part.device, RunnerOptions { ram, pinned_memory, ..part.options })
+        PartPlan::new(model, part.device, RunnerOptions { ram, pinned_memory, ..part.options }).map_err(|error| {
+            // One part's share means nothing to the user.
+            let is_short = |cause: &RunnerError| matches!(cause, RunnerError::TooLittleRam { .. });
+            match (&error, whole) {
+                (RunnerError::OnDevice { cause, .. }, Some(available)) if is_short(cause) => {
+                    RunnerError::TooLittleRam { needed: all + RAM_MARGIN, available }
+                }
+                _ => error,
+            }
+        })
     };
     let mut parts = parts.into_iter().map(replan).collect::<Result<Vec<_>>>()?;
     // So only one of them may count what the process leaves of the margin.
@@ -229,6 +242,21 @@ mod tests {
         let devices = memory.iter().map(|&bytes| Device::limited_cpu(1, bytes).unwrap()).collect();
         let plan = SplitPlan::new(&Model::open(fixture(QWEN4EXP)).unwrap(), devices, &options)?;
         Ok((plan.parts.iter().map(|part| part.plan.program.model.layers.len()).collect(), plan.faster_gpus))
+    }
+
+    #[test]
+    fn a_split_is_refused_only_if_all_its_parts_lack_ram_together() {
+        let (model, device) = (Model::open(fixture(QWEN4EXP)).unwrap(), "cpu,cpu,cpu".parse().unwrap());
+        let plan = |ram| {
+            let options = RunnerOptions { device, ram: Some(ram), ..Default::default() };
+            SplitPlan::new(&model, (0..3).map(|_| Device::cpu(1).unwrap()).collect(), &options)
+        };
+        let least = RAM_MARGIN + plan(1 << 40).unwrap().parts.iter().map(PartPlan::weights_in_ram).sum::<usize>();
+        assert!(plan(least + 64).is_ok());
+        let Err(RunnerError::TooLittleRam { needed, available }) = plan(least - 64) else {
+            panic!("it should not fit")
+        };
+        assert_eq!((needed, available), (least, least - 64));
     }
 
     #[test]

@@ -120,6 +120,24 @@ fn version_1_is_read_and_any_damage_to_it_is_noticed() {
 }
 
 #[test]
+fn a_larger_cache_misses_less_even_if_all_experts_are_worth_the_same() {
+    let (file, mut random) = (tempfile::NamedTempFile::new().unwrap(), fastrand::Rng::with_seed(0));
+    let mut recorder =
+        TraceRecorder::open(file.path(), &[LayerSize { count: 16, active: 4, blob_bytes: 256 }; 4]).unwrap();
+    for _ in 0..1500 {
+        let experts = (0..4).flat_map(|layer| random.choose_multiple(16 * layer..16 * (layer + 1), 4));
+        recorder.window(&Vec::from_iter(experts.map(|expert| Served { expert, rows: 1, way: 0 })));
+        recorder.kept(1);
+    }
+    drop(recorder);
+    let trace = Trace::read(file.path()).unwrap();
+    for slots in [32, 33, 40, 48, 56] {
+        let replay = trace.replay(slots);
+        assert!(replay.misses < replay.lru_misses + 0.7, "{replay:?}");
+    }
+}
+
+#[test]
 fn a_trace_of_the_same_model_is_continued_and_any_other_file_is_left_alone() {
     let (folder, model) = (tempfile::tempdir().unwrap(), Model::open(fixture(MINI_NEXT)).unwrap());
     let refusal = |options: RunnerOptions| match Runner::new(&model, &options) {
