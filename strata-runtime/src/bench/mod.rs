@@ -119,7 +119,7 @@ impl Plan {
 pub fn run(runner: &mut Runner, plan: &Plan, peaks: &Peaks, mut report: impl FnMut(&Measurement)) -> Result<()> {
     plan.check(runner.info())?;
     let ids = ordinary_ids(runner);
-    let mut bench = Bench { runner, plan, peaks, ids, report: &mut report };
+    let mut bench = Bench { runner, plan, peaks, unread: ids.len() / 2, ids, report: &mut report };
     // The first work on a device pays for loading its code.
     bench.serve(1, (bench.runner.info().context / 2).clamp(1, 64), plain(1))?;
     plan.prompts.iter().try_for_each(|&length| bench.prompt(length))?;
@@ -132,6 +132,8 @@ struct Bench<'a> {
     plan: &'a Plan,
     peaks: &'a Peaks,
     ids: Range<usize>,
+    /// The place among them at which the next timed prompt starts.
+    unread: usize,
     report: &'a mut dyn FnMut(&Measurement),
 }
 
@@ -139,6 +141,10 @@ impl Bench<'_> {
     /// The first tokens of one stream's text. Streams start far apart, so that they share experts only by chance.
     fn text(&self, stream: usize, streams: usize, length: usize) -> Vec<u32> {
         let offset = FIRST_ID.saturating_sub(self.ids.start) + stream * self.ids.len() / (streams + 1);
+        self.text_from(offset, length)
+    }
+
+    fn text_from(&self, offset: usize, length: usize) -> Vec<u32> {
         (offset..offset + length).map(|place| (self.ids.start + place % self.ids.len()) as u32).collect()
     }
 
@@ -151,7 +157,12 @@ impl Bench<'_> {
     }
 
     fn prompt(&mut self, tokens: usize) -> Result<()> {
-        let time = median(self.plan.patience, || self.serve(1, tokens, plain(1)).map(drop))?;
+        // A repeated text would find its experts and its n-grams cached.
+        let time = median(self.plan.patience, || {
+            let text = self.text_from(self.unread, tokens);
+            self.unread += tokens;
+            serve(self.runner, vec![text], plain(1)).map(drop)
+        })?;
         let tokens_per_second = rate(tokens, time);
         let mut work = self.runner.prompt_work(tokens);
         if work.experts > 0.0 && tokens <= COUNTED_PROMPT.min(self.runner.info().chunk_tokens) {
