@@ -56,7 +56,7 @@ const HABITS: [(&[&str], &str); 24] = [
     ),
     (
         &["--no-mmap", "--mlock", "--mmap-experts"],
-        "Leave it out. With too little RAM, run the file that `strata pack` makes, and limit it with `--ram SIZE`",
+        "Leave it out. Experts that RAM has no room for are read from the model's files, and `--ram SIZE` limits the RAM",
     ),
     (&["-md", "--model-draft"], "Use `--mtp FILE`"),
     (

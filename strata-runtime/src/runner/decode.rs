@@ -32,7 +32,7 @@ pub struct Run<'a, S = Sequence> {
     pub sampling: &'a Sampling,
     /// For each row, the tokens that it may sample: bit `t % 32` of word `t / 32`. A row without a mask may take any.
     pub masks: &'a [Option<&'a [u32]>],
-    /// Keeps every row even if a guess is wrong, to read given text.
+    /// Keeps every row even if a guess is wrong, to read given text. Such a run then has no drafts.
     pub keep_all: bool,
 }
 
@@ -266,8 +266,10 @@ impl Table {
 /// the next run and fails there.
 fn outcome(run: &Run, results: &Results, first: usize, index: usize, depth: usize) -> Result<Outcome> {
     let samples = &results.samples[first..first + run.tokens.len()];
-    let right = run.tokens[1..].iter().zip(samples).take_while(|(guess, sample)| run.keep_all || guess == sample);
-    let kept = 1 + right.count();
+    let right = run.tokens[1..].iter().zip(samples).take_while(|(guess, sample)| guess == sample).count();
+    let kept = if run.keep_all { samples.len() } else { 1 + right };
+    // The device has drafted from the row before the first wrong guess.
+    let depth = if kept == 1 + right { depth } else { 0 };
     let (kept, depth) = match samples[..kept].iter().position(|&sample| sample == NOT_FINITE) {
         None => (kept, depth),
         Some(row) if row == 0 || run.keep_all => {

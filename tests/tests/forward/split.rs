@@ -172,8 +172,12 @@ fn wide_windows_whole_and_in_halves(device: DeviceChoice) {
         [2, 2, 0, 0, 2].into_iter().enumerate().map(window).collect::<Vec<_>>()
     };
     let expected = windows(alone(device));
+    assert_eq!([0, 3].map(|run| expected[0].0[run].drafts.len()), [2, 0], "drafts follow only right guesses");
     for layers in [&[3, 1][..], &[1, 1, 1, 1]] {
-        assert!(windows(split(device, layers)) == expected, "{layers:?}");
+        for (step, (actual, expected)) in windows(split(device, layers)).iter().zip(&expected).enumerate() {
+            assert_eq!(actual.0, expected.0, "{layers:?}, window {step}");
+            assert!(actual.1 == expected.1, "{layers:?}, window {step}: the logits differ");
+        }
     }
 }
 

@@ -97,7 +97,7 @@ impl PartPlan {
     /// The bytes of the weights that RAM should hold for it: none, its experts, or on the CPU all.
     fn weights_in_ram(&self) -> usize {
         let Plan { program, budget, .. } = &self.plan;
-        let experts: usize = program.experts.layers.iter().map(|layer| layer.bytes()).sum();
+        let experts = program.experts.bytes().max(program.experts.layers.iter().map(|layer| layer.bytes()).sum());
         match (self.device.has_own_memory(), budget.arena_bytes) {
             (true, None) => 0,
             (true, Some(_)) => experts,
@@ -232,17 +232,12 @@ fn share(bytes: usize, own: usize, all: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use strata_kernels::Format;
+    use strata_model::Architecture;
     use strata_tests::{QWEN4EXP, fixture};
+    use strata_twin::Shape;
 
     use super::*;
-
-    /// How many layers each part gets, and the devices to suggest, if those that were opened have so many bytes.
-    fn choose(device: DeviceChoice, memory: &[usize]) -> Result<(Vec<usize>, Vec<usize>)> {
-        let options = RunnerOptions { device, max_context: Some(256), max_chunk: Some(128), ..Default::default() };
-        let devices = memory.iter().map(|&bytes| Device::limited_cpu(1, bytes).unwrap()).collect();
-        let plan = SplitPlan::new(&Model::open(fixture(QWEN4EXP)).unwrap(), devices, &options)?;
-        Ok((plan.parts.iter().map(|part| part.plan.program.model.layers.len()).collect(), plan.faster_gpus))
-    }
 
     #[test]
     fn a_split_is_refused_only_if_all_its_parts_lack_ram_together() {
@@ -261,11 +256,20 @@ mod tests {
 
     #[test]
     fn further_devices_are_taken_only_if_asked_for_and_of_use() {
-        let (ample, useless) = (2 << 30, 1 << 20);
-        assert_eq!(choose(DeviceChoice::All, &[ample, useless, ample]).unwrap(), (vec![3, 3], vec![]));
-        assert_eq!(choose(DeviceChoice::Auto, &[ample, useless, ample]).unwrap(), (vec![6], vec![0, 2]));
+        // The fixtures' layers are too quick for a pipeline to make up for the crossing.
+        let (file, architecture) = (tempfile::NamedTempFile::new().unwrap().into_temp_path(), Architecture::Llama);
+        let shape = Shape { architecture, layers: 2, vocabulary: 1024, heads: (10, 2), ..Shape::FLASH_NEXT };
+        shape.write_random(&file, |_, _| Format::Q8_0).unwrap();
+        let (model, ample, useless) = (Model::open(&file).unwrap(), 2 << 30, 1 << 20);
+        let choose = |device, memory: &[usize]| {
+            let options = RunnerOptions { device, max_context: Some(256), max_chunk: Some(128), ..Default::default() };
+            let devices = memory.iter().map(|&bytes| Device::limited_cpu(1, bytes).unwrap()).collect();
+            SplitPlan::new(&model, devices, &options).map(|plan| (plan.parts.len(), plan.faster_gpus))
+        };
+        assert_eq!(choose(DeviceChoice::All, &[ample, useless, ample]).unwrap(), (2, vec![]));
+        assert_eq!(choose(DeviceChoice::Auto, &[ample, useless, ample]).unwrap(), (1, vec![0, 2]));
         for device in [DeviceChoice::All, DeviceChoice::Auto] {
-            assert_eq!(choose(device, &[ample, useless]).unwrap(), (vec![6], vec![]));
+            assert_eq!(choose(device, &[ample, useless]).unwrap(), (1, vec![]));
             assert!(matches!(choose(device, &[useless; 2]), Err(RunnerError::TooLittleMemory { .. })));
         }
     }
