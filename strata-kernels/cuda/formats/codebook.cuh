@@ -126,23 +126,30 @@ struct Codebook {
         return {dynamic_shared(), origin + (4 * threadIdx.x & stride - 1), stride};
     }
 
+    /// Whether two formats read one table. A second copy of IQ1's can be too much for Turing.
+    template <FormatSet SET = ALL_FORMATS>
+    static __host__ __device__ constexpr bool share_table(Format first, Format second) {
+        constexpr FormatSet IQ1 = set_of(FORMAT_IQ1_S, FORMAT_IQ1_M);
+        return first == second || ((SET & IQ1) == IQ1 && set_of(first, second) == IQ1);
+    }
+
     /// The room for an expert's gate and up, which share a copy if they can.
     static __host__ __device__ constexpr uint32_t pair_bytes(Format gate, Format up) {
-        return bytes(gate) + (gate == up ? 0 : bytes(up));
+        return bytes(gate) + (share_table(gate, up) ? 0 : bytes(up));
     }
 
     /// From the first of a pair, the second.
     template <FormatSet SET>
     DEVICE Codebook second(Format first, Format second) const {
-        return {memory, origin + (first == second ? 0 : bytes<SET>(first))};
+        return {memory, origin + (share_table<SET>(first, second) ? 0 : bytes<SET>(first))};
     }
 
     /// As `copy` for both, and gives one of them.
     template <FormatSet SET = ALL_FORMATS>
     static DEVICE Codebook copy_pair(Format gate, Format up, bool wants_up, uint32_t origin) {
         copy<SET>(gate, origin);
-        const uint32_t up_offset = gate == up ? 0 : bytes<SET>(gate);
-        if (gate != up) copy<SET>(up, origin + up_offset);
+        const uint32_t up_offset = share_table<SET>(gate, up) ? 0 : bytes<SET>(gate);
+        if (!share_table<SET>(gate, up)) copy<SET>(up, origin + up_offset);
         return {dynamic_shared(), origin + (wants_up ? up_offset : 0)};
     }
 };

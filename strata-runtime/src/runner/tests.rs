@@ -107,28 +107,35 @@ fn a_cache_moves_the_embedding_and_shrinks_the_draft_experts_for_the_same_logits
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_names_the_part_that_faults() {
-    let options = RunnerOptions {
-        device: "cuda:0,cuda:0,cuda:0".parse().unwrap(),
-        layers_each: vec![1, 2, 1],
-        ..Default::default()
+    // A fault can spoil the GPU for the whole process, so each has a process of its own.
+    const PHASE: &str = "STRATA_TEST_FAULT";
+    let Ok(phase) = std::env::var(PHASE) else {
+        for phase in ["decode", "prefill"] {
+            let mut test = std::process::Command::new(std::env::current_exe().unwrap());
+            let output =
+                test.args(["--ignored", "cuda_names_the_part_that_faults"]).env(PHASE, phase).output().unwrap();
+            let printed = String::from_utf8_lossy(&output.stdout);
+            assert!(output.status.success() && printed.contains("1 passed"), "{phase}: {printed}");
+        }
+        return;
     };
-    for faults_in_prompt in [false, true] {
-        let runner = &mut Runner::new(&Model::open(fixture(MINI_NEXT)).unwrap(), &options).unwrap();
-        let (mut sequence, device) = (runner.open().unwrap().unwrap(), runner.split.shards[1].device.clone());
-        let (nowhere, count) = (std::ptr::without_provenance_mut(4096), 1024);
-        let stray = Swiglu { gate: nowhere, up: nowhere, output: nowhere, count };
-        let (scratch, busy) = (device.allocate(0).unwrap(), device.allocate(1 << 30).unwrap());
-        // The fault comes only once the window has been queued behind it.
-        (0..200).for_each(|_| device.clear(&busy).unwrap());
-        // SAFETY: no memory is at that address, so the kernel faults and changes nothing.
-        unsafe { device.run(&[stray.into()], &scratch) }.unwrap();
-        let error = match faults_in_prompt {
-            true => runner.read(&mut sequence, &PROMPT, 5, &[]).and_then(|()| runner.synchronize()).unwrap_err(),
-            false => next_logits(runner, &mut sequence).unwrap_err(),
-        };
-        let message = runner.blame(error).to_string();
-        assert!(message.contains("(cuda:0), with layers 1 to 2: ") && message.contains("ILLEGAL_ADDRESS"), "{message}");
-    }
+    let device = "cuda:0,cuda:0,cuda:0".parse().unwrap();
+    let options = RunnerOptions { device, layers_each: vec![1, 2, 1], ..Default::default() };
+    let runner = &mut Runner::new(&Model::open(fixture(MINI_NEXT)).unwrap(), &options).unwrap();
+    let (mut sequence, device) = (runner.open().unwrap().unwrap(), runner.split.shards[1].device.clone());
+    let (nowhere, count) = (std::ptr::without_provenance_mut(4096), 1024);
+    let stray = Swiglu { gate: nowhere, up: nowhere, output: nowhere, count };
+    let (scratch, busy) = (device.allocate(0).unwrap(), device.allocate(1 << 30).unwrap());
+    // The fault comes only once the window has been queued behind it.
+    (0..200).for_each(|_| device.clear(&busy).unwrap());
+    // SAFETY: no memory is at that address, so the kernel faults and changes nothing.
+    unsafe { device.run(&[stray.into()], &scratch) }.unwrap();
+    let error = match &*phase {
+        "prefill" => runner.read(&mut sequence, &PROMPT, 5, &[]).and_then(|()| runner.synchronize()).unwrap_err(),
+        _ => next_logits(runner, &mut sequence).unwrap_err(),
+    };
+    let message = runner.blame(error).to_string();
+    assert!(message.contains("(cuda:0), with layers 1 to 2") && message.contains("ILLEGAL_ADDRESS"), "{message}");
 }
 
 fn check_parking_on_another_thread(device: DeviceChoice) {

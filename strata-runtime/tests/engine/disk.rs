@@ -127,7 +127,8 @@ fn one_device_and_any_split_resume_from_each_other(device: DeviceChoice) {
     let mut disk = Disk::new(device);
     disk.options.runner.multiprocessors = None;
     let (alone, mut cached) = (load(&disk.options), 0);
-    for (parts, length) in [(2, 300), (1, 600), (4, 700), (3, 800)] {
+    // A GPU stores no checkpoint of under 1,024 tokens.
+    for (parts, length) in [(2, 1100), (1, 1400), (4, 1500), (3, 1600)] {
         disk.options.runner.device = if parts == 1 { device } else { strata_tests::split_of!(device, parts) };
         assert_eq!(disk.ask(&prompt(9, length)), (cold(&alone, &prompt(9, length)), cached), "{parts} parts");
         cached = length - 1;

@@ -18,7 +18,7 @@ use strata_kernels::{Buffer, Device, Fence};
 use super::ExpertCache;
 use super::demand::COUNTED_ROWS;
 use super::directory::best;
-use super::link::Transfer;
+use super::link::{Relayed, Transfer};
 use super::planner::Lack;
 use super::rates::Estimate;
 use super::timer::Timer;
@@ -213,9 +213,9 @@ impl ExpertCache {
         let relayed = self.link.send_pinned(transfers)?;
         let (start, reads) = (Instant::now(), store.reads());
         self.work_on_host(supply, layer, on_host, &relayed)?;
-        if on_host.len() + relayed.len() >= self.threads.current_num_threads() && store.reads() == reads {
+        if on_host.len() + relayed.count >= self.threads.current_num_threads() && store.reads() == reads {
             let expected =
-                on_host.iter().map(|lack| prices.on_host(lack)).sum::<f64>() + prices.relay * relayed.len() as f64;
+                on_host.iter().map(|lack| prices.on_host(lack)).sum::<f64>() + prices.relay * relayed.count as f64;
             let estimate = &mut self.rates.chunk_host;
             // Relaying alone may have waited for the link.
             estimate.observe((!on_host.is_empty()).then(|| estimate.value * start.elapsed().as_secs_f64() / expected));
@@ -380,8 +380,8 @@ impl ExpertCache {
     }
 
     /// Computes the CPU's share, and relays the experts that are not pinned, on all threads.
-    fn work_on_host(&self, supply: &Supply, layer: &LayerExperts, share: &[Lack], relayed: &[Transfer]) -> Result<()> {
-        if share.is_empty() && relayed.is_empty() {
+    fn work_on_host(&self, supply: &Supply, layer: &LayerExperts, share: &[Lack], relayed: &Relayed) -> Result<()> {
+        if share.is_empty() && relayed.count == 0 {
             return Ok(());
         }
         let (width, mut outputs, mut places) =
@@ -413,16 +413,16 @@ impl ExpertCache {
         });
         let mut tasks: Vec<_> = tasks.map(Ok).collect();
         // The link waits for these, so they go first.
-        tasks.splice(..0, relayed.iter().map(Err));
+        tasks.splice(..0, (0..relayed.lanes).map(Err));
         let (store, link) = (&self.store, &self.link);
-        let work = |task: Result<(usize, &Vec<usize>, &mut [f16]), &Transfer>| match task {
+        let work = |task: Result<(usize, &Vec<usize>, &mut [f16]), usize>| match task {
             Ok((expert, pairs, outputs)) => {
                 let rows: Vec<_> = pairs.iter().map(|pair| &inputs[pair / layer.active * width..][..width]).collect();
                 let blob = store.get(expert);
                 outputs.copy_from_slice(&layer.shape.run(InstructionSet::best(), (*blob).as_ref(), &rows.concat()));
                 Ok(())
             }
-            Err(transfer) => link.relay(transfer),
+            Err(lane) => link.relay(lane, relayed),
         };
         self.threads.install(|| tasks.into_iter().par_bridge().try_for_each(work))
     }

@@ -2,7 +2,6 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use rayon::ThreadPool;
 use strata_kernels::{Buffer, Device, Fence};
 
 use crate::runner::error::Result;
@@ -38,21 +37,23 @@ impl Staging {
     }
 }
 
-/// Lets all threads of a pool feed a GPU at once. Each has two stagings, and fills one while the other is copied.
+/// Lets several threads feed a GPU at once. Each *lane* has two stagings, and fills one while the other is copied.
 pub(crate) struct Relay(Vec<Mutex<[Staging; 2]>>);
 
 impl Relay {
     /// For pieces of up to `bytes`.
-    pub fn new(device: &Device, threads: &ThreadPool, bytes: usize) -> Result<Self> {
+    pub fn new(device: &Device, lanes: usize, bytes: usize) -> Result<Self> {
         let pair = |_| Ok(Mutex::new([Staging::new(device, bytes)?, Staging::new(device, bytes)?]));
-        (0..threads.current_num_threads()).map(pair).collect::<Result<_>>().map(Self)
+        (0..lanes).map(pair).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.0.len()
     }
 
     /// Has `fill` make the contents of `target`, and queues their copy.
-    pub fn send(&self, target: &Buffer, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
-        // The caller may be a thread of its own program's pool.
-        let thread = rayon::current_thread_index().unwrap_or(0) % self.0.len();
-        let mut stagings = self.0[thread].lock().unwrap_or_else(PoisonError::into_inner);
+    pub fn send(&self, lane: usize, target: &Buffer, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        let mut stagings = self.0[lane].lock().unwrap_or_else(PoisonError::into_inner);
         stagings.swap(0, 1);
         stagings[0].send_with(target, |bytes| fill(&mut bytes[..target.bytes()]).map(|()| target.bytes()))
     }

@@ -79,17 +79,16 @@ impl Split {
         self.shards.iter_mut().rev().max_by_key(rate).expect("a split has a shard")
     }
 
-    /// Names the device behind a fault. CUDA reports a fault again at every later call, but only in its own context.
+    /// Names the device behind a fault, which CUDA reports again at every later call. Parts on one GPU can all report
+    /// it, and are then all named.
     pub fn blame(&self, error: RunnerError) -> RunnerError {
-        let fault = |shard: &Shard| {
-            let name = name_part(&shard.program.model, &shard.device)?;
-            Some(RunnerError::from(shard.device.synchronize().err()?).on(Some(name)))
-        };
-        if matches!(error, RunnerError::Device(_)) {
-            self.shards.iter().find_map(fault).unwrap_or(error)
-        } else {
-            error
+        if !matches!(error, RunnerError::Device(_)) {
+            return error;
         }
+        let fault =
+            |shard: &Shard| Some((name_part(&shard.program.model, &shard.device)?, shard.device.synchronize().err()?));
+        let (names, faults): (Vec<_>, Vec<_>) = self.shards.iter().filter_map(fault).unzip();
+        faults.into_iter().next().map_or(error, |fault| RunnerError::from(fault).on(Some(names.join(", or "))))
     }
 }
 

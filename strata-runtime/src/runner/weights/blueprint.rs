@@ -137,9 +137,11 @@ impl Blueprint {
             return threads.install(|| self.fill_ram(buffer, progress));
         }
         let batches = self.batches(GPU_BATCH_BYTES);
-        let relay = Relay::new(device, threads, batches.iter().map(|batch| span(batch).len()).max().unwrap_or(0))?;
+        let largest = batches.iter().map(|batch| span(batch).len()).max().unwrap_or(0);
+        let relay = Relay::new(device, threads.current_num_threads(), largest)?;
         let send = |batch: &[Piece], rows: &mut Vec<u8>| {
-            relay.send(&buffer.slice(span(batch)), |bytes| fill(batch, bytes, rows))?;
+            let lane = rayon::current_thread_index().unwrap_or(0);
+            relay.send(lane, &buffer.slice(span(batch)), |bytes| fill(batch, bytes, rows))?;
             progress(span(batch).len());
             Ok(())
         };
