@@ -174,7 +174,7 @@ fn check_disk(hub: &Hub, report: &mut Report) -> Result<Option<f64>> {
 fn print_forecast(pc: &Pc) -> io::Result<()> {
     let prefill = format!("Prefill of {}K", PROMPT_TOKENS / 1024.0);
     out!("\n{}", style(format_args!("{:<20}{:>8}{prefill:>16}", "Forecast, tokens/s", "Decode")).bold())?;
-    for (entry, speed) in CATALOG.iter().filter_map(|entry| Some((entry, pc.forecast(entry)?))) {
+    for (entry, speed) in CATALOG.iter().filter_map(|entry| Some((entry, pc.forecast(entry, PROMPT_TOKENS)?))) {
         out!("{:<20}{:>8}{:>16}", entry.name(), rounded(speed.decode), rounded(speed.prefill))?;
     }
     out!("These are rough estimates. `strata bench` measures a model that you have.")
@@ -203,7 +203,8 @@ fn check_models(machine: &Machine, pc: &Pc, hub: &Hub, report: &mut Report) -> R
     out!("{SMOLLM2:<20}{:<20}{:>5} GB  runs anywhere", "135M, for a try", 0.3)?;
 
     let is_usable = |file: &&Candidate| {
-        file.split_fit.is_some() || pc.forecast(file.entry).is_none_or(|speed| speed.decode >= SLOW_DECODE)
+        file.split_fit.is_some()
+            || pc.forecast(file.entry, PROMPT_TOKENS).is_none_or(|speed| speed.decode >= SLOW_DECODE)
     };
     let best = choice::best(candidates.iter().filter(is_usable));
     let device = match best {

@@ -12,11 +12,11 @@ pub const BANDWIDTH_SHARE: f64 = 0.9;
 /// The same for its tensor cores.
 pub const TENSOR_SHARE: f64 = 0.85;
 /// The cycles that a layer's kernels spend in starting and waiting for each other, without and with dependent launch.
-pub const LAYER_CYCLES: [f64; 2] = [1.2e5, 0.8e5];
+pub const LAYER_CYCLES: [f64; 2] = [1.0e5, 0.72e5];
 /// A multiprocessor's cycles for each byte of weights in a window.
 pub const WINDOW_CYCLES: f64 = 0.07;
 /// Its cycles for each weight that a prompt's token meets, with the portable kernels and with Hopper's.
-pub const PROMPT_CYCLES: [f64; 2] = [1.8e-3, 1.4e-3];
+pub const PROMPT_CYCLES: [f64; 2] = [1.8e-3, 1.47e-3];
 /// Experts in the IQ types take a multiprocessor so many times as long for each byte or weight.
 pub const GPU_CODEBOOK_COST: f64 = 1.7;
 

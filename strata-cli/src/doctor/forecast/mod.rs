@@ -1,6 +1,6 @@
 //! A forecast of a model's speed on a PC, from the bytes, products and cache misses in a window.
 //!
-//! Decode is of one request at a short depth, with drafts on a GPU. Prefill is of a prompt of [`PROMPT_TOKENS`].
+//! Decode is of one request at a short depth, with drafts on a GPU.
 
 mod fitted;
 #[cfg(test)]
@@ -13,6 +13,7 @@ use strata_runtime::runner::{Fit, Footprint};
 use self::fitted::*;
 use crate::hub::catalog::Entry;
 
+/// The length of the prompt for which forecasts are shown.
 pub const PROMPT_TOKENS: f64 = 8192.0;
 
 /// What a speed depends on. Rates are in bytes a second.
@@ -51,7 +52,7 @@ pub fn has_avx512() -> bool {
 
 impl Pc {
     /// None if the model cannot run here.
-    pub fn forecast(&self, entry: &Entry) -> Option<Forecast> {
+    pub fn forecast(&self, entry: &Entry, prompt_tokens: f64) -> Option<Forecast> {
         let footprint = Footprint::estimate(entry.dense_bytes, entry.expert_bytes);
         let fit = footprint.fit(self.card.as_ref().map_or(0, |card| card.gpu.memory as u64), self.ram_bytes);
         let card = match fit {
@@ -69,7 +70,7 @@ impl Pc {
         let copying = streamed(held.on_gpu, card.link_rate).max(streamed(held.in_memory, self.disk_rate));
         Some(Forecast {
             decode: KEPT_TOKENS / window,
-            prefill: PROMPT_TOKENS / card.prompt_seconds(entry).max(copying),
+            prefill: 1.0 / card.prompt_token_seconds(entry).max(copying / prompt_tokens),
         })
     }
 
@@ -102,12 +103,12 @@ impl Card {
         waiting + overlapped(reading, cycles / self.cycles_a_second())
     }
 
-    fn prompt_seconds(&self, entry: &Entry) -> f64 {
+    fn prompt_token_seconds(&self, entry: &Entry) -> f64 {
         let (dense, routed, peaks) = (entry.shape.dense_weights, entry.shape.routed_weights, self.gpu.peaks());
         let multiplying = 2.0 * (dense / peaks.float_operations + routed / peaks.integer_operations) / TENSOR_SHARE;
         let weights = dense + routed * codebook_cost(entry, GPU_CODEBOOK_COST);
         let cycles = PROMPT_CYCLES[usize::from(self.code == 90)] * weights;
-        PROMPT_TOKENS * overlapped(multiplying, cycles / self.cycles_a_second())
+        overlapped(multiplying, cycles / self.cycles_a_second())
     }
 
     /// Of all multiprocessors together.

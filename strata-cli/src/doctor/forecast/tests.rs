@@ -5,13 +5,13 @@ use crate::hub::catalog::CATALOG;
 
 const GIB: usize = 1 << 30;
 
-/// The machine of the measurements, with so much of its card, and six of its cores for an expert cache.
+/// The machine of the measurements, with so much of its card. Six of its virtual CPUs do the work of three cores.
 fn h100(code: u32, multiprocessors: u32, gibibytes: usize) -> Pc {
     let (architecture, clock_hertz, bandwidth, memory) = (90, 1.98e9, 3352e9, gibibytes * GIB);
     let gpu = GpuInfo { architecture, multiprocessors, clock_hertz, memory, bandwidth, ..GpuInfo::default() };
     let cpu = Peaks { bytes: 148e9, float_operations: 1.95e12, integer_operations: 7.34e12 };
-    let card = Some(Card { gpu, code, link_rate: 55e9 });
-    Pc { card, cpu, cores: 6, has_avx512: true, ram_bytes: 128 << 30, disk_rate: 2e9 }
+    let card = Some(Card { gpu, code, link_rate: 41e9 });
+    Pc { card, cpu, cores: 3, has_avx512: true, ram_bytes: 128 << 30, disk_rate: 2e9 }
 }
 
 /// A card that drives a desktop, beside eight cores with AVX2 and 64 GB of RAM. Rates are in GB/s.
@@ -29,7 +29,7 @@ fn rtx_5070() -> Pc {
 }
 
 fn forecast(pc: &Pc, name: &str) -> Option<Forecast> {
-    pc.forecast(CATALOG.iter().find(|entry| entry.name() == name).unwrap())
+    pc.forecast(CATALOG.iter().find(|entry| entry.name() == name).unwrap(), PROMPT_TOKENS)
 }
 
 fn assert_in_manual(table: &str) {
@@ -40,9 +40,14 @@ fn assert_in_manual(table: &str) {
 #[test]
 fn the_forecast_is_near_what_was_measured() {
     let mut table = String::new();
-    for (set_up, pc, name, decode, prefill) in [("The H100", h100(90, 132, 80), "flash-next:q2_0", 617.0, 25000.0)] {
-        let forecast = forecast(&pc, name).unwrap();
-        table += &format!("| {set_up} |");
+    for (set_up, pc, decode, prompt_tokens, prefill) in [
+        ("The whole H100", h100(90, 132, 80), 619.0, 32_768.0, 24_989.0),
+        ("64 multiprocessors", h100(90, 64, 80), 488.0, 32_768.0, 15_619.0),
+        ("The sm_86 code on 48", h100(86, 48, 80), 379.0, 16_384.0, 8465.0),
+        ("The whole H100 in 12 GiB", h100(90, 132, 12), 278.0, 4096.0, 6491.0),
+    ] {
+        let forecast = pc.forecast(&CATALOG[0], prompt_tokens).unwrap();
+        table += &format!("| {set_up} | {prompt_tokens} |");
         for (forecast, measured) in [(forecast.decode, decode), (forecast.prefill, prefill)] {
             let error = 100.0 * (forecast / measured - 1.0);
             assert!(error.abs() < 15.0, "{set_up}: {forecast} against {measured}");
@@ -96,8 +101,8 @@ fn less_of_anything_is_slower() {
 #[test]
 fn every_file_that_fits_has_a_forecast() {
     for entry in &CATALOG {
-        let Forecast { decode, prefill } = rtx_5070().forecast(entry).unwrap();
+        let Forecast { decode, prefill } = rtx_5070().forecast(entry, PROMPT_TOKENS).unwrap();
         assert!((1.0..1e3).contains(&decode) && (10.0..1e5).contains(&prefill), "{}", entry.name());
-        assert!(Pc { card: None, ram_bytes: 2 << 30, ..rtx_5070() }.forecast(entry).is_none());
+        assert!(Pc { card: None, ram_bytes: 2 << 30, ..rtx_5070() }.forecast(entry, PROMPT_TOKENS).is_none());
     }
 }

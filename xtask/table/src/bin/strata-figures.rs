@@ -55,7 +55,7 @@ enum Part {
     Budgets,
     /// Two halves of the GPU as two cards, against one half
     Split,
-    /// Little pinned RAM, too little RAM, and agents, all in 12 GiB
+    /// A small GPU with no flags, with little pinned RAM, with too little RAM, and with agents
     Pc,
     /// No GPU
     Cpu,
@@ -130,9 +130,10 @@ impl Figures<'_> {
                 self.run(&format!("{halves} --vram 12GiB --streams 1 --prompts 32768"))
             }),
             Part::Pc => {
-                for limit in ["--pin 1GiB", "--ram 30GiB"] {
-                    self.run(&format!("bench -m TWIN {SMALL_CARD} {limit} --streams 1"))?;
-                    self.serve(&format!("{SMALL_CARD} {limit}"), &["", "4096", "200"])?;
+                for flags in
+                    ["12GiB --threads 6", "12GiB", "12GiB --pin 1GiB", "12GiB --ram 30GiB", "16GiB --ram 30GiB"]
+                {
+                    self.serve(&format!("--vram {flags}"), &["reply"])?;
                 }
                 self.serve(SMALL_CARD, &["agents", "1"])?;
                 self.serve(SMALL_CARD, &["agents", "4", "3"])
