@@ -1,7 +1,7 @@
 //! The same bytes, however a text is cut, guessed at, batched, copied or parked.
 
 use strata_model::Model;
-use strata_runtime::runner::{DeviceChoice, Run, Runner, RunnerOptions, Sampling, Sequence};
+use strata_runtime::runner::{DeviceChoice, Runner, RunnerOptions, Sampling, Sequence};
 use strata_tests::fixture;
 
 use crate::kit::*;
@@ -88,29 +88,11 @@ fn a_rejection_at_every_depth_and_place_in_a_block(device: DeviceChoice) {
 
 fn any_companions(device: DeviceChoice) {
     let mut runner = load(MINI_NEXT, device);
-    let (width, greedy) = (runner.info().vocabulary, Sampling::default());
+    let width = runner.info().vocabulary;
     for (count, longest_run) in [(3, 2), (9, 5), (16, 8), (31, 8)] {
         let texts: Vec<_> = (0..count).map(|index| random_tokens(20 + 3 * index, width)).collect();
         let rows = |index: usize| if longest_run == 8 { 8 } else { 1 + index % longest_run };
-        let mut together: Vec<_> = texts.iter().map(|text| prompted(&mut runner, text)).collect();
-        let mut alone: Vec<_> = together.iter().map(|sequence| runner.fork(sequence).unwrap().unwrap()).collect();
-        for step in 0..2 {
-            let tokens = |index: usize| &texts[index][8 * step..][..rows(index)];
-            let (mut logits, mut expected, mut expected_outcomes) = (Vec::new(), Vec::new(), Vec::new());
-            for (index, sequence) in alone.iter_mut().enumerate() {
-                let runs = &mut [run(sequence, tokens(index), &greedy)];
-                expected_outcomes.extend(runner.generate(runs, 2, Some(&mut logits)).unwrap());
-                expected.extend(&logits);
-            }
-            let mut runs: Vec<Run> = together
-                .iter_mut()
-                .enumerate()
-                .map(|(index, sequence)| run(sequence, tokens(index), &greedy))
-                .collect();
-            let outcomes = runner.generate(&mut runs, 2, Some(&mut logits)).unwrap();
-            assert_same_bits(&format!("{count} sequences"), &logits, &expected, width);
-            assert_eq!(outcomes, expected_outcomes, "{count} sequences");
-        }
+        assert_same_alone_and_together(&mut runner, &texts, rows);
     }
 }
 

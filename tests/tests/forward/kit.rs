@@ -113,3 +113,24 @@ pub fn assert_same_state(what: &str, runner: &mut Runner, actual: &Sequence, exp
         assert_eq!(difference, None, "{what}: part {part} of the sequence differs at this byte");
     }
 }
+
+/// Each text is a prompt, and then gives two windows so many rows as `rows` says for its index.
+pub fn assert_same_alone_and_together(runner: &mut Runner, texts: &[Vec<u32>], rows: impl Fn(usize) -> usize) {
+    let (count, width, greedy) = (texts.len(), runner.info().vocabulary, Sampling::default());
+    let mut together: Vec<_> = texts.iter().map(|text| prompted(runner, text)).collect();
+    let mut alone: Vec<_> = together.iter().map(|sequence| runner.fork(sequence).unwrap().unwrap()).collect();
+    for step in 0..2 {
+        let tokens = |index: usize| &texts[index][8 * step..][..rows(index)];
+        let (mut logits, mut expected, mut expected_outcomes) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, sequence) in alone.iter_mut().enumerate() {
+            let runs = &mut [run(sequence, tokens(index), &greedy)];
+            expected_outcomes.extend(runner.generate(runs, 2, Some(&mut logits)).unwrap());
+            expected.extend(&logits);
+        }
+        let mut runs: Vec<Run> =
+            together.iter_mut().enumerate().map(|(index, sequence)| run(sequence, tokens(index), &greedy)).collect();
+        let outcomes = runner.generate(&mut runs, 2, Some(&mut logits)).unwrap();
+        assert_same_bits(&format!("{count} sequences"), &logits, &expected, width);
+        assert_eq!(outcomes, expected_outcomes, "{count} sequences");
+    }
+}

@@ -63,3 +63,16 @@ fn cuda_gives_the_same_bits_for_every_cut_of_20000_tokens() {
         assert_same_state(&what, &mut runner, &sequence, &expected);
     }
 }
+
+#[test]
+#[ignore = "needs a GPU, and 8 GB in the temporary folder"]
+fn cuda_gives_the_same_bits_alone_and_among_127_others() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = RunnerOptions { device: DeviceChoice::Cuda(None), max_context: Some(4096), ..Default::default() };
+    let mut runner = load_model(&twin(folder.path()), &options);
+    let texts: Vec<Vec<u32>> =
+        (1..=128).map(|index| (1000 * index..).take(20 + index as usize % 9).collect()).collect();
+    for rows in 1..=runner.info().window_rows / texts.len() {
+        assert_same_alone_and_together(&mut runner, &texts, |_| rows);
+    }
+}
