@@ -13,8 +13,8 @@ use super::timer::Timer;
 use crate::runner::error::Result;
 use crate::runner::memory::staging::{Relay, put};
 
-/// What a thread passes on at a time from memory that is not pinned. The driver takes one thread's calls at a time, so
-/// smaller pieces wait for it and not for the link.
+/// What a thread passes on at a time from memory that is not pinned. Each piece takes several calls to the driver, which
+/// the threads share, so pieces are long.
 const RUN_BYTES: usize = 4 << 20;
 /// So many threads copy as fast as any link, and more would only pin more RAM.
 const MOST_LANES: usize = 8;
